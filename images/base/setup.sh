@@ -1,0 +1,26 @@
+#!/bin/sh
+# Runs inside every new root, after its packages are installed.
+set -eu
+
+# A sandbox has one user and one home, whichever way a program looks them up.
+mkdir -p /home/user
+sed -i 's|^\(root:.*:\)/root:|\1/home/user:|' /etc/passwd
+
+# Users are root already, so sudo only has to stay out of the way.
+cat > /etc/sudoers.d/cryobox <<'SUDOERS'
+Defaults !env_reset, !secure_path, !use_pty, !fqdn, !syslog, !pam_session, !pam_setcred
+SUDOERS
+chmod 0440 /etc/sudoers.d/cryobox
+
+# `git commit` refuses to run without an identity.
+git config --system user.name 'Sandbox'
+git config --system user.email 'sandbox@example.com'
+git config --system init.defaultBranch main
+git config --system safe.directory '*'
+
+# Nothing supervises services in a sandbox, so packages must not try to start them.
+printf '#!/bin/sh\nexit 101\n' > /usr/sbin/policy-rc.d
+chmod 0755 /usr/sbin/policy-rc.d
+
+# mmdebstrap copies these from the machine that builds the image.
+rm -f /etc/hostname /etc/resolv.conf

@@ -1,0 +1,111 @@
+#!/usr/bin/env bash
+# Builds root file systems from Debian's packages, and imports them as images.
+#
+# Usage: scripts/fetch-images.sh [--rebuild] [NAME... | all]
+#
+#   NAME       a folder of images/ (default: python)
+#   --rebuild  build again although the recipe is unchanged, to get Debian's updates
+#
+# CRYOBOX_STATE_DIR names the state folder to import into, CRYOBOX_IMAGE_CACHE the folder for the
+# tarballs (default: ~/.cache/cryobox), and CRYOBOX the program.
+set -euo pipefail
+# shellcheck source=scripts/lib.sh
+source "$(dirname "$0")/lib.sh"
+
+SUITE=trixie
+CACHE=${CRYOBOX_IMAGE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/cryobox}
+
+entries() { [[ ! -f $1 ]] || sed 's/#.*//' "$1" | xargs -r printf '%s\n'; }
+
+# Prints the recipes that make up an image, each after those that it includes.
+recipes() {
+    local included
+    {
+        for included in $(entries "$REPO/images/$1/includes"); do recipes "$included"; done
+        echo "$1"
+    } | awk '!seen[$0]++'
+}
+
+# Changes whenever anything that goes into the image does, apart from Debian's packages.
+fingerprint() {
+    local recipe
+    {
+        echo "$SUITE"
+        declare -f build_tarball
+        for recipe in $(recipes "$1"); do cat "$REPO/images/$recipe"/*; done
+    } | sha256sum | cut -d' ' -f1
+}
+
+# Prints apt sources on this host's mirrors. With none, mmdebstrap uses its own defaults.
+sources() {
+    local main security
+    main=$(host_mirror Debian) security=$(host_mirror Debian-Security)
+    [[ -z $main ]] || printf 'deb %s %s main\n' "$main" "$SUITE" "$main" "$SUITE-updates"
+    [[ -z $main || -z $security ]] || echo "deb $security $SUITE-security main"
+}
+
+build_tarball() {
+    local name=$1 tarball=$2 recipe options=() mirrors proxy
+    for recipe in $(recipes "$name"); do
+        options+=("--include=$(entries "$REPO/images/$recipe/packages" | paste -sd,)")
+        if [[ -f $REPO/images/$recipe/setup.sh ]]; then
+            options+=("--customize-hook=upload ${REPO@Q}/images/$recipe/setup.sh /setup.sh")
+            # shellcheck disable=SC2016 # mmdebstrap passes the root as $1.
+            options+=('--customize-hook=chroot "$1" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin sh -ec "sh /setup.sh; rm /setup.sh"')
+        fi
+    done
+    mapfile -t mirrors < <(sources)
+    eval "$(apt-config shell proxy Acquire::http::Proxy)"
+    [[ ${proxy-} != http* ]] || export http_proxy=$proxy
+    as_root mmdebstrap --mode=root --variant=apt --format=tar "${options[@]}" \
+        --dpkgopt='path-exclude=/usr/share/doc/*' \
+        --dpkgopt='path-exclude=/usr/share/man/*' \
+        --dpkgopt='path-exclude=/usr/share/locale/*' \
+        --dpkgopt='force-unsafe-io' \
+        "$SUITE" - "${mirrors[@]}" </dev/null | pigz --fast >"$tarball"
+}
+
+fetch() {
+    local name=$1 tarball=$CACHE/$1.tar.gz wanted built='' digest=''
+    wanted=$(fingerprint "$name")
+    [[ ! -f $tarball || ! -f $tarball.built ]] || read -r built digest <"$tarball.built"
+    if [[ $built != "$wanted" || -n $rebuild ]]; then
+        ensure_packages mmdebstrap debian-archive-keyring pigz
+        say "Building the $name image from Debian $SUITE, which takes a few minutes"
+        trap 'rm -f "$CACHE"/*.partial' EXIT
+        build_tarball "$name" "$tarball.partial"
+        digest=$(sha256sum <"$tarball.partial" | cut -d' ' -f1)
+        rm -f "$tarball.built"
+        mv "$tarball.partial" "$tarball"
+        echo "$wanted $digest" >"$tarball.built"
+    fi
+    if [[ $(as_root "$CRYOBOX" image ls --json | tr -d ' \n') == *"\"name\":\"$name\",\"digest\":\"$digest\""* ]]; then
+        say "The $name image is up to date"
+    else
+        say "Importing the $name image"
+        as_root "$CRYOBOX" image import "$name" "$tarball"
+    fi
+}
+
+available=$(cd "$REPO/images" && echo *)
+rebuild='' names=()
+for argument in "$@"; do
+    case $argument in
+        -h | --help) exec sed -n '2,/^set/s/^# \?//p' "$0" ;;
+        --rebuild) rebuild=1 ;;
+        all) read -ra names <<<"$available" ;;
+        *)
+            [[ $argument =~ ^[a-z0-9-]+$ && -d $REPO/images/$argument ]] || die "there is no recipe '$argument'; choose from: $available all"
+            names+=("$argument")
+            ;;
+    esac
+done
+
+CRYOBOX=${CRYOBOX:-$(command -v cryobox || true)}
+[[ -n $CRYOBOX ]] || build
+mkdir -p "$CACHE"
+exec 9>"$CACHE/lock"
+flock 9
+for name in "${names[@]:-python}"; do
+    fetch "$name" 9>&-
+done

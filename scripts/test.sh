@@ -1,0 +1,81 @@
+#!/usr/bin/env bash
+# Sets up what the checks need, then runs all of them: linters, unit tests, and integration tests
+# on real gVisor sandboxes.
+#
+# Usage: scripts/test.sh [--debian-runsc] [--bench] [FILTER]
+#
+#   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
+#   --bench         run the benchmarks instead
+#   FILTER          run only the tests whose names contain this, and no linters
+set -euo pipefail
+# shellcheck source=scripts/lib.sh
+source "$(dirname "$0")/lib.sh"
+cd "$REPO"
+
+# The tests share this state folder's images, so that each need not unpack its own.
+TEST_IMAGES=/var/cache/cryobox-test
+VENV=$TARGET/venv
+CLIENTS=tests/clients
+
+runsc=upstream bench='' filter=()
+for argument in "$@"; do
+    case $argument in
+        --debian-runsc) runsc=debian ;;
+        --bench) bench=1 ;;
+        -h | --help) exec sed -n '2,/^set/s/^# \?//p' "$0" ;;
+        -*) die "unknown option '$argument'; see --help" ;;
+        *) filter+=("$argument") ;;
+    esac
+done
+
+ensure_tools() {
+    ensure_packages git python3-venv shellcheck unzip
+    has npm || ensure_packages nodejs npm
+    { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add rustfmt clippy
+    if ! cmp -s $CLIENTS/requirements.txt "$VENV/installed"; then
+        say "Installing the Python SDK and linters"
+        /usr/bin/python3 -m venv --clear "$VENV"
+        "$VENV/bin/pip" install -q -r $CLIENTS/requirements.txt
+        cp $CLIENTS/requirements.txt "$VENV/installed"
+    fi
+    if ! cmp -s $CLIENTS/package-lock.json $CLIENTS/node_modules/installed; then
+        say "Installing the TypeScript SDK and linters"
+        npm ci --silent --prefix $CLIENTS
+        cp $CLIENTS/package-lock.json $CLIENTS/node_modules/installed
+    fi
+}
+
+lint() {
+    say "Linting"
+    cargo fmt --check
+    cargo clippy --locked --all-targets -- -D warnings
+    git ls-files -z --cached --others --exclude-standard '*.sh' .ci/run | xargs -0 shellcheck -x
+    "$VENV/bin/ruff" check --no-cache .
+    "$VENV/bin/ruff" format --no-cache --check .
+    "$VENV/bin/mypy" --strict --cache-dir "$TARGET/mypy" --allow-subclassing-any --ignore-missing-imports src
+    $CLIENTS/node_modules/.bin/biome ci --colors=off .
+}
+
+ensure_rust
+ensure_runsc "$runsc"
+build
+ensure_tools
+(
+    unset CRYOBOX_CONFIG
+    export CRYOBOX_STATE_DIR=$TEST_IMAGES
+    trap 'as_root "$CRYOBOX" stop' EXIT
+    scripts/fetch-images.sh base python
+)
+
+# Only the test programs run as root, so that the build's files stay the user's.
+if ((EUID != 0)); then
+    host=$(rustc -vV | sed -n 's/^host: //p' | tr a-z- A-Z_)
+    export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,PATH"
+fi
+if [[ -n $bench ]]; then
+    exec cargo bench --locked --bench calls -- "${filter[@]}"
+fi
+((${#filter[@]})) || lint
+say "Testing"
+# The tests spend much of their time waiting, so more of them run at once than there are cores.
+cargo test --release --locked -- --test-threads "$(($(nproc) + 1))" "${filter[@]}"

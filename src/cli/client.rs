@@ -1,0 +1,115 @@
+//! Talks to the daemon over its control socket.
+
+use std::fs::File;
+use std::io::ErrorKind;
+
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::launch;
+use super::share::Shares;
+use crate::daemon::control::{Event, Link, Received, Remark, Request};
+use crate::daemon::{Layout, Options};
+use crate::engine::{Code, Error, Result};
+use crate::mcp::tools::{Answer, Object};
+
+pub struct Client {
+    options: Options,
+    launching: Mutex<()>,
+}
+
+impl Client {
+    pub fn new(options: Options) -> Self {
+        Self { options, launching: Mutex::new(()) }
+    }
+
+    /// Returns None if no daemon is running.
+    pub async fn connect(&self) -> Result<Option<Link>> {
+        connect(&self.layout()?).await
+    }
+
+    /// Sends a request, starting the daemon if need be.
+    pub async fn send(&self, request: &Request, file: Option<&File>) -> Result<Link> {
+        let link = match self.connect().await? {
+            Some(link) => link,
+            None => {
+                let _one_at_a_time = self.launching.lock().await;
+                launch::launch(&self.options, &self.layout()?).await?
+            }
+        };
+        // If the daemon hung up, it has said why, or the next read will tell that it has gone.
+        let _ = link.send(request, &[], file).await;
+        Ok(link)
+    }
+
+    /// For a request that has only its result.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        file: Option<&File>,
+    ) -> Result<T> {
+        result(next(&self.send(request, file).await?).await?.message)
+    }
+
+    pub async fn call(
+        &self,
+        tool: &str,
+        arguments: Object,
+        shares: &Shares,
+        cancel: &CancellationToken,
+    ) -> Result<Answer> {
+        let link = self.send(&Request::Call { tool: tool.into(), arguments }, None).await?;
+        loop {
+            let Some(event) = cancel.run_until_cancelled(next(&link)).await else {
+                let _ = link.send(&Remark::Cancel, &[], None).await;
+                return Err(Code::Interrupted.because("the call was cancelled"));
+            };
+            let (url, include_ignored) = match event?.message {
+                Event::Open { url, include_ignored } => (url, include_ignored),
+                other => return result(other),
+            };
+            let shares = shares.clone();
+            let opened = tokio::task::spawn_blocking(move || shares.open(&url, include_ignored))
+                .await
+                .map_err(Error::internal)?;
+            let (source, file) = opened
+                .map_or_else(|error| (Err(error), None), |(source, file)| (Ok(source), Some(file)));
+            let _ = link.send(&Remark::Opened(source), &[], file.as_ref()).await;
+        }
+    }
+
+    fn layout(&self) -> Result<Layout> {
+        Layout::new(self.options.state_dir.as_deref()).map_err(unavailable)
+    }
+}
+
+pub async fn connect(layout: &Layout) -> Result<Option<Link>> {
+    let socket = layout.control_socket();
+    match UnixStream::connect(&socket).await {
+        Ok(stream) => Ok(Some(Link(stream))),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Code::Forbidden.because(format!(
+            "you may not use the daemon at {socket:?}; join the group that socket_group names in its configuration, or use sudo"
+        ))),
+        Err(error) => Err(unavailable(format_args!("cannot reach the daemon at {socket:?}: {error}; try again"))),
+    }
+}
+
+pub async fn next(link: &Link) -> Result<Received<Event>> {
+    link.receive().await.map_err(|_| {
+        Code::Interrupted.because("the daemon went away, and the call may have run; check with listSandboxes before you repeat it")
+    })
+}
+
+pub fn result<T: DeserializeOwned>(event: Event) -> Result<T> {
+    match event {
+        Event::Done(value) => serde_json::from_value(value?).map_err(Error::internal),
+        _ => Err(Error::internal("the daemon sent something that was not asked for")),
+    }
+}
+
+pub fn unavailable(cause: impl std::fmt::Display) -> Error {
+    Code::Unavailable.because(format!("{cause:#}"))
+}

@@ -1,0 +1,109 @@
+//! `cryobox run`: code in a throw-away sandbox, as if it ran here.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::client::{self, Client};
+use crate::daemon::control::{Event, Request, RunOnce};
+use crate::wire::{Language, Report, Status};
+
+const EXIT_TIMEOUT: u8 = 124;
+const EXIT_KILLED: u8 = 137;
+const EXIT_BROKEN_PIPE: u8 = 141;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A file of code, or - for stdin [default: stdin]
+    #[arg(conflicts_with = "code")]
+    file: Option<PathBuf>,
+    /// The code itself
+    #[arg(short, long, allow_hyphen_values = true)]
+    code: Option<String>,
+    /// The language [default: by the file's extension, or else python]
+    #[arg(short, long)]
+    language: Option<String>,
+    /// The image [default: one that has the language]
+    #[arg(long)]
+    image: Option<String>,
+    /// End the code after this many seconds, and exit with 124 [default: never]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<f64>,
+}
+
+pub async fn run(client: &Client, arguments: Arguments) -> Result<ExitCode> {
+    let link = client.send(&Request::Run(arguments.read()?), None).await?;
+    loop {
+        let received = client::next(&link).await?;
+        let written = match received.message {
+            Event::Stdout => {
+                io::stdout().write_all(&received.body).and_then(|()| io::stdout().flush())
+            }
+            Event::Stderr => io::stderr().write_all(&received.body),
+            done => return conclude(client::result(done)?),
+        };
+        match written {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                return Ok(EXIT_BROKEN_PIPE.into());
+            }
+            other => other.context("cannot write the output")?,
+        }
+    }
+}
+
+impl Arguments {
+    fn read(self) -> Result<RunOnce> {
+        let extension =
+            self.file.as_ref().and_then(|file| Language::named(file.extension()?.to_str()?));
+        let code = match (self.code, self.file) {
+            (Some(code), _) => code,
+            (None, Some(file)) if file.as_os_str() != "-" => {
+                std::fs::read_to_string(&file).with_context(|| format!("cannot read {file:?}"))?
+            }
+            (None, dash) => {
+                ensure!(
+                    dash.is_some() || !io::stdin().is_terminal(),
+                    "there is no code to run; give -c CODE, a file, or code on stdin"
+                );
+                io::read_to_string(io::stdin()).context("cannot read stdin")?
+            }
+        };
+        let timeout =
+            self.timeout.filter(|&seconds| seconds != 0.0).map(Duration::try_from_secs_f64);
+        Ok(RunOnce {
+            code: code.trim_start_matches('\u{feff}').into(),
+            language: self.language.or(extension.map(|language| language.to_string())),
+            image: self.image,
+            timeout: timeout
+                .transpose()
+                .context("--timeout must be a positive number of seconds")?,
+        })
+    }
+}
+
+fn conclude(report: Report) -> Result<ExitCode> {
+    if let Some(value) = report.value {
+        super::print(&format!("{value}\n"))?;
+    }
+    let (code, verdict) = match report.status {
+        Status::Timeout => (EXIT_TIMEOUT, Some("the code timed out")),
+        Status::OutOfMemory => (EXIT_KILLED, Some("the code ran out of memory")),
+        Status::Killed => (EXIT_KILLED, None),
+        Status::Ok | Status::Failed | Status::Running => {
+            (report.exit_code.unwrap_or(1) as u8, None)
+        }
+    };
+    let notes = report
+        .notes
+        .iter()
+        .map(String::as_str)
+        .chain(verdict)
+        .map(|note| format!("cryobox: {note}"));
+    for line in report.error.clone().into_iter().chain(notes) {
+        writeln!(io::stderr(), "{line}")?;
+    }
+    Ok(code.into())
+}

@@ -1,0 +1,72 @@
+//! The control socket, over which cryobox's own commands reach the daemon.
+//!
+//! It does what MCP cannot: pass open files, so that the daemon never opens a path that a caller
+//! names, and stream output byte for byte. A connection carries one [`Request`], and then
+//! [`Event`]s until `Done`. A `cryobox mcp` may outlive the daemon that it started with, so these
+//! messages may be added to and never changed.
+
+mod link;
+mod session;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::engine::Result;
+use crate::mcp::tools::{LocalSource, Object};
+pub use link::{Link, Received};
+pub use session::serve;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Gives an `Answer`. The call goes on if the connection closes.
+    Call {
+        tool: String,
+        arguments: Object,
+    },
+    /// Sends the output as it comes, and gives a `Report`. Closing the connection ends the run.
+    Run(RunOnce),
+    /// Gives a list of `ImageInfo`.
+    ListImages,
+    /// Comes with the tarball's descriptor, and gives an `ImageInfo`.
+    ImportImage {
+        name: String,
+    },
+    RemoveImage {
+        name: String,
+    },
+    /// Gives a list of `Check`.
+    Examine,
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RunOnce {
+    pub code: String,
+    pub language: Option<String>,
+    pub image: Option<String>,
+    pub timeout: Option<std::time::Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// Asks for a `file://` URL, to be answered with [`Remark::Opened`].
+    Open {
+        url: String,
+        include_ignored: bool,
+    },
+    /// The body is output.
+    Stdout,
+    Stderr,
+    Done(Result<Value>),
+}
+
+/// What a client may say while its request is in progress.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Remark {
+    Cancel,
+    /// Comes with a descriptor, unless it is an error.
+    Opened(Result<LocalSource>),
+}

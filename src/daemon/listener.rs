@@ -1,0 +1,87 @@
+//! A unix socket that only the daemon's user, root and one group can connect to.
+
+use std::collections::HashMap;
+use std::fs::{self, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::socket::{
+    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket,
+};
+use nix::unistd::Gid;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+
+use crate::engine::Owner;
+
+/// For each user, so that one cannot use up the daemon's descriptors.
+const MAX_CONNECTIONS: usize = 2048;
+
+pub struct Listener {
+    path: PathBuf,
+    socket: UnixListener,
+}
+
+impl Listener {
+    pub fn bind(path: PathBuf, group: Option<Gid>) -> Result<Self> {
+        let open = || {
+            // We hold the lock, so a socket that is there is a dead daemon's.
+            let _ = fs::remove_file(&path);
+            let fd = socket(
+                AddressFamily::Unix,
+                SockType::Stream,
+                SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
+                None,
+            )?;
+            bind(fd.as_raw_fd(), &UnixAddr::new(&path)?)?;
+            // Nobody can connect before `listen`, and by then the permissions are right.
+            chown(&path, None, group.map(Gid::as_raw))?;
+            fs::set_permissions(
+                &path,
+                Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }),
+            )?;
+            listen(&fd, Backlog::MAXCONN)?;
+            anyhow::Ok(UnixListener::from_std(fd.into())?)
+        };
+        Ok(Self { socket: open().with_context(|| format!("cannot listen on {path:?}"))?, path })
+    }
+
+    /// Gives each connection a task. The kernel says whose it is.
+    pub async fn serve<F: Future<Output = ()> + Send + 'static>(
+        self,
+        handle: impl Fn(UnixStream, Owner) -> F,
+    ) {
+        let mut allowances = HashMap::new();
+        loop {
+            let accepted = self.socket.accept().await;
+            let (uid, stream) =
+                match accepted.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream))) {
+                    Ok(caller) => caller,
+                    Err(error) => {
+                        tracing::warn!("cannot accept a connection: {error}");
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                        continue;
+                    }
+                };
+            let allowance: &Arc<_> =
+                allowances.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+            if let Ok(permit) = allowance.clone().try_acquire_owned() {
+                let connection = handle(stream, Owner::Uid(uid));
+                tokio::spawn(async move {
+                    connection.await;
+                    drop(permit);
+                });
+            }
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,137 @@
+//! The daemon: start-up, the lock, listeners, who the caller is, and shutdown.
+
+mod config;
+pub mod control;
+mod layout;
+mod listener;
+
+use std::fs::{self, File, TryLockError};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::engine::{self, Engine, Owner};
+use crate::mcp::tools::{Answer, Caller, Entry, Object};
+use crate::{mcp, runtime};
+use config::Config;
+pub use layout::Layout;
+use listener::Listener;
+
+/// How long calls that the shutdown has ended get to deliver their answers.
+const LAST_WORDS: Duration = Duration::from_millis(50);
+
+/// What the command line and the environment say.
+#[derive(Clone)]
+pub struct Options {
+    pub state_dir: Option<PathBuf>,
+    pub config: Option<PathBuf>,
+    pub runsc: Option<PathBuf>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "another daemon is using this state folder; stop it with `cryobox stop`, or choose another folder"
+)]
+pub struct AlreadyRunning;
+
+pub fn check_root() -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the daemon needs root: start it with `sudo cryobox serve`, with socket_group in its \
+         configuration set to a group of yours"
+    );
+    Ok(())
+}
+
+/// Serves until SIGTERM, SIGINT or `cryobox stop`.
+pub async fn serve(options: Options) -> Result<()> {
+    check_root()?;
+    umask(Mode::from_bits_truncate(0o022));
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let config = Config::load(options.config.as_deref(), options.state_dir.is_none())?;
+    let layout = Layout::new(options.state_dir.as_deref())?;
+    layout.create()?;
+    let _lock = lock(&layout)?;
+    let stop = stop_on_signals()?;
+
+    let group = config.socket_group()?;
+    let engine = Engine::open(settings(&layout, config, options.runsc)?).await?;
+    fs::write(layout.pid_file(), format!("{}\n", std::process::id()))?;
+    let mcp = Listener::bind(layout.mcp_socket(), group)?;
+    let control = Listener::bind(layout.control_socket(), group)?;
+    tracing::info!(socket = %layout.mcp_socket().display(), version = env!("CARGO_PKG_VERSION"), "serving");
+
+    let serve_mcp = mcp.serve(|stream, owner| {
+        let (input, output) = stream.into_split();
+        mcp::serve(Local { engine: engine.clone(), owner }, false, input, output)
+    });
+    let serve_control =
+        control.serve(|stream, owner| control::serve(stream, engine.clone(), owner, stop.clone()));
+    stop.run_until_cancelled(async { tokio::join!(serve_mcp, serve_control) }).await;
+
+    tracing::info!("stopping");
+    engine.close().await;
+    tokio::time::sleep(LAST_WORDS).await;
+    Ok(fs::remove_file(layout.pid_file())?)
+}
+
+fn lock(layout: &Layout) -> Result<File> {
+    let file = File::create(layout.private().join("lock"))
+        .context("cannot open the state folder's lock")?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(AlreadyRunning.into()),
+        Err(TryLockError::Error(error)) => Err(error).context("cannot lock the state folder"),
+    }
+}
+
+fn stop_on_signals() -> Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
+        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            stop.cancel();
+        });
+    }
+    Ok(stop)
+}
+
+fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<engine::Settings> {
+    // runsc refuses paths that pass through a link.
+    let (state, live) = (layout.private().canonicalize()?, layout.live().canonicalize()?);
+    Ok(engine::Settings {
+        runtime: runtime::Settings { state, live, runsc, directfs: config.directfs },
+        downloads: layout.downloads(),
+        default_image: config.default_image,
+        limits: config.limits,
+    })
+}
+
+/// Carries out the calls of one connection to the MCP socket.
+struct Local {
+    engine: Arc<Engine>,
+    owner: Owner,
+}
+
+impl mcp::Backend for Local {
+    async fn call(
+        &self,
+        tool: &'static Entry,
+        arguments: Object,
+        cancel: CancellationToken,
+    ) -> engine::Result<Answer> {
+        tool.call(
+            arguments,
+            &Caller { engine: &self.engine, owner: &self.owner, cancel: &cancel, files: None },
+        )
+        .await
+    }
+}

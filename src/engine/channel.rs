@@ -1,0 +1,222 @@
+//! The daemon's end of the channel to one agent.
+//!
+//! The agent is not trusted: an answer is read only if it was asked for, only up to a size and
+//! only until a deadline, and anything that is not a frame breaks the channel.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::{Error, Result};
+use crate::runtime::Pipes;
+use crate::wire::frame::{self, Decoder, Frame, Header};
+use crate::wire::{self, Hello, Refusal, Request, RequestId, message};
+
+/// How long the agent may take over anything, beyond a wait that it was asked for.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_ANSWER_BYTES: usize = 12 << 20;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Health {
+    /// A job is live.
+    pub busy: bool,
+    /// The agent has broken the protocol.
+    pub broken: bool,
+}
+
+pub struct Channel {
+    session: u64,
+    frames: mpsc::Sender<Vec<u8>>,
+    calls: Mutex<Calls>,
+    health: watch::Sender<Health>,
+    closed: CancellationToken,
+}
+
+#[derive(Default)]
+struct Calls {
+    last_id: RequestId,
+    open: HashMap<RequestId, (Vec<u8>, oneshot::Sender<Vec<u8>>)>,
+    closed_by: Option<Error>,
+}
+
+impl Channel {
+    pub fn open(pipes: Pipes) -> Arc<Self> {
+        let (frames, queue) = mpsc::channel(2);
+        let channel = Arc::new(Self {
+            session: rand::random::<u64>().max(1),
+            frames,
+            calls: Mutex::default(),
+            health: watch::Sender::default(),
+            closed: CancellationToken::new(),
+        });
+        let (closed, reader) = (channel.closed.clone(), channel.clone());
+        tokio::spawn(closed.clone().run_until_cancelled_owned(write_frames(pipes.to_agent, queue)));
+        tokio::spawn(closed.run_until_cancelled_owned(async move {
+            let _ = reader.read_frames(pipes.from_agent).await;
+            reader.health.send_modify(|health| health.broken = true);
+        }));
+        channel
+    }
+
+    pub async fn greet(&self) -> Result<()> {
+        let _ = self.frames.send(frame::padding()).await;
+        let hello: Hello = self.ask(&Request::Hello { version: wire::VERSION }).await?;
+        if hello.version > wire::VERSION {
+            return Err(Error::internal(format_args!(
+                "the agent speaks protocol {}, which is too new",
+                hello.version
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn health(&self) -> watch::Receiver<Health> {
+        self.health.subscribe()
+    }
+
+    /// Fails every call, present and future, with `error`.
+    pub fn close(&self, error: Error) {
+        let mut calls = self.calls();
+        calls.closed_by.get_or_insert(error);
+        calls.open.clear();
+        self.closed.cancel();
+    }
+
+    /// For a request that has no body and does not wait.
+    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        Ok(self.send(request, &[], Duration::ZERO).await?.answer().await?.0)
+    }
+
+    /// Returns once the request is on its way, ahead of any that is sent later.
+    pub async fn send(&self, request: &Request, body: &[u8], wait: Duration) -> Result<Call<'_>> {
+        let (sender, receiver) = oneshot::channel();
+        let id = {
+            let mut calls = self.calls();
+            calls.closed_by.clone().map_or(Ok(()), Err)?;
+            let id = calls.last_id.checked_add(1).unwrap_or(1);
+            calls.last_id = id;
+            calls.open.insert(id, (Vec::new(), sender));
+            id
+        };
+        let call = Call { channel: self, id, receiver, deadline: Instant::now() + wait + PATIENCE };
+        for (payload, more) in frame::split(&message::encode(request, body)) {
+            let bytes =
+                frame::encode(Header { session: self.session, id, more, busy: false }, payload);
+            timeout_at(call.deadline, self.frames.send(bytes))
+                .await
+                .map_err(|_| silent())?
+                .map_err(|_| self.why_closed())?;
+        }
+        Ok(call)
+    }
+
+    /// Ends when the agent breaks the protocol.
+    async fn read_frames(&self, pipe: pipe::Receiver) -> Option<()> {
+        let mut decoder = Decoder::for_session(self.session);
+        // What comes before our session's first frame is an earlier daemon's.
+        let mut skipped_at_start = None;
+        loop {
+            pipe.readable().await.ok()?;
+            let mut bytes = Vec::with_capacity(frame::MAX_FRAME);
+            match pipe.try_read_buf(&mut bytes) {
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => continue,
+                result => result.ok().filter(|&count| count > 0)?,
+            };
+            decoder.feed(&bytes);
+            while let Some(frame) = decoder.next_frame() {
+                skipped_at_start.get_or_insert(decoder.skipped());
+                self.accept(frame)?;
+            }
+            if skipped_at_start.is_some_and(|skipped| skipped != decoder.skipped()) {
+                return None;
+            }
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    fn accept(&self, Frame { header, payload }: Frame) -> Option<()> {
+        // The flag goes first, so that whoever gets this answer cannot pause a sandbox at work.
+        self.health.send_if_modified(|health| {
+            std::mem::replace(&mut health.busy, header.busy) != header.busy
+        });
+        let mut calls = self.calls();
+        let Some((answer, _)) = calls.open.get_mut(&header.id) else { return Some(()) };
+        answer.extend(payload);
+        if answer.len() > MAX_ANSWER_BYTES {
+            return None;
+        }
+        if !header.more {
+            let (answer, sender) = calls.open.remove(&header.id)?;
+            let _ = sender.send(answer);
+        }
+        Some(())
+    }
+
+    fn why_closed(&self) -> Error {
+        self.calls()
+            .closed_by
+            .clone()
+            .unwrap_or_else(|| Error::internal("the channel to the sandbox broke"))
+    }
+
+    fn calls(&self) -> MutexGuard<'_, Calls> {
+        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A task of its own writes the frames, so that a caller who gives up never tears one.
+async fn write_frames(mut pipe: pipe::Sender, mut queue: mpsc::Receiver<Vec<u8>>) {
+    while let Some(frame) = queue.recv().await {
+        if pipe.write_all(&frame).await.is_err() {
+            return;
+        }
+    }
+}
+
+fn silent() -> Error {
+    Error::internal(format_args!(
+        "the sandbox did not answer within {} s of when it should have, and the call may still run",
+        PATIENCE.as_secs()
+    ))
+}
+
+/// A request that has been sent.
+pub struct Call<'a> {
+    channel: &'a Channel,
+    pub id: RequestId,
+    receiver: oneshot::Receiver<Vec<u8>>,
+    deadline: Instant,
+}
+
+impl Call<'_> {
+    /// The answer and its body. Safe to cancel and call again.
+    pub async fn answer<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
+        let (answer, body) = self.answer_or_refusal().await?;
+        Ok((answer?, body))
+    }
+
+    pub async fn answer_or_refusal<T: DeserializeOwned>(
+        &mut self,
+    ) -> Result<(Result<T, Refusal>, Vec<u8>)> {
+        let bytes = timeout_at(self.deadline, &mut self.receiver).await.map_err(|_| silent())?;
+        message::decode(bytes.map_err(|_| self.channel.why_closed())?).map_err(|error| {
+            Error::internal(format_args!(
+                "the sandbox's answer is unreadable ({:?})",
+                error.classify()
+            ))
+        })
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.channel.calls().open.remove(&self.id);
+    }
+}

@@ -1,0 +1,161 @@
+//! Files handed from sandboxes to their owners on the host.
+//!
+//! Each lies alone in a folder named `EXPIRY-RANDOM`, which others can enter but neither list nor
+//! change. The file itself belongs to the owner, and nobody else can read it.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use jiff::{SignedDuration, Timestamp};
+use nix::sys::statvfs::fstatvfs;
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use super::{Code, Error, Owner, Result};
+use crate::wire::Exported;
+
+const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
+/// Left free, so that a download cannot take the disk from under the sandboxes and the records.
+const DISK_RESERVE: u64 = 256 << 20;
+const ENTER_ONLY: u32 = 0o711;
+const PARTIAL: &str = ".partial";
+
+pub struct Downloads {
+    folder: PathBuf,
+    max_mb: u64,
+}
+
+/// A finished download. It is removed when dropped, unless [`keep`](Self::keep) is called.
+pub struct Download {
+    pub sandbox_path: String,
+    pub host_path: PathBuf,
+    pub size: u64,
+    pub sha256: String,
+    pub expires_at: Timestamp,
+    pub notes: Vec<String>,
+    folder: TempDir,
+}
+
+impl Download {
+    pub fn keep(&mut self) {
+        self.folder.disable_cleanup(true);
+    }
+}
+
+impl Downloads {
+    pub fn open(folder: PathBuf, max_mb: u64) -> io::Result<Self> {
+        fs::create_dir_all(&folder)?;
+        fs::set_permissions(&folder, Permissions::from_mode(ENTER_ONLY))?;
+        for entry in fs::read_dir(&folder)? {
+            let path = entry?.path();
+            if path.join(PARTIAL).exists() {
+                fs::remove_dir_all(path)?;
+            }
+        }
+        Ok(Self { folder, max_mb })
+    }
+
+    pub fn start(&self) -> Result<Partial> {
+        let expires_at = Timestamp::now() + LIFETIME;
+        let prefix = format!("{}-", expires_at.as_second());
+        let folder = tempfile::Builder::new()
+            .prefix(&prefix)
+            .rand_bytes(16)
+            .tempdir_in(&self.folder)
+            .map_err(failed)?;
+        let file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(folder.path().join(PARTIAL));
+        Ok(Partial {
+            file: file.map_err(failed)?,
+            folder,
+            hasher: Sha256::new(),
+            size: 0,
+            max_mb: self.max_mb,
+            expires_at,
+        })
+    }
+
+    pub fn remove_expired(&self) {
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            let expiry = entry
+                .file_name()
+                .to_str()
+                .and_then(|name| name.split_once('-')?.0.parse::<i64>().ok());
+            if expiry.is_some_and(|expiry| expiry < Timestamp::now().as_second()) {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+    }
+}
+
+pub struct Partial {
+    folder: TempDir,
+    file: File,
+    hasher: Sha256,
+    size: u64,
+    max_mb: u64,
+    expires_at: Timestamp,
+}
+
+impl Partial {
+    pub fn append(mut self, bytes: &[u8]) -> Result<Self> {
+        self.size += bytes.len() as u64;
+        if self.size.div_ceil(1 << 20) > self.max_mb {
+            return Err(Code::LimitExceeded.because(format!(
+                "a download may be at most {} MiB on this host; compress or split the data",
+                self.max_mb
+            )));
+        }
+        let disk = fstatvfs(&self.file).map_err(|errno| failed(errno.into()))?;
+        if disk.blocks_available() * disk.fragment_size() < DISK_RESERVE {
+            return Err(failed(io::ErrorKind::StorageFull.into()));
+        }
+        self.hasher.update(bytes);
+        self.file.write_all(bytes).map_err(failed)?;
+        Ok(self)
+    }
+
+    pub fn finish(self, exported: Exported, Owner::Uid(uid): &Owner) -> Result<Download> {
+        let host_path = self.folder.path().join(safe_name(&exported));
+        fchown(&self.file, Some(*uid), None)
+            .and_then(|()| fs::rename(self.folder.path().join(PARTIAL), &host_path))
+            .and_then(|()| fs::set_permissions(&self.folder, Permissions::from_mode(ENTER_ONLY)))
+            .map_err(failed)?;
+        Ok(Download {
+            sandbox_path: exported.path,
+            host_path,
+            size: self.size,
+            sha256: hex::encode(self.hasher.finalize()),
+            expires_at: self.expires_at,
+            notes: exported.notes,
+            folder: self.folder,
+        })
+    }
+}
+
+/// Like the name in the guest, but with nothing that a shell or a path would read as special.
+fn safe_name(exported: &Exported) -> String {
+    let name = Path::new(&exported.path).file_name().unwrap_or_default().to_string_lossy();
+    let name = name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "_");
+    let name = name[name.ceil_char_boundary(name.len().saturating_sub(200))..]
+        .trim_start_matches(['.', '-']);
+    format!(
+        "{}{}",
+        if name.is_empty() { "download" } else { name },
+        if exported.zipped { ".zip" } else { "" }
+    )
+}
+
+fn failed(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::StorageFull => {
+            Code::Unavailable.because("the host's disk is full; free some space and try again")
+        }
+        _ => Error::internal(format_args!("cannot write the download: {error}")),
+    }
+}

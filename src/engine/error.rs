@@ -1,0 +1,105 @@
+//! Why a call failed, in the terms that callers see.
+
+use serde::{Deserialize, Serialize};
+
+use crate::image;
+use crate::store::Record;
+use crate::wire::{Refusal, RefusalKind};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{}: {message}", code.name())]
+pub struct Error {
+    pub code: Code,
+    /// What happened, and what to do.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    InvalidArgument,
+    NotFound,
+    Ended,
+    Conflict,
+    Forbidden,
+    /// A retry will not help.
+    LimitExceeded,
+    /// Nothing was started, so a retry is safe.
+    Unavailable,
+    /// The daemon went away, and the call may have run.
+    Interrupted,
+    /// A fault of ours.
+    Internal,
+}
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Error {
+        Error { code: self, message: message.into() }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::InvalidArgument => "invalid_argument",
+            Self::NotFound => "not_found",
+            Self::Ended => "ended",
+            Self::Conflict => "conflict",
+            Self::Forbidden => "forbidden",
+            Self::LimitExceeded => "limit_exceeded",
+            Self::Unavailable => "unavailable",
+            Self::Interrupted => "interrupted",
+            Self::Internal => "internal",
+        }
+    }
+}
+
+impl Error {
+    pub fn internal(cause: impl std::fmt::Display) -> Self {
+        Code::Internal.because(format!("{cause:#}; run `cryobox doctor` if it happens again"))
+    }
+
+    /// What a call to an ended sandbox gets.
+    pub fn ended(record: &Record) -> Self {
+        let how = record.ending.as_ref().map(|ending| {
+            format!(" at {:.0} ({}): {}", ending.at, ending.reason.name(), ending.cause)
+        });
+        let (id, how) = (&record.id, how.unwrap_or_default());
+        Code::Ended.because(format!("sandbox {id} ended{how}; make a new one with createSandbox"))
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        Self::internal(error)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { kind, mut message }: Refusal) -> Self {
+        // The guest wrote this.
+        message.truncate(message.floor_char_boundary(8192));
+        match kind {
+            RefusalKind::Invalid | RefusalKind::NoLanguage => {
+                Code::InvalidArgument.because(message)
+            }
+            RefusalKind::NotFound => Code::NotFound.because(message),
+            RefusalKind::Conflict => Code::Conflict.because(message),
+            RefusalKind::Limit => Code::LimitExceeded.because(message),
+            RefusalKind::Fault => Self::internal(message),
+        }
+    }
+}
+
+impl From<image::Error> for Error {
+    fn from(error: image::Error) -> Self {
+        match error {
+            image::Error::Invalid(message) => Code::InvalidArgument.because(message),
+            image::Error::TooLarge(message) => Code::LimitExceeded.because(message),
+            image::Error::Io(cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
+                Code::Unavailable.because("the host's disk is full; free some space and try again")
+            }
+            image::Error::Io(_) => Self::internal(error),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Moving files in and out, a chunk at a time.
+
+use std::io::Read;
+
+use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
+
+use super::channel::PATIENCE;
+use super::downloads::Download;
+use super::runs::cancelled;
+use super::{Code, Engine, Lease, Result, blocking, limits};
+use crate::wire::{CHUNK_BYTES, Exported, Listing, Request, RequestId, Source, Stored, Target};
+
+pub struct Upload {
+    pub kind: UploadKind,
+    pub data: Box<dyn Read + Send>,
+}
+
+pub enum UploadKind {
+    File {
+        name: String,
+        executable: bool,
+    },
+    /// The data is a tar stream.
+    Folder,
+}
+
+impl Lease {
+    pub async fn list_files(&self, path: String, depth: u32, limit: usize) -> Result<Listing> {
+        limits::check_path("path", &path)?;
+        let request = Request::List { path, depth, limit };
+        let (mut listing, _): (Listing, _) =
+            self.channel.send(&request, &[], PATIENCE).await?.answer().await?;
+        listing.entries.truncate(limit);
+        Ok(listing)
+    }
+
+    /// Returns what was stored, and the SHA-256 of what was sent.
+    pub async fn upload(
+        &self,
+        path: String,
+        upload: Upload,
+        cancel: &CancellationToken,
+    ) -> Result<(Stored, String)> {
+        limits::check_path("save_path", &path)?;
+        let target = match upload.kind {
+            UploadKind::File { name, executable } => Target::File { path, name, executable },
+            UploadKind::Folder => Target::Folder { path },
+        };
+        let mut transfer = None;
+        let result = self.push_all(target, upload.data, &mut transfer, cancel).await;
+        self.close_transfer(transfer, result).await
+    }
+
+    async fn push_all(
+        &self,
+        target: Target,
+        data: Box<dyn Read + Send>,
+        transfer: &mut Option<RequestId>,
+        cancel: &CancellationToken,
+    ) -> Result<(Stored, String)> {
+        let (mut source, mut target) = ((data, Sha256::new()), Some(target));
+        while !cancel.is_cancelled() {
+            let chunk;
+            (source, chunk) = blocking(move || read_chunk(source)).await?;
+            let more = chunk.len() == CHUNK_BYTES;
+            let request = match target.take() {
+                Some(target) => Request::Put { target, more },
+                None => Request::Push { transfer: transfer.unwrap_or_default(), more },
+            };
+            let mut call = self.channel.send(&request, &chunk, PATIENCE).await?;
+            transfer.get_or_insert(call.id);
+            match call.answer().await?.0 {
+                Some(stored) => return Ok((stored, hex::encode(source.1.finalize()))),
+                None if more => {}
+                None => {
+                    return Err(super::Error::internal("the sandbox did not confirm the upload"));
+                }
+            }
+        }
+        Err(cancelled())
+    }
+
+    /// Lets the agent drop a transfer that failed on this side.
+    async fn close_transfer<T>(&self, transfer: Option<RequestId>, result: Result<T>) -> Result<T> {
+        if let (Some(request), Err(_)) = (transfer, &result) {
+            let _ = self.channel.ask::<()>(&Request::Abandon { request }).await;
+        }
+        result
+    }
+}
+
+type Hashing = (Box<dyn Read + Send>, Sha256);
+
+fn read_chunk((mut data, mut hasher): Hashing) -> Result<(Hashing, Vec<u8>)> {
+    let mut chunk = Vec::new();
+    let read = data.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut chunk);
+    read.map_err(|error| {
+        Code::InvalidArgument
+            .because(format!("cannot read the file to upload: {error}; check it and try again"))
+    })?;
+    hasher.update(&chunk);
+    Ok(((data, hasher), chunk))
+}
+
+impl Engine {
+    /// Copies a file, or a zip of a folder, to the host, for the sandbox's owner to read.
+    pub async fn download(
+        &self,
+        lease: &Lease,
+        source: Source,
+        cancel: &CancellationToken,
+    ) -> Result<Download> {
+        if let Source::Path(path) = &source {
+            limits::check_path("path", path)?;
+        }
+        let mut transfer = None;
+        let result = self.pull_all(lease, source, &mut transfer, cancel).await;
+        lease.close_transfer(transfer, result).await
+    }
+
+    async fn pull_all(
+        &self,
+        lease: &Lease,
+        source: Source,
+        transfer: &mut Option<RequestId>,
+        cancel: &CancellationToken,
+    ) -> Result<Download> {
+        let mut file = self.downloads.start()?;
+        let mut call = lease.channel.send(&Request::Get { source }, &[], PATIENCE).await?;
+        let transfer = *transfer.insert(call.id);
+        loop {
+            let answer = cancel.run_until_cancelled(call.answer()).await.ok_or_else(cancelled)?;
+            let (exported, chunk): (Option<Exported>, _) = answer?;
+            if let Some(exported) = exported {
+                let owner = lease.sandbox.owner.clone();
+                return blocking(move || file.append(&chunk)?.finish(exported, &owner)).await;
+            }
+            if chunk.len() < CHUNK_BYTES {
+                return Err(super::Error::internal("the sandbox sent a short chunk"));
+            }
+            // The next chunk travels while this one is written.
+            call = lease.channel.send(&Request::Pull { transfer }, &[], PATIENCE).await?;
+            file = blocking(move || file.append(&chunk)).await?;
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The operator's ceilings, and the fixed limits on what a caller may send.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{Code, Result};
+use crate::wire::Envs;
+
+const MAX_NAME_BYTES: usize = 128;
+const MAX_PATH_BYTES: usize = 4096;
+const MAX_TEXT_BYTES: usize = 8 << 20;
+const MAX_METADATA_BYTES: usize = 16 << 10;
+const MAX_ENV_BYTES: usize = 100 << 10;
+const MAX_ENVS_BYTES: usize = 512 << 10;
+
+/// The `[limits]` table of the configuration.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// For each owner.
+    pub max_sandboxes: usize,
+    /// In seconds.
+    pub max_alive_time: f64,
+    /// For one sandbox. The host's own size is always a ceiling too.
+    pub cpus: Option<f64>,
+    pub memory_mb: Option<u64>,
+    /// The unpacked size of one image.
+    pub image_mb: u64,
+    /// The size of one download.
+    pub download_mb: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_sandboxes: 10_000,
+            max_alive_time: 30.0 * 86_400.0,
+            cpus: None,
+            memory_mb: None,
+            image_mb: 32 << 10,
+            download_mb: 10 << 10,
+        }
+    }
+}
+
+pub fn at_most<T: PartialOrd + std::fmt::Display>(what: &str, asked: T, ceiling: T) -> Result<T> {
+    if asked <= ceiling {
+        return Ok(asked);
+    }
+    Err(Code::LimitExceeded.because(format!(
+        "{what} is {asked}, and this host allows at most {ceiling}; ask for less"
+    )))
+}
+
+/// Code, a command line or stdin.
+pub fn check_text(what: &str, text: &str) -> Result<()> {
+    check_size(what, text.len(), MAX_TEXT_BYTES, "put the data in a file with writeSandboxFiles")
+}
+
+pub fn check_path(what: &str, path: &str) -> Result<()> {
+    check_size(what, path.len(), MAX_PATH_BYTES, "use a shorter path")?;
+    check_no_nul(what, path)
+}
+
+pub fn check_no_nul(what: &str, text: &str) -> Result<()> {
+    if text.contains('\0') {
+        return Err(Code::InvalidArgument.because(format!(
+            "{what} holds a NUL character, which Linux cannot pass on; remove it"
+        )));
+    }
+    Ok(())
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    check_size("sandbox_name", name.len(), MAX_NAME_BYTES, "use a shorter name")?;
+    if name.contains(char::is_control) || super::ids::is_sandbox(name) {
+        return Err(Code::InvalidArgument.because(format!(
+            "sandbox_name {name:?} holds a control character or looks like an id; choose another"
+        )));
+    }
+    Ok(())
+}
+
+pub fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
+    check_size("metadata", map_size(metadata), MAX_METADATA_BYTES, "keep large data in a file")
+}
+
+/// No message may show a value.
+pub fn check_envs(envs: &Envs) -> Result<()> {
+    let remedy = "pass large values in a file";
+    check_size("envs", map_size(envs), MAX_ENVS_BYTES, remedy)?;
+    for (name, value) in envs {
+        let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+        if name.is_empty()
+            || name.starts_with(|c: char| c.is_ascii_digit())
+            || !name.chars().all(is_word)
+        {
+            let shown: String =
+                name.split('=').next().unwrap_or_default().chars().take(64).collect();
+            return Err(Code::InvalidArgument.because(format!(
+                "envs has a key that starts {shown:?} and is not a variable name; use letters, digits and _, not starting with a digit"
+            )));
+        }
+        let what = format!("envs.{name:.64}");
+        check_size(&what, name.len() + value.len(), MAX_ENV_BYTES, remedy)?;
+        check_no_nul(&what, value)?;
+    }
+    Ok(())
+}
+
+fn map_size(map: &BTreeMap<String, String>) -> usize {
+    map.iter().map(|(key, value)| key.len() + value.len() + 2).sum()
+}
+
+fn check_size(what: &str, size: usize, limit: usize, remedy: &str) -> Result<()> {
+    if size > limit {
+        return Err(Code::LimitExceeded
+            .because(format!("{what} has {size} bytes, and the limit is {limit}; {remedy}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! Running commands and cells, and following them as jobs.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use super::channel::Call;
+use super::{Code, Engine, Error, Lease, Result, ids, limits};
+use crate::wire::{
+    Control, Cursor, Drained, Envs, GRACE_MS, NewJob, RefusalKind, Report, Request, Status, View,
+    Work,
+};
+
+const EXPIRY_WARNING_SECS: i64 = 60;
+const DRAIN_WAIT: Duration = Duration::from_secs(60);
+
+pub struct RunOptions {
+    pub envs: Envs,
+    pub timeout: Option<Duration>,
+}
+
+pub struct Run {
+    pub job: String,
+    pub report: Report,
+}
+
+impl Engine {
+    /// Starts a job, and reports on it when it ends or the view's wait is over. Cancelling ends it.
+    pub async fn run(
+        &self,
+        lease: &Lease,
+        work: Work,
+        options: RunOptions,
+        view: View,
+        cancel: &CancellationToken,
+    ) -> Result<Run> {
+        self.start_job(lease, work, options, Some(view), cancel).await
+    }
+
+    /// Starts a job whose output is all kept for [`Lease::drain`], which must be called to the end.
+    pub async fn run_piped(
+        &self,
+        lease: &Lease,
+        work: Work,
+        options: RunOptions,
+        cancel: &CancellationToken,
+    ) -> Result<String> {
+        Ok(self.start_job(lease, work, options, None, cancel).await?.job)
+    }
+
+    async fn start_job(
+        &self,
+        lease: &Lease,
+        work: Work,
+        options: RunOptions,
+        view: Option<View>,
+        cancel: &CancellationToken,
+    ) -> Result<Run> {
+        check(&work, &options)?;
+        if cancel.is_cancelled() {
+            return Err(cancelled());
+        }
+        let language = match &work {
+            Work::Cell(cell) => Some(cell.language),
+            Work::Command(_) => None,
+        };
+        let id = ids::job();
+        let timeout_ms = options.timeout.map(|timeout| timeout.as_millis() as u64);
+        let job =
+            NewJob { id: id.clone(), work, envs: options.envs, timeout_ms, piped: view.is_none() };
+        let view = view.unwrap_or(View { wait_ms: 0, max_bytes: 0, raw: true });
+        let mut call = lease.channel.send(&Request::Run { job, view }, &[], wait(view)).await?;
+
+        let answer = cancel.run_until_cancelled(call.answer_or_refusal()).await;
+        if cancel.is_cancelled() {
+            // Even if the report has come: the caller will not read it, and so never learn the id.
+            lease.channel.ask::<()>(&Request::Cancel { job: id }).await?;
+            return Err(cancelled());
+        }
+        match (answer.ok_or_else(cancelled)??.0, language) {
+            (Err(refusal), Some(language)) if refusal.kind == RefusalKind::NoLanguage => {
+                Err(self.no_language(&lease.sandbox.record().image, language))
+            }
+            (report, _) => Ok(lease.conclude(id, report?)),
+        }
+    }
+}
+
+impl Lease {
+    /// Cancelling leaves the job running, and its output unread.
+    pub async fn read_job(
+        &self,
+        job: String,
+        cursor: Option<Cursor>,
+        view: View,
+        cancel: &CancellationToken,
+    ) -> Result<Run> {
+        limits::check_path("job_id", &job)?;
+        let request = Request::Read { job: job.clone(), cursor, view };
+        let call = self.channel.send(&request, &[], wait(view)).await?;
+        let (report, _) = self.answer_or_abandon(call, cancel).await?;
+        Ok(self.conclude(job, report))
+    }
+
+    pub async fn control_job(&self, job: String, control: Control) -> Result<Status> {
+        limits::check_path("job_id", &job)?;
+        limits::check_text("stdin", control.stdin.as_deref().unwrap_or_default())?;
+        let wait = Duration::from_millis(2 * GRACE_MS);
+        Ok(self
+            .channel
+            .send(&Request::Control { job, control }, &[], wait)
+            .await?
+            .answer()
+            .await?
+            .0)
+    }
+
+    /// The next of a piped job's stdout and stderr, and its report once it has ended.
+    pub async fn drain(
+        &self,
+        job: &str,
+        cancel: &CancellationToken,
+    ) -> Result<([Vec<u8>; 2], Option<Report>)> {
+        let request = Request::Drain { job: job.into(), wait_ms: DRAIN_WAIT.as_millis() as u64 };
+        let call = self.channel.send(&request, &[], DRAIN_WAIT).await?;
+        let (drained, mut stdout): (Drained, _) = self.answer_or_abandon(call, cancel).await?;
+        let stderr = stdout.split_off(drained.stdout_len.min(stdout.len()));
+        Ok(([stdout, stderr], drained.report))
+    }
+
+    async fn answer_or_abandon<T: serde::de::DeserializeOwned>(
+        &self,
+        mut call: Call<'_>,
+        cancel: &CancellationToken,
+    ) -> Result<(T, Vec<u8>)> {
+        match cancel.run_until_cancelled(call.answer()).await {
+            Some(answer) => answer,
+            None => self
+                .channel
+                .ask::<()>(&Request::Abandon { request: call.id })
+                .await
+                .and(Err(cancelled())),
+        }
+    }
+
+    fn conclude(&self, job: String, mut report: Report) -> Run {
+        let left = self
+            .sandbox
+            .record()
+            .deadline
+            .map(|deadline| Timestamp::now().duration_until(deadline).as_secs());
+        if let Some(left) = left.filter(|&left| left < EXPIRY_WARNING_SECS) {
+            report.notes.push(format!(
+                "this sandbox reaches its max_alive_time in {} s; download what you need",
+                left.max(0)
+            ));
+        }
+        Run { job, report }
+    }
+}
+
+fn check(work: &Work, options: &RunOptions) -> Result<()> {
+    limits::check_envs(&options.envs)?;
+    match work {
+        Work::Cell(cell) => limits::check_text("code", &cell.code),
+        Work::Command(command) => {
+            limits::check_text("cmd", &command.line)?;
+            limits::check_no_nul("cmd", &command.line)?;
+            limits::check_text("stdin", command.stdin.as_deref().unwrap_or_default())?;
+            limits::check_path("cwd", command.cwd.as_deref().unwrap_or_default())
+        }
+    }
+}
+
+fn wait(view: View) -> Duration {
+    Duration::from_millis(view.wait_ms)
+}
+
+pub(super) fn cancelled() -> Error {
+    Code::Interrupted.because("the call was cancelled")
+}

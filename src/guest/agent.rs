@@ -1,0 +1,129 @@
+//! The event loop: waits for requests, output, exits and deadlines, and hands each to its owner.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::Result;
+use super::files::Files;
+use super::group::Groups;
+use super::jobs::{Jobs, Waiters, Want};
+use super::link::{Asker, Inbox, Outbox};
+use super::namespace::Namespace;
+use super::spawn::next_exit;
+use crate::wire::{self, Hello, Request};
+
+pub struct Agent {
+    outbox: Outbox,
+    jobs: Jobs,
+    waiters: Waiters,
+    files: Files,
+}
+
+impl Agent {
+    pub fn new(groups: Groups, outbox: Outbox) -> io::Result<Self> {
+        let files = Files::new(outbox.clone())?;
+        Ok(Self { outbox, jobs: Jobs::new(groups), waiters: Waiters::default(), files })
+    }
+
+    /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
+    pub fn turn(&mut self, inbox: &mut Inbox, namespace: &Namespace) -> io::Result<bool> {
+        self.jobs.advance();
+        self.outbox.set_busy(self.jobs.any_live());
+        self.waiters.answer_due(&mut self.jobs, &self.outbox);
+        self.outbox.announce_busy();
+
+        let ready = self.wait(inbox, namespace)?;
+        self.jobs.transfer(&ready);
+        if ready.contains(&namespace.exits.as_raw_fd()) && !self.reap(namespace) {
+            return Ok(false);
+        }
+        if ready.contains(&inbox.as_fd().as_raw_fd()) {
+            for incoming in inbox.read()? {
+                let asker = incoming.asker;
+                let result =
+                    incoming.request.and_then(|(request, body)| self.handle(asker, request, body));
+                if let Err(refusal) = result {
+                    self.outbox.refuse(asker, refusal);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn wait(&self, inbox: &Inbox, namespace: &Namespace) -> io::Result<Vec<RawFd>> {
+        let own = [inbox.as_fd(), namespace.exits.as_fd()].map(|fd| (fd, PollFlags::POLLIN));
+        let interests = own.into_iter().chain(self.jobs.interests());
+        let mut fds: Vec<PollFd> = interests.map(|(fd, events)| PollFd::new(fd, events)).collect();
+        let deadline = self.jobs.deadline().into_iter().chain(self.waiters.deadline()).min();
+        let timeout = deadline.map_or(PollTimeout::NONE, |deadline| {
+            let micros = deadline.saturating_duration_since(Instant::now()).as_micros();
+            PollTimeout::try_from(micros.div_ceil(1000)).unwrap_or(PollTimeout::MAX)
+        });
+        match poll(&mut fds, timeout) {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        let ready = fds.iter().filter(|fd| fd.any() != Some(false));
+        Ok(ready.map(|fd| fd.as_fd().as_raw_fd()).collect())
+    }
+
+    /// Collects dead children. Returns whether the namespace is still usable.
+    fn reap(&mut self, namespace: &Namespace) -> bool {
+        let _ = namespace.exits.read_signal();
+        let mut doomed = namespace.is_doomed();
+        // The end of the namespace kills every child, so then it is safe to wait for them all.
+        while let Some((pid, exit)) = next_exit(doomed) {
+            doomed |= pid == namespace.init;
+            self.jobs.exited(pid, exit);
+        }
+        !doomed
+    }
+
+    fn handle(&mut self, asker: Asker, request: Request, body: Vec<u8>) -> Result<()> {
+        match request {
+            Request::Hello { .. } => {
+                self.waiters = Waiters::default();
+                self.files.abandon_all();
+                self.outbox.start_session(asker.session);
+                self.outbox.answer(asker, Ok(Hello { version: wire::VERSION }));
+            }
+            Request::Configure { envs } => {
+                self.jobs.configure(envs);
+                self.outbox.answer(asker, Ok(()));
+            }
+            Request::Run { job, view } => {
+                let id = job.id.clone();
+                self.jobs.start(job)?;
+                self.waiters.add(asker, id, view.wait_ms, Want::Report { cursor: None, view });
+            }
+            Request::Read { job, cursor, view } => {
+                self.waiters.add(asker, job, view.wait_ms, Want::Report { cursor, view });
+            }
+            Request::Drain { job, wait_ms } => self.waiters.add(asker, job, wait_ms, Want::Output),
+            Request::Control { job, control } => {
+                let wait_ms = self.jobs.control(&job, control)?;
+                self.waiters.add(asker, job, wait_ms, Want::Status);
+            }
+            Request::Cancel { job } => {
+                self.jobs.cancel(&job);
+                self.outbox.answer(asker, Ok(()));
+            }
+            Request::Jobs => self.outbox.answer(asker, Ok(self.jobs.list_live())),
+            Request::List { path, depth, limit } => self.files.list(asker, path, depth, limit),
+            Request::Put { target, more } => self.files.put(asker, target, body, more),
+            Request::Push { transfer, more } => self.files.advance(asker, transfer, body, more)?,
+            Request::Get { source } => self.files.get(asker, source),
+            Request::Pull { transfer } => self.files.advance(asker, transfer, body, true)?,
+            Request::Abandon { request } => {
+                self.waiters.remove(request);
+                self.files.abandon(request);
+                self.outbox.answer(asker, Ok(()));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! Turns a freshly started guest into a place where users' code feels at home.
+
+use std::fs;
+
+use anyhow::Context;
+use caps::{CapSet, Capability};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::stat::{Mode, umask};
+
+use super::group::Groups;
+use crate::wire::{HOME, HOSTNAME};
+
+pub fn prepare() -> anyhow::Result<Groups> {
+    umask(Mode::from_bits_truncate(0o022));
+    fs::create_dir_all(HOME).with_context(|| format!("creating {HOME}"))?;
+    furnish();
+    let groups = Groups::mount().context("mounting the guest's cgroups")?;
+    withhold_admin().context("dropping capabilities")?;
+    // Blocked before there is a second thread, so that exits are only ever read as events.
+    SigSet::from(Signal::SIGCHLD).thread_block()?;
+    Ok(groups)
+}
+
+/// Writes the files that programs expect of a host. Code can run without them, so an image that
+/// has no room for one still boots.
+fn furnish() {
+    // The image keeps a file in /tmp only to stop gVisor from mounting a RAM disk over it.
+    let _ = fs::remove_file("/tmp/.cryobox");
+    let _ = fs::create_dir_all("/etc");
+    let hosts = format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost\n");
+    let hostname = format!("{HOSTNAME}\n");
+    for (path, text) in
+        [("/etc/hosts", &*hosts), ("/etc/hostname", &hostname), ("/etc/resolv.conf", "")]
+    {
+        let _ = fs::remove_file(path);
+        let _ = fs::write(path, text);
+    }
+}
+
+/// The agent keeps CAP_SYS_ADMIN to make namespaces. Programs that it starts never get it.
+fn withhold_admin() -> Result<(), caps::errors::CapsError> {
+    caps::clear(None, CapSet::Inheritable)?;
+    caps::drop(None, CapSet::Bounding, Capability::CAP_SYS_ADMIN)
+}

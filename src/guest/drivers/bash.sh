@@ -1,0 +1,39 @@
+# shellcheck shell=bash
+# The bash driver. The protocol is described in mod.rs.
+#
+# The shell is interactive because only then does it survive an interrupt, an unset variable or
+# a syntax error: it drops the line and shows the next prompt, which is when the cell is reported.
+# Its own stdout and stderr lead nowhere; each cell gets the real ones from descriptors 63 and 64.
+
+exec 60<&- 63>&1 >/dev/null
+set +m +o history
+unset HISTFILE MAILCHECK TMOUT
+__cryobox_cell=
+
+__cryobox_begin() {
+    __cryobox_cell=$1
+    builtin printf '{"cell":%d}\n' "$1" >&62
+}
+
+__cryobox_end() {
+    local status=$?
+    # `set -e` lasts for one cell: at the prompt it would end the shell.
+    set +e
+    if [[ -n $__cryobox_cell ]]; then
+        builtin printf '{"cell":%d,"finished":{"exit_code":%d}}\n' "$__cryobox_cell" "$status" >&62
+    fi
+    __cryobox_cell=
+}
+
+# Read-only, so that sourcing a profile cannot silence the driver.
+declare -gr PROMPT_COMMAND=__cryobox_end
+
+# Under `set -e` a failure must end the cell, not the shell. This trap runs just before bash would
+# exit, and returns instead: from each function and sourced file in turn, up to the prompt.
+set -o errtrace
+# shellcheck disable=SC2154 # The trap assigns the variable itself.
+trap '{ __cryobox_status=$?
+    if [[ $- == *e* && $BASHPID == "$$" ]]; then
+        if [[ -n ${BASH_SOURCE[0]-} ]]; then return "$__cryobox_status"; else set +e; fi
+    fi
+} 2>/dev/null' ERR

@@ -1,0 +1,114 @@
+//! File tools. They act inside the guest, so the host never resolves a path that a guest controls.
+//!
+//! Each request or transfer runs on a thread of its own, and never holds up the event loop.
+
+mod archive;
+mod get;
+mod list;
+mod put;
+mod transfer;
+
+use std::collections::HashMap;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+use std::{io, thread};
+
+use super::Result;
+use super::link::{Asker, Outbox};
+use crate::wire::{RefusalKind, RequestId, Source, Target};
+use transfer::{Download, Step, Upload};
+
+type Task = Box<dyn FnOnce() + Send>;
+type Transfers = Arc<Mutex<HashMap<RequestId, Sender<Step>>>>;
+
+pub struct Files {
+    outbox: Outbox,
+    tasks: Sender<(Asker, Task)>,
+    transfers: Transfers,
+    booted: SystemTime,
+}
+
+impl Files {
+    pub fn new(outbox: Outbox) -> io::Result<Self> {
+        // The event loop cannot start threads, so this one does it on the loop's behalf.
+        let (tasks, queue) = mpsc::channel::<(Asker, Task)>();
+        let refusals = outbox.clone();
+        thread::Builder::new().spawn(move || {
+            for (asker, task) in queue {
+                if let Err(error) = thread::Builder::new().spawn(task) {
+                    refusals.refuse(asker, super::refuse("start a file operation", error));
+                }
+            }
+        })?;
+        Ok(Self { outbox, tasks, transfers: Transfers::default(), booted: SystemTime::now() })
+    }
+
+    pub fn list(&self, asker: Asker, path: String, depth: u32, limit: usize) {
+        let outbox = self.outbox.clone();
+        self.spawn(asker, move || outbox.answer(asker, list::list(&path, depth, limit)));
+    }
+
+    pub fn put(&self, asker: Asker, target: Target, body: Vec<u8>, more: bool) {
+        let outbox = self.outbox.clone();
+        self.start_transfer(Step { asker, body, more }, move |first, steps| {
+            let mut upload = Upload::new(outbox, first, steps);
+            let stored = put::store(target, &mut upload);
+            upload.finish(stored);
+        });
+    }
+
+    pub fn get(&self, asker: Asker, source: Source) {
+        let (outbox, booted) = (self.outbox.clone(), self.booted);
+        self.start_transfer(Step { asker, body: Vec::new(), more: true }, move |first, steps| {
+            let mut download = Download::new(outbox, first.asker, steps);
+            let exported = get::export(source, booted, &mut download);
+            download.finish(exported);
+        });
+    }
+
+    /// Hands a transfer its next request.
+    pub fn advance(
+        &self,
+        asker: Asker,
+        transfer: RequestId,
+        body: Vec<u8>,
+        more: bool,
+    ) -> Result<()> {
+        let sent = lock(&self.transfers)
+            .get(&transfer)
+            .map(|steps| steps.send(Step { asker, body, more }));
+        sent.and_then(Result::ok)
+            .ok_or_else(|| RefusalKind::Fault.because("the transfer has ended"))
+    }
+
+    pub fn abandon(&self, transfer: RequestId) {
+        lock(&self.transfers).remove(&transfer);
+    }
+
+    pub fn abandon_all(&self) {
+        lock(&self.transfers).clear();
+    }
+
+    fn start_transfer(
+        &self,
+        first: Step,
+        work: impl FnOnce(Step, mpsc::Receiver<Step>) + Send + 'static,
+    ) {
+        let (asker, transfers) = (first.asker, self.transfers.clone());
+        let (sender, steps) = mpsc::channel();
+        lock(&transfers).insert(asker.id, sender);
+        self.spawn(asker, move || {
+            work(first, steps);
+            lock(&transfers).remove(&asker.id);
+        });
+    }
+
+    fn spawn(&self, asker: Asker, task: impl FnOnce() + Send + 'static) {
+        let _ = self.tasks.send((asker, Box::new(task)));
+    }
+}
+
+fn lock(transfers: &Transfers) -> std::sync::MutexGuard<'_, HashMap<RequestId, Sender<Step>>> {
+    transfers.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,83 @@
+//! Stores an upload. A file is replaced only once all of the new one has arrived.
+
+use std::fs::{self, Permissions};
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use crate::guest::{Result, environment, refuse};
+use crate::wire::{CHUNK_BYTES, RefusalKind, Stored, Target};
+
+const MAX_LINKS: usize = 40;
+
+pub fn store(target: Target, data: &mut impl Read) -> Result<Stored> {
+    let (path, written) = match target {
+        Target::File { path: given, name, executable } => {
+            let mut path = environment::resolve(&given);
+            if given.ends_with('/') || path.is_dir() {
+                path.push(name);
+            }
+            if path.metadata().is_ok_and(|meta| !meta.is_file()) {
+                let message =
+                    format!("{path:?} exists and is not a regular file; choose another save_path");
+                return Err(RefusalKind::Conflict.because(message));
+            }
+            let written =
+                replace(&follow_links(&path), data, if executable { 0o755 } else { 0o644 });
+            (path, written.map(|size| (size, 1)))
+        }
+        Target::Folder { path } => {
+            let path = environment::resolve(&path);
+            let written = merge(&path, data);
+            (path, written)
+        }
+    };
+    let (size, file_count) =
+        written.map_err(|error| refuse(format_args!("write {path:?}"), error))?;
+    Ok(Stored { path: path.display().to_string(), size, file_count })
+}
+
+/// Writing to a link writes to its target, which need not exist yet.
+fn follow_links(path: &Path) -> PathBuf {
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    std::iter::successors(Some(path.to_path_buf()), follow)
+        .take(MAX_LINKS)
+        .last()
+        .unwrap_or_default()
+}
+
+/// An existing file keeps its mode and owner; a new one gets `mode`.
+fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::Builder::new().prefix(".upload-").tempfile_in(folder)?;
+    let size = io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, data), file.as_file_mut())?;
+    let old = path.metadata().ok();
+    if let Some(old) = &old {
+        fchown(&file, Some(old.uid()), Some(old.gid()))?;
+    }
+    file.as_file().set_permissions(Permissions::from_mode(old.map_or(mode, |old| old.mode())))?;
+    file.persist(path)?;
+    Ok(size)
+}
+
+/// Returns the size and number of the files.
+fn merge(folder: &Path, data: &mut impl Read) -> io::Result<(u64, u64)> {
+    fs::create_dir_all(folder)?;
+    let (mut size, mut count) = (0, 0);
+    let mut archive = tar::Archive::new(&mut *data);
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let kind = entry.header().entry_type();
+        let (path, mode) = (folder.join(entry.path()?), entry.header().mode()? & 0o777);
+        if kind.is_file() {
+            size += replace(&path, &mut entry, mode)?;
+            fs::set_permissions(&path, Permissions::from_mode(mode))?;
+        } else if !(kind.is_dir() && path.is_dir()) {
+            entry.unpack(&path)?;
+        }
+        count += u64::from(!kind.is_dir());
+    }
+    io::copy(data, &mut io::sink())?;
+    Ok((size, count))
+}

@@ -1,0 +1,114 @@
+//! One interpreter process, and the pipes to its driver.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use nix::unistd::Pid;
+
+use super::Launcher;
+use super::output::Taps;
+use crate::guest::drivers::{self, Driver, Event};
+use crate::guest::environment;
+use crate::guest::group::{Group, Groups};
+use crate::guest::pipe::{Feed, Interest, Tap};
+use crate::guest::spawn::{Program, memory_file};
+use crate::wire::Envs;
+
+const MAX_EVENT_BYTES: usize = 32 << 20;
+
+pub struct Interpreter {
+    pub pid: Pid,
+    /// Holds the interpreter and whatever the current cell starts.
+    pub group: Arc<Group>,
+    pub taps: Taps,
+    /// How many cells it has been sent.
+    pub cells: u64,
+    driver: &'static Driver,
+    code: File,
+    requests: Feed,
+    events: Tap,
+    unread: Vec<u8>,
+}
+
+impl Interpreter {
+    pub fn start(driver: &'static Driver, path: &Path, launcher: &Launcher) -> io::Result<Self> {
+        let (mut requests, stdin) = Feed::open()?;
+        let (taps, [stdout, stderr]) = Taps::open()?;
+        let (events, events_end) = Tap::open()?;
+        let (source, code) = (memory_file(driver.source)?, memory_file("")?);
+        let fds = [
+            (stdin.as_fd(), 0),
+            (stdout.as_fd(), 1),
+            (stderr.as_fd(), 2),
+            (source.as_fd(), drivers::SOURCE_FD),
+            (code.as_fd(), drivers::CODE_FD),
+            (events_end.as_fd(), drivers::EVENTS_FD),
+        ];
+        let group = Arc::new(launcher.groups.create()?);
+        // With its full path as its name, the program finds its own files whatever PATH is.
+        let name = path.to_string_lossy();
+        let argv = [&[&*name], driver.arguments].concat();
+        let program = Program {
+            path,
+            argv: &argv,
+            envs: &launcher.envs,
+            cwd: &environment::home(),
+            fds: &fds,
+        };
+        let pid = program.spawn(&group)?;
+        requests.send(driver.greeting.as_bytes());
+        Ok(Self { pid, group, taps, cells: 0, driver, code, requests, events, unread: Vec::new() })
+    }
+
+    pub fn send(&mut self, code: &str, envs: &Envs) -> io::Result<()> {
+        self.code.write_all_at(code.as_bytes(), 0)?;
+        self.code.set_len(code.len() as u64)?;
+        self.cells += 1;
+        self.requests.send((self.driver.request)(self.cells, envs).as_bytes());
+        Ok(())
+    }
+
+    /// Leaves what the last cell started to that cell. Returns whether there was anything.
+    pub fn leave_group(&mut self, groups: &Groups) -> io::Result<bool> {
+        if self.group.members().iter().all(|&pid| pid == self.pid) {
+            return Ok(false);
+        }
+        let fresh = groups.create()?;
+        fresh.adopt(self.pid)?;
+        self.group = Arc::new(fresh);
+        Ok(true)
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
+        self.events.interest().into_iter().chain(self.requests.interest())
+    }
+
+    pub fn has_events(&self, ready: &[RawFd]) -> bool {
+        self.events.interest().is_some_and(|(fd, _)| ready.contains(&fd.as_raw_fd()))
+    }
+
+    pub fn flush(&mut self) {
+        self.requests.flush();
+    }
+
+    /// The driver's new events about the current cell. Anything else on the pipe is dropped.
+    pub fn events(&mut self) -> Vec<Event> {
+        let searched = self.unread.len();
+        self.events.drain(|bytes| self.unread.extend_from_slice(bytes));
+        let Some(end) = self.unread[searched..].iter().rposition(|&byte| byte == b'\n') else {
+            if self.unread.len() > MAX_EVENT_BYTES {
+                self.unread = Vec::new();
+            }
+            return Vec::new();
+        };
+        let rest = self.unread.split_off(searched + end + 1);
+        let lines = std::mem::replace(&mut self.unread, rest);
+        let events =
+            lines.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+        events.filter(|event: &Event| event.cell == self.cells).collect()
+    }
+}

@@ -1,0 +1,333 @@
+//! One job: its processes, its clock, and how it ends.
+//!
+//! A job is queued (cells only), running, or done. Ending one early goes by steps: it is asked to
+//! stop, its other processes are killed, and at last its interpreter too. It counts as done only
+//! once all of them are gone. A job that ends by itself may leave processes behind, and stays
+//! live until they exit.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal as Unix;
+use nix::unistd::Pid;
+
+use super::output::{Output, Taps};
+use crate::guest::Result;
+use crate::guest::group::Group;
+use crate::guest::pipe::{Feed, Interest};
+use crate::guest::spawn::Exit;
+use crate::wire::{Control, Cursor, GRACE_MS, Language, NewJob, RefusalKind, Signal, Status, Work};
+
+const MAX_STDIN_BACKLOG: usize = 16 << 20;
+const SUMMARY_CHARS: usize = 80;
+const STOP_POLL: Duration = Duration::from_millis(5);
+const LEFTOVER_POLL: Duration = Duration::from_millis(200);
+
+/// How a job's own code ended.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    pub status: Status,
+    pub exit_code: Option<i32>,
+    pub value: Option<String>,
+    pub error: Option<String>,
+}
+
+impl Outcome {
+    pub fn of(status: Status, error: Option<String>) -> Self {
+        Self { status, exit_code: None, value: None, error }
+    }
+}
+
+impl From<Exit> for Outcome {
+    fn from(exit: Exit) -> Self {
+        match exit {
+            Exit::Code(code) => {
+                let status = if code == 0 { Status::Ok } else { Status::Failed };
+                Self { exit_code: Some(code), ..Self::of(status, None) }
+            }
+            Exit::Signal(number) => {
+                let sent =
+                    [libc::SIGKILL, libc::SIGTERM, libc::SIGINT, libc::SIGHUP].contains(&number);
+                let name =
+                    Unix::try_from(number).map_or(number.to_string(), |signal| signal.to_string());
+                let status = if sent { Status::Killed } else { Status::Failed };
+                Self::of(status, Some(format!("ended by signal {name}")))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Force {
+    Ask,
+    KillOthers,
+    KillAll,
+}
+
+struct Stop {
+    status: Status,
+    since: Instant,
+    applied: Option<Force>,
+    at_once: bool,
+}
+
+pub struct Job {
+    pub id: String,
+    pub summary: String,
+    /// Set for a cell.
+    pub language: Option<Language>,
+    pub output: Output,
+    /// A command's own pipes. A cell's output comes through its interpreter's.
+    pub taps: Taps,
+    pub stdin: Feed,
+    /// Where the next report starts.
+    pub cursor: Cursor,
+    pub state_lost: bool,
+    pub notes: Vec<String>,
+    /// The id has been given out.
+    pub named: bool,
+    /// The final result has been given out.
+    pub delivered: bool,
+    /// The job's processes, while it has any.
+    pub group: Option<Arc<Group>>,
+    /// Those of them that only serve an interpreter, by the ids that users see.
+    pub helpers: Vec<u32>,
+    /// The shell, or the interpreter, while it runs this job.
+    leader: Option<Pid>,
+    timeout: Option<Duration>,
+    started: Option<Instant>,
+    duration: Option<Duration>,
+    stop: Option<Stop>,
+    interrupted: bool,
+    outcome: Option<Outcome>,
+    left_behind: usize,
+    next_count: Instant,
+}
+
+impl Job {
+    pub fn new(new: &NewJob) -> Self {
+        let (text, language) = match &new.work {
+            Work::Command(command) => (&command.line, None),
+            Work::Cell(cell) => (&cell.code, Some(cell.language)),
+        };
+        let first_line = text.trim_start().lines().next().unwrap_or_default();
+        Self {
+            id: new.id.clone(),
+            summary: first_line.chars().take(SUMMARY_CHARS).collect(),
+            language,
+            output: Output::new(&new.id, new.piped),
+            taps: Taps::default(),
+            stdin: Feed::default(),
+            cursor: Cursor::default(),
+            state_lost: false,
+            notes: Vec::new(),
+            named: false,
+            delivered: false,
+            group: None,
+            helpers: Vec::new(),
+            leader: None,
+            timeout: new.timeout_ms.map(Duration::from_millis),
+            started: None,
+            duration: None,
+            stop: None,
+            interrupted: false,
+            outcome: None,
+            left_behind: 0,
+            next_count: Instant::now(),
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.duration.is_some()
+    }
+
+    pub fn is_live(&self) -> bool {
+        !self.is_done() || self.left_behind > 0
+    }
+
+    /// Nothing more can happen to this job.
+    pub fn is_settled(&self) -> bool {
+        !self.is_live() && !self.taps.is_open()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stop.is_some()
+    }
+
+    pub fn left_behind(&self) -> usize {
+        self.left_behind
+    }
+
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.as_ref().filter(|_| self.is_done())
+    }
+
+    pub fn status(&self) -> Status {
+        self.outcome().map_or(Status::Running, |outcome| outcome.status)
+    }
+
+    pub fn duration(&self) -> Duration {
+        self.duration.or(self.started.map(|started| started.elapsed())).unwrap_or_default()
+    }
+
+    /// The user's code is now running, in `leader`.
+    pub fn begin(&mut self, leader: Pid, group: Arc<Group>) {
+        (self.leader, self.group, self.started) = (Some(leader), Some(group), Some(Instant::now()));
+    }
+
+    /// The user's code has ended, and `leader` is no longer in the job's group.
+    pub fn end(&mut self, mut outcome: Outcome) {
+        self.leader = None;
+        self.stdin = Feed::default();
+        let cut_short = self.interrupted && self.language.is_some() && outcome.status != Status::Ok;
+        if let Some(status) =
+            self.stop.as_ref().map(|stop| stop.status).or(cut_short.then_some(Status::Killed))
+        {
+            // A command's signal was ours and says nothing; a cell's traceback shows where it was.
+            let error = outcome.error.filter(|_| self.language.is_some());
+            outcome = Outcome::of(status, error);
+        }
+        if let Some(stop) = &mut self.stop {
+            stop.at_once |= self.language.is_some();
+        }
+        self.outcome = Some(outcome);
+        self.next_count = Instant::now();
+        self.advance();
+    }
+
+    /// Starts ending the job and all of its processes. It will report `status`.
+    pub fn stop(&mut self, status: Status) {
+        let since = Instant::now();
+        self.stop.get_or_insert(Stop { status, since, applied: None, at_once: false });
+    }
+
+    /// Like `stop`, with no grace.
+    pub fn kill(&mut self, status: Status) {
+        self.stop(status);
+        if let Some(stop) = &mut self.stop {
+            stop.at_once = true;
+        }
+    }
+
+    /// Returns how long it is worth waiting for a reaction, in milliseconds.
+    pub fn control(&mut self, control: Control) -> Result<u64> {
+        if let Some(text) = control.stdin.filter(|text| !text.is_empty()) {
+            self.feed(&text)?;
+        }
+        if control.close_stdin {
+            self.stdin.close();
+        }
+        let Some(signal) = control.signal else { return Ok(0) };
+        match (signal, &self.group) {
+            (Signal::Kill, _) => self.kill(Status::Killed),
+            (_, None) => self.stop(Status::Killed),
+            (Signal::Terminate, _) if self.language.is_some() => self.stop(Status::Killed),
+            (Signal::Terminate, Some(group)) => group.signal(Unix::SIGTERM, None),
+            (Signal::Interrupt, Some(group)) => {
+                group.signal(Unix::SIGINT, None);
+                self.interrupted = true;
+            }
+        }
+        Ok(if self.is_stopping() { 2 * GRACE_MS } else { GRACE_MS / 2 })
+    }
+
+    pub fn feed(&mut self, text: &str) -> Result<()> {
+        if !self.stdin.is_open() {
+            return Err(RefusalKind::Conflict.because(
+                "this job's stdin is closed; only a runCommand with background keeps it open, \
+                 until close_stdin or the job's end",
+            ));
+        }
+        if self.stdin.backlog() + text.len() > MAX_STDIN_BACKLOG {
+            return Err(RefusalKind::Limit.because(format!(
+                "a job's unread stdin may be at most {} MiB; write the data to a file instead",
+                MAX_STDIN_BACKLOG >> 20
+            )));
+        }
+        self.stdin.send(text.as_bytes());
+        Ok(())
+    }
+
+    pub fn exited(&mut self, pid: Pid, exit: Exit) {
+        if self.language.is_none() && self.leader == Some(pid) {
+            self.end(exit.into());
+        }
+    }
+
+    pub fn advance(&mut self) {
+        if self.times_out_at().is_some_and(|limit| limit <= Instant::now()) {
+            self.stop(Status::Timeout);
+        }
+        self.escalate();
+        if self.outcome.is_some() && self.is_live() && self.next_count <= Instant::now() {
+            self.count_survivors();
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match (&self.stop, &self.outcome) {
+            _ if !self.is_live() => None,
+            (Some(_), _) => Some(Instant::now() + STOP_POLL),
+            (None, Some(_)) => Some(self.next_count),
+            (None, None) => self.times_out_at(),
+        }
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
+        self.taps.interests().filter(|_| !self.output.is_full()).chain(self.stdin.interest())
+    }
+
+    pub fn transfer(&mut self, ready: &[RawFd]) {
+        if self.taps.is_open() {
+            self.taps.drain_ready(ready, &mut self.output);
+            if !self.taps.is_open() {
+                self.next_count = Instant::now();
+            }
+        }
+        self.stdin.flush();
+    }
+
+    fn times_out_at(&self) -> Option<Instant> {
+        self.started.filter(|_| self.outcome.is_none())?.checked_add(self.timeout?)
+    }
+
+    fn escalate(&mut self) {
+        let (Some(stop), Some(group)) = (&mut self.stop, &self.group) else { return };
+        let interpreter = self.leader.filter(|_| self.language.is_some());
+        let force = match stop.since.elapsed().as_millis() as u64 {
+            elapsed if stop.at_once || elapsed >= GRACE_MS => Force::KillAll,
+            elapsed if elapsed >= GRACE_MS / 2 && interpreter.is_some() => Force::KillOthers,
+            elapsed if elapsed >= GRACE_MS / 2 => Force::KillAll,
+            _ => Force::Ask,
+        };
+        match force {
+            Force::KillAll => group.kill(),
+            _ if stop.applied == Some(force) => {}
+            Force::Ask if interpreter.is_some() => group.signal(Unix::SIGINT, None),
+            Force::Ask => group.signal(Unix::SIGTERM, None),
+            Force::KillOthers => {
+                // The interpreter may be waiting for a child that ignored the interrupt.
+                group.signal(Unix::SIGKILL, interpreter);
+                group.signal(Unix::SIGINT, None);
+            }
+        }
+        stop.applied = Some(force);
+    }
+
+    /// Looks at what is left of a job whose own code has ended.
+    fn count_survivors(&mut self) {
+        let members = self.group.as_ref().map_or(0, |group| group.members().len());
+        self.group.take_if(|_| members == 0);
+        if self.is_stopping() && members > 0 {
+            return;
+        }
+        if let Some(group) = &self.group {
+            self.helpers.retain(|&pid| group.has_user_pid(pid));
+        }
+        self.left_behind = members.saturating_sub(self.helpers.len());
+        self.next_count = Instant::now() + LEFTOVER_POLL;
+        self.taps.drain(&mut self.output);
+        self.duration = Some(self.duration());
+    }
+}

@@ -1,0 +1,189 @@
+//! Jobs: every command and cell, from its request until its result has been read.
+//!
+//! A job that ends within its own call is forgotten at once. One whose id has been given out is
+//! kept, up to a budget, so that its output and exit code can be read later.
+
+mod command;
+mod interpreter;
+mod job;
+mod output;
+mod report;
+mod session;
+mod spool;
+mod text;
+mod waiters;
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::time::Instant;
+
+use nix::unistd::Pid;
+
+use super::group::Groups;
+use super::pipe::Interest;
+use super::spawn::Exit;
+use super::{Result, environment};
+use crate::wire::{Control, Envs, Language, LiveJob, NewJob, RefusalKind, Status, Work};
+use job::Job;
+use session::Session;
+pub use waiters::{Waiters, Want};
+
+const MAX_LIVE: usize = 256;
+const MAX_KEPT: usize = 256;
+const MAX_KEPT_MEMORY: u64 = 16 << 20;
+const MAX_KEPT_DISK: u64 = 512 << 20;
+
+/// What is needed to start a process.
+struct Launcher {
+    groups: Groups,
+    envs: Envs,
+}
+
+/// The jobs, oldest first.
+#[derive(Default)]
+struct Table(Vec<Job>);
+
+impl Table {
+    fn get(&mut self, id: &str) -> Option<&mut Job> {
+        self.0.iter_mut().rev().find(|job| job.id == id)
+    }
+
+    fn require(&mut self, id: &str) -> Result<&mut Job> {
+        self.get(id).ok_or_else(|| {
+            RefusalKind::NotFound.because(format!(
+                "this sandbox has no job {id:?}; use a job_id from one of its results (it keeps \
+                 its last {MAX_KEPT} finished jobs, fewer if their output was large)"
+            ))
+        })
+    }
+
+    /// Forgets the oldest finished jobs beyond the budget, starting with those already read.
+    fn trim(&mut self) {
+        loop {
+            let kept = || self.0.iter().enumerate().filter(|(_, job)| job.is_settled());
+            let memory: u64 = kept().map(|(_, job)| job.output.memory()).sum();
+            let disk: u64 = kept().map(|(_, job)| job.output.disk()).sum();
+            if kept().count() <= MAX_KEPT && memory <= MAX_KEPT_MEMORY && disk <= MAX_KEPT_DISK {
+                return;
+            }
+            let Some((index, _)) = kept().min_by_key(|(_, job)| !job.delivered) else { return };
+            self.0.remove(index);
+        }
+    }
+}
+
+pub struct Jobs {
+    launcher: Launcher,
+    table: Table,
+    sessions: BTreeMap<Language, Session>,
+}
+
+impl Jobs {
+    pub fn new(groups: Groups) -> Self {
+        let launcher = Launcher { groups, envs: environment::defaults() };
+        Self { launcher, table: Table::default(), sessions: BTreeMap::new() }
+    }
+
+    pub fn configure(&mut self, envs: Envs) {
+        self.launcher.envs.extend(envs);
+    }
+
+    pub fn start(&mut self, new: NewJob) -> Result<()> {
+        if self.table.0.iter().filter(|job| job.is_live()).count() >= MAX_LIVE {
+            return Err(RefusalKind::Limit.because(format!(
+                "the sandbox already has {MAX_LIVE} live jobs; end some with controlJob"
+            )));
+        }
+        self.table.trim();
+        let mut job = Job::new(&new);
+        match new.work {
+            Work::Command(command) => command::start(&mut job, command, new.envs, &self.launcher)?,
+            Work::Cell(cell) => {
+                let language = cell.language;
+                let session =
+                    self.sessions.entry(language).or_insert_with(|| Session::new(language));
+                session.submit(&job, cell, new.envs, &mut self.table)?;
+            }
+        }
+        self.table.0.push(job);
+        Ok(())
+    }
+
+    /// Returns how long it is worth waiting for the job to react, in milliseconds.
+    pub fn control(&mut self, id: &str, control: Control) -> Result<u64> {
+        self.table.require(id)?.control(control)
+    }
+
+    pub fn cancel(&mut self, id: &str) {
+        if let Some(job) = self.table.get(id) {
+            job.stop(Status::Killed);
+        }
+    }
+
+    pub fn any_live(&self) -> bool {
+        self.table.0.iter().any(Job::is_live)
+    }
+
+    pub fn list_live(&mut self) -> Vec<LiveJob> {
+        let live = self.table.0.iter_mut().filter(|job| job.is_live());
+        live.map(|job| {
+            job.named = true;
+            LiveJob { id: job.id.clone(), summary: job.summary.clone(), status: job.status() }
+        })
+        .collect()
+    }
+
+    /// Does whatever time, or the last event, has made due.
+    pub fn advance(&mut self) {
+        for job in &mut self.table.0 {
+            job.advance();
+        }
+        for session in self.sessions.values_mut() {
+            session.advance(&mut self.table, &self.launcher);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let jobs = self.table.0.iter().filter_map(Job::deadline);
+        jobs.chain(self.sessions.values().filter_map(Session::deadline)).min()
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
+        let jobs = self.table.0.iter().flat_map(Job::interests);
+        jobs.chain(self.sessions.values().flat_map(|session| session.interests(&self.table)))
+    }
+
+    /// Moves data through the pipes that are `ready`.
+    pub fn transfer(&mut self, ready: &[RawFd]) {
+        for job in &mut self.table.0 {
+            job.transfer(ready);
+        }
+        for session in self.sessions.values_mut() {
+            session.transfer(ready, &mut self.table, &self.launcher);
+        }
+    }
+
+    pub fn exited(&mut self, pid: Pid, exit: Exit) {
+        for job in &mut self.table.0 {
+            job.exited(pid, exit);
+        }
+        for session in self.sessions.values_mut() {
+            session.exited(pid, exit, &mut self.table, &self.launcher);
+        }
+    }
+
+    /// Records that a finished job's result has gone out.
+    fn delivered(&mut self, id: &str) {
+        let Some(job) = self.table.get(id).filter(|job| job.is_done()) else { return };
+        let first_time = !std::mem::replace(&mut job.delivered, true);
+        if let Some(session) = job.language.and_then(|language| self.sessions.get_mut(&language))
+            && job.state_lost
+            && first_time
+        {
+            session.loss_reported();
+        }
+        if !job.named {
+            self.table.0.retain(|job| job.id != id);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! A job's two output streams, and the pipes that fill them.
+
+use std::io::{self, PipeWriter};
+use std::os::fd::{AsRawFd, RawFd};
+
+use super::spool::Spool;
+use crate::guest::pipe::{Interest, Tap};
+use crate::wire::{CHUNK_BYTES, Cursor};
+
+pub struct Output {
+    /// Stdout, then stderr.
+    pub spools: [Spool; 2],
+    /// A piped job's output waits here for `take`, and never reaches the spools.
+    piped: Option<[Vec<u8>; 2]>,
+}
+
+impl Output {
+    pub fn new(job: &str, piped: bool) -> Self {
+        let spools = ["stdout", "stderr"].map(|stream| Spool::new(format!("{job}.{stream}")));
+        Self { spools, piped: piped.then(Default::default) }
+    }
+
+    pub fn end(&self) -> Cursor {
+        Cursor { stdout: self.spools[0].len(), stderr: self.spools[1].len() }
+    }
+
+    pub fn memory(&self) -> u64 {
+        self.spools.iter().map(Spool::memory).sum()
+    }
+
+    pub fn disk(&self) -> u64 {
+        self.spools.iter().map(Spool::disk).sum()
+    }
+
+    /// How much piped output is waiting.
+    pub fn waiting(&self) -> usize {
+        self.piped.iter().flatten().map(Vec::len).sum()
+    }
+
+    /// Whether the writer should be left to block.
+    pub fn is_full(&self) -> bool {
+        self.waiting() >= CHUNK_BYTES
+    }
+
+    pub fn take(&mut self) -> [Vec<u8>; 2] {
+        self.piped.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+}
+
+/// Somewhere for output to go. Stream 0 is stdout and 1 is stderr.
+pub trait Sink {
+    fn append(&mut self, stream: usize, bytes: &[u8]);
+}
+
+impl Sink for Output {
+    fn append(&mut self, stream: usize, bytes: &[u8]) {
+        match &mut self.piped {
+            Some(waiting) => waiting[stream].extend_from_slice(bytes),
+            None => self.spools[stream].append(bytes),
+        }
+    }
+}
+
+/// Keeps the latest of what an interpreter prints between cells, for the next cell to show.
+#[derive(Default)]
+pub struct Interlude([Vec<u8>; 2]);
+
+impl Interlude {
+    const MAX_BYTES: usize = 64 << 10;
+
+    pub fn move_to(&mut self, sink: &mut dyn Sink) {
+        for (stream, bytes) in std::mem::take(&mut self.0).iter().enumerate() {
+            sink.append(stream, bytes);
+        }
+    }
+}
+
+impl Sink for Interlude {
+    fn append(&mut self, stream: usize, bytes: &[u8]) {
+        let kept = &mut self.0[stream];
+        kept.extend_from_slice(bytes);
+        kept.drain(..kept.len().saturating_sub(Self::MAX_BYTES));
+    }
+}
+
+/// The read ends of a process's stdout and stderr.
+#[derive(Default)]
+pub struct Taps([Tap; 2]);
+
+impl Taps {
+    pub fn open() -> io::Result<(Self, [PipeWriter; 2])> {
+        let ((stdout, stdout_end), (stderr, stderr_end)) = (Tap::open()?, Tap::open()?);
+        Ok((Self([stdout, stderr]), [stdout_end, stderr_end]))
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.iter().any(Tap::is_open)
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
+        self.0.iter().filter_map(Tap::interest)
+    }
+
+    pub fn drain(&mut self, sink: &mut dyn Sink) {
+        for (stream, tap) in self.0.iter_mut().enumerate() {
+            tap.drain(|bytes| sink.append(stream, bytes));
+        }
+    }
+
+    pub fn drain_ready(&mut self, ready: &[RawFd], sink: &mut dyn Sink) {
+        for (stream, tap) in self.0.iter_mut().enumerate() {
+            if tap.interest().is_some_and(|(fd, _)| ready.contains(&fd.as_raw_fd())) {
+                tap.drain(|bytes| sink.append(stream, bytes));
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Writes the report on a job.
+
+use super::job::Job;
+use super::spool::Spool;
+use super::text::{self, Gapped};
+use crate::guest::Result;
+use crate::wire::{Cursor, OUTPUT_FILE_BYTES, RefusalKind, Report, Truncation, View};
+
+/// Redraws can shrink to nothing, so this much is looked at from each end whatever the budget.
+const MIN_WINDOW: usize = 1 << 20;
+
+/// Some clients close the connection on a message over 10 MiB.
+const MAX_MESSAGE_BYTES: usize = 9 << 20;
+
+/// Reports on the output from `cursor`, or else from where the last report ended.
+pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report> {
+    let (from, end) = (cursor.unwrap_or(job.cursor), job.output.end());
+    if from.stdout > end.stdout || from.stderr > end.stderr {
+        return Err(RefusalKind::Invalid.because(
+            "the cursor is past the end of this job's output; pass one that this job returned, \
+             or \"0\" to start over",
+        ));
+    }
+    let (stdout, stdout_end) = read(&job.output.spools[0], from.stdout, view, job.is_live());
+    let (stderr, stderr_end) = read(&job.output.spools[1], from.stderr, view, job.is_live());
+    job.cursor = Cursor { stdout: stdout_end, stderr: stderr_end };
+
+    let outcome = job.outcome();
+    let (value, error) =
+        (outcome.and_then(|o| o.value.as_deref()), outcome.and_then(|o| o.error.as_deref()));
+    let [value_text, error_text] =
+        [value, error].map(|text| Gapped::whole(text.unwrap_or_default()));
+    let ([stdout, stderr, value_text, error_text], cut) =
+        fit([stdout, stderr, value_text, error_text], view.max_bytes);
+    let mut report = Report {
+        status: job.status(),
+        stdout,
+        stderr,
+        duration_ms: job.duration().as_millis() as u64,
+        exit_code: outcome.and_then(|outcome| outcome.exit_code),
+        value: value.map(|_| value_text),
+        error: error.map(|_| error_text),
+        state_lost: job.state_lost,
+        notes: job.notes.clone(),
+        ..Report::default()
+    };
+    if job.left_behind() > 0 {
+        report.notes.push(format!(
+            "{} of this job's processes are still running, and keep the sandbox awake; readJob \
+             shows their output and controlJob ends them",
+            job.left_behind()
+        ));
+    }
+    if cut {
+        report.truncation = Some(truncation(job, &mut report.notes));
+    }
+    job.named |= cut || job.is_live() || job.group.is_some();
+    report.cursor = job.named.then_some(job.cursor);
+    Ok(report)
+}
+
+/// Returns the text, and the offset at which it ends.
+fn read(spool: &Spool, from: u64, view: View, growing: bool) -> (Gapped, u64) {
+    let mut excerpt = spool.excerpt(from, view.max_bytes.max(MIN_WINDOW));
+    let last = if excerpt.end.is_empty() { &mut excerpt.start } else { &mut excerpt.end };
+    let held = if growing { text::unfinished(last) } else { 0 };
+    last.truncate(last.len() - held);
+    let [start, end] = [excerpt.start, excerpt.end].map(|bytes| {
+        let text = String::from_utf8_lossy(&bytes).into_owned();
+        if view.raw { text } else { text::settle(text) }
+    });
+    (Gapped { start, gap: excerpt.gap, end }, spool.len() - held as u64)
+}
+
+/// Clips the parts to a shared budget, and says whether any lost something.
+fn fit(parts: [Gapped; 4], mut budget: usize) -> ([String; 4], bool) {
+    loop {
+        let shares = text::share(budget, parts.each_ref().map(Gapped::len));
+        let clipped: [_; 4] = std::array::from_fn(|index| parts[index].clip(shares[index]));
+        let size: usize = clipped.iter().map(|(text, _)| size_in_message(text)).sum();
+        if size <= MAX_MESSAGE_BYTES {
+            let cut = clipped.iter().any(|&(_, cut)| cut);
+            return (clipped.map(|(text, _)| text), cut);
+        }
+        budget = budget.min(size) / 8 * 7;
+    }
+}
+
+/// An MCP result holds each text twice: as JSON, and as that JSON inside a string.
+fn size_in_message(text: &str) -> usize {
+    let size = |byte| match byte {
+        b'"' | b'\\' => 2 + 4,
+        b'\n' | b'\r' | b'\t' => 2 + 3,
+        ..b' ' => 6 + 7,
+        _ => 1 + 1,
+    };
+    text.bytes().map(size).sum()
+}
+
+fn truncation(job: &mut Job, notes: &mut Vec<String>) -> Truncation {
+    let end = job.output.end();
+    let [stdout_path, stderr_path] = job
+        .output
+        .spools
+        .each_mut()
+        .map(|spool| spool.save().map(|path| path.display().to_string()));
+    if job.output.spools.iter().any(|spool| spool.disk() < spool.len()) {
+        notes.push(format!(
+            "the output files are incomplete: each stops at {} MiB, or when the disk is full",
+            OUTPUT_FILE_BYTES >> 20
+        ));
+    }
+    Truncation { stdout_bytes: end.stdout, stderr_bytes: end.stderr, stdout_path, stderr_path }
+}

@@ -1,0 +1,279 @@
+//! A stateful language: a queue of cells, and the interpreter that runs them one at a time.
+//!
+//! The interpreter starts with the first cell, and again after each death. A cell's clock runs
+//! from the moment that the driver reports starting it, and until then it gets no signal and can
+//! safely be handed to another interpreter.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::interpreter::Interpreter;
+use super::job::{Job, Outcome};
+use super::output::{Interlude, Sink};
+use super::{Launcher, Table};
+use crate::guest::drivers::{self, Finished};
+use crate::guest::pipe::Interest;
+use crate::guest::spawn::Exit;
+use crate::guest::{Result, environment, refuse};
+use crate::wire::{Cell, Envs, GRACE_MS, Language, RefusalKind, Status};
+
+const START_LIMIT: Duration = Duration::from_secs(60);
+const GRACE: Duration = Duration::from_millis(GRACE_MS);
+
+struct Pending {
+    job: String,
+    code: String,
+    envs: Envs,
+}
+
+/// A cell that has been sent to the interpreter.
+struct Current {
+    cell: Pending,
+    /// When to give up on the interpreter, until it starts the cell.
+    start_by: Option<Instant>,
+}
+
+pub struct Session {
+    language: Language,
+    interpreter: Option<Interpreter>,
+    current: Option<Current>,
+    queue: VecDeque<Pending>,
+    interlude: Interlude,
+    /// We have killed the interpreter, and are waiting for it to go.
+    dying: bool,
+    /// Its death was asked for, so there is no loss to report.
+    resetting: bool,
+    /// Variables are gone, and no result has said so yet.
+    lost: bool,
+}
+
+impl Session {
+    pub fn new(language: Language) -> Self {
+        Self {
+            language,
+            interpreter: None,
+            current: None,
+            queue: VecDeque::new(),
+            interlude: Interlude::default(),
+            dying: false,
+            resetting: false,
+            lost: false,
+        }
+    }
+
+    pub fn submit(&mut self, job: &Job, cell: Cell, envs: Envs, table: &mut Table) -> Result<()> {
+        if self.interpreter.is_none() || cell.reset {
+            self.program()?;
+        }
+        if cell.reset {
+            self.reset(table);
+        }
+        self.queue.push_back(Pending { job: job.id.clone(), code: cell.code, envs });
+        Ok(())
+    }
+
+    pub fn loss_reported(&mut self) {
+        self.lost = false;
+    }
+
+    pub fn advance(&mut self, table: &mut Table, launcher: &Launcher) {
+        self.queue.retain(|cell| match table.get(&cell.job) {
+            Some(job) if job.is_stopping() => {
+                job.end(Outcome::of(Status::Killed, None));
+                false
+            }
+            job => job.is_some(),
+        });
+        self.watch_start(table);
+        while self.current.is_none() && !self.dying {
+            let Some(cell) = self.queue.pop_front() else { break };
+            let Some(job) = table.get(&cell.job) else { continue };
+            job.state_lost |= self.lost;
+            match self.dispatch(&cell, launcher) {
+                Ok(()) => {
+                    self.interlude.move_to(&mut job.output);
+                    self.current =
+                        Some(Current { cell, start_by: Some(Instant::now() + START_LIMIT) });
+                }
+                Err(refusal) => job.end(Outcome::of(Status::Failed, Some(refusal.message))),
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.current.as_ref().filter(|_| !self.dying)?.start_by
+    }
+
+    pub fn interests<'a>(&'a self, table: &Table) -> impl Iterator<Item = Interest<'a>> + use<'a> {
+        let is_current =
+            |job: &&Job| self.current.as_ref().is_some_and(|current| current.cell.job == job.id);
+        let blocked = table.0.iter().rev().find(is_current).is_some_and(|job| job.output.is_full());
+        self.interpreter.iter().flat_map(move |interpreter| {
+            interpreter.taps.interests().filter(move |_| !blocked).chain(interpreter.interests())
+        })
+    }
+
+    pub fn transfer(&mut self, ready: &[RawFd], table: &mut Table, launcher: &Launcher) {
+        let Some(mut interpreter) = self.interpreter.take() else { return };
+        interpreter.flush();
+        interpreter.taps.drain_ready(ready, self.sink(table));
+        if interpreter.has_events(ready) {
+            self.read_events(&mut interpreter, table, launcher);
+        }
+        self.interpreter = Some(interpreter);
+    }
+
+    pub fn exited(&mut self, pid: Pid, exit: Exit, table: &mut Table, launcher: &Launcher) {
+        let Some(mut interpreter) = self.interpreter.take_if(|interpreter| interpreter.pid == pid)
+        else {
+            return;
+        };
+        self.read_events(&mut interpreter, table, launcher);
+        interpreter.taps.drain(self.sink(table));
+        self.dying = false;
+        let reset = std::mem::take(&mut self.resetting);
+
+        let current = self.current.take();
+        let unstarted = current.as_ref().is_some_and(|current| current.start_by.is_some());
+        let had_state = interpreter.cells > u64::from(unstarted);
+        self.lost |= had_state && !reset;
+        for cell in self.queue.iter().filter(|_| had_state && !reset) {
+            table.get(&cell.job).into_iter().for_each(|job| job.state_lost = true);
+        }
+        if let Some(Current { cell, .. }) = current
+            && let Some(job) = table.get(&cell.job)
+        {
+            job.state_lost |= had_state;
+            match (unstarted, had_state) {
+                (false, _) => job.end(exit.into()),
+                (true, true) => self.queue.push_front(cell),
+                (true, false) => job.end(self.failed_start(exit)),
+            }
+        }
+        self.bequeath(interpreter, table);
+    }
+
+    fn program(&self) -> Result<PathBuf> {
+        let name = self.language.program();
+        environment::find_program(name)
+            .ok_or_else(|| RefusalKind::NoLanguage.because(format!("this sandbox has no {name}")))
+    }
+
+    fn reset(&mut self, table: &mut Table) {
+        let cells = self.current.iter().map(|current| &current.cell).chain(&self.queue);
+        for cell in cells {
+            if let Some(job) = table.get(&cell.job) {
+                job.notes.push("a later call reset the interpreter".into());
+                job.kill(Status::Killed);
+            }
+        }
+        self.kill_interpreter();
+        (self.resetting, self.lost) = (self.dying, false);
+        self.interlude = Interlude::default();
+    }
+
+    fn kill_interpreter(&mut self) {
+        if let Some(interpreter) = &self.interpreter {
+            let _ = kill(interpreter.pid, Signal::SIGKILL);
+            self.dying = true;
+        }
+    }
+
+    /// Gives up on an interpreter that does not get round to starting its cell.
+    fn watch_start(&mut self, table: &mut Table) {
+        let Some(Current { cell, start_by: Some(start_by) }) = &mut self.current else { return };
+        let now = Instant::now();
+        if table.get(&cell.job).is_some_and(|job| job.is_stopping()) {
+            let has_state =
+                self.interpreter.as_ref().is_some_and(|interpreter| interpreter.cells > 1);
+            *start_by = (*start_by).min(if has_state { now + GRACE } else { now });
+        }
+        if *start_by <= now {
+            self.kill_interpreter();
+        }
+    }
+
+    fn dispatch(&mut self, cell: &Pending, launcher: &Launcher) -> Result<()> {
+        let language = self.language;
+        let failed = |error| refuse(format_args!("start {language}"), error);
+        let interpreter = match self.interpreter.take() {
+            Some(interpreter) => interpreter,
+            None => Interpreter::start(drivers::of(language), &self.program()?, launcher)
+                .map_err(failed)?,
+        };
+        self.interpreter.insert(interpreter).send(&cell.code, &cell.envs).map_err(failed)
+    }
+
+    fn read_events(
+        &mut self,
+        interpreter: &mut Interpreter,
+        table: &mut Table,
+        launcher: &Launcher,
+    ) {
+        for event in interpreter.events() {
+            let Some(current) = &mut self.current else { return };
+            let Some(job) = table.get(&current.cell.job) else { return };
+            if current.start_by.take().is_some() {
+                job.begin(interpreter.pid, interpreter.group.clone());
+            }
+            if let Some(finished) = event.finished {
+                // The driver wrote the cell's output before this event, so it is all in the pipes.
+                interpreter.taps.drain(&mut job.output);
+                if !interpreter.leave_group(&launcher.groups).unwrap_or(false) {
+                    job.group = None;
+                }
+                finish(job, finished);
+                self.current = None;
+            }
+        }
+    }
+
+    /// Output belongs to the running cell, or else to the last one that left a process running.
+    fn sink<'a>(&'a mut self, table: &'a mut Table) -> &'a mut dyn Sink {
+        let owns = |job: &&mut Job| match &self.current {
+            Some(current) => current.cell.job == job.id,
+            None => job.language == Some(self.language) && job.left_behind() > 0,
+        };
+        match table.0.iter_mut().rev().find(owns) {
+            Some(job) => &mut job.output,
+            None => &mut self.interlude,
+        }
+    }
+
+    fn failed_start(&self, exit: Exit) -> Outcome {
+        let cause = match exit {
+            Exit::Code(code) => format!("exited with code {code}"),
+            Exit::Signal(_) => "was killed".into(),
+        };
+        let error = format!("{} {cause} before it could run the code; see stderr", self.language);
+        Outcome::of(Status::Failed, Some(error))
+    }
+
+    /// Ends a dead interpreter's helpers, and keeps its pipes open for the processes that remain.
+    fn bequeath(&self, interpreter: Interpreter, table: &mut Table) {
+        let mut taps = Some(interpreter.taps);
+        for job in table.0.iter_mut().rev().filter(|job| job.language == Some(self.language)) {
+            if job.left_behind() == 0 {
+                let helpers = job.is_done().then(|| job.group.take()).flatten();
+                helpers.into_iter().for_each(|group| group.kill());
+            } else if let Some(taps) = taps.take_if(|_| !job.taps.is_open()) {
+                job.taps = taps;
+            }
+        }
+    }
+}
+
+fn finish(job: &mut Job, finished: Finished) {
+    job.helpers = finished.helpers;
+    job.notes.extend(finished.notes);
+    job.end(Outcome {
+        value: finished.value,
+        error: finished.error,
+        ..Exit::Code(finished.exit_code).into()
+    });
+}

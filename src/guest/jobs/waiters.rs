@@ -1,0 +1,82 @@
+//! Requests that are waiting for a job.
+
+use std::time::{Duration, Instant};
+
+use super::job::Job;
+use super::{Jobs, report};
+use crate::guest::Result;
+use crate::guest::link::{Asker, Outbox};
+use crate::wire::{Cursor, Drained, RequestId, View};
+
+/// What a request is answered with.
+#[derive(Clone, Copy)]
+pub enum Want {
+    Report { cursor: Option<Cursor>, view: View },
+    Output,
+    Status,
+}
+
+struct Waiter {
+    asker: Asker,
+    job: String,
+    until: Instant,
+    want: Want,
+}
+
+#[derive(Default)]
+pub struct Waiters(Vec<Waiter>);
+
+impl Waiters {
+    pub fn add(&mut self, asker: Asker, job: String, wait_ms: u64, want: Want) {
+        let until = Instant::now() + Duration::from_millis(wait_ms);
+        self.0.push(Waiter { asker, job, until, want });
+    }
+
+    pub fn remove(&mut self, request: RequestId) {
+        self.0.retain(|waiter| waiter.asker.id != request);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.iter().map(|waiter| waiter.until).min()
+    }
+
+    pub fn answer_due(&mut self, jobs: &mut Jobs, outbox: &Outbox) {
+        let is_due =
+            |waiter: &mut Waiter| jobs.table.get(&waiter.job).is_none_or(|job| waiter.is_due(job));
+        for waiter in self.0.extract_if(.., is_due).collect::<Vec<_>>() {
+            if let Err(refusal) = waiter.answer(jobs, outbox) {
+                outbox.refuse(waiter.asker, refusal);
+            }
+        }
+    }
+}
+
+impl Waiter {
+    fn is_due(&self, job: &Job) -> bool {
+        let ready = match self.want {
+            Want::Report { .. } => job.is_done(),
+            Want::Output => job.is_done() || job.output.waiting() > 0,
+            Want::Status => !job.is_live(),
+        };
+        ready || self.until <= Instant::now()
+    }
+
+    fn answer(&self, jobs: &mut Jobs, outbox: &Outbox) -> Result<()> {
+        let job = jobs.table.require(&self.job)?;
+        match self.want {
+            Want::Report { cursor, view } => {
+                outbox.answer(self.asker, Ok(report::write(job, cursor, view)?));
+                jobs.delivered(&self.job);
+            }
+            Want::Output => {
+                let view = View { wait_ms: 0, max_bytes: crate::wire::CHUNK_BYTES, raw: true };
+                let report = job.is_done().then(|| report::write(job, None, view)).transpose()?;
+                let [stdout, stderr] = job.output.take();
+                let drained = Drained { stdout_len: stdout.len(), report };
+                outbox.answer_with(self.asker, Ok(drained), &[stdout, stderr].concat());
+            }
+            Want::Status => outbox.answer(self.asker, Ok(job.status())),
+        }
+        Ok(())
+    }
+}

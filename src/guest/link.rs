@@ -1,0 +1,164 @@
+//! The agent's end of the channel to the daemon: its stdin and stdout.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::Serialize;
+
+use super::Result;
+use crate::wire::frame::{self, Decoder, Frame, Header};
+use crate::wire::{Refusal, RefusalKind, Request, RequestId, message};
+
+/// Who is waiting for an answer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Asker {
+    pub session: u64,
+    pub id: RequestId,
+}
+
+pub struct Incoming {
+    pub asker: Asker,
+    pub request: Result<(Request, Vec<u8>)>,
+}
+
+pub fn open() -> io::Result<(Inbox, Outbox)> {
+    // SAFETY: the agent uses its stdin and stdout for nothing else, and opens the link once.
+    let (input, output) = unsafe { (File::from_raw_fd(0), File::from_raw_fd(1)) };
+    let inbox = Inbox {
+        input,
+        buffer: vec![0; 4 * frame::MAX_FRAME],
+        decoder: Decoder::default(),
+        session: 0,
+        partial: HashMap::new(),
+    };
+    let line = Line { output, session: 0, busy: false, told_busy: false };
+    Ok((inbox, Outbox(Arc::new(Mutex::new(line)))))
+}
+
+pub struct Inbox {
+    input: File,
+    buffer: Vec<u8>,
+    decoder: Decoder,
+    session: u64,
+    partial: HashMap<RequestId, Vec<u8>>,
+}
+
+impl Inbox {
+    /// Reads once, and returns the requests that this completes.
+    pub fn read(&mut self) -> io::Result<Vec<Incoming>> {
+        let count = match self.input.read(&mut self.buffer) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                0
+            }
+            result => result?,
+        };
+        self.decoder.feed(&self.buffer[..count]);
+        let mut requests = Vec::new();
+        while let Some(frame) = self.decoder.next_frame() {
+            requests.extend(self.assemble(frame));
+        }
+        Ok(requests)
+    }
+
+    fn assemble(&mut self, Frame { header, payload }: Frame) -> Option<Incoming> {
+        if header.session != self.session {
+            self.session = header.session;
+            self.partial.clear();
+        }
+        self.partial.entry(header.id).or_default().extend(payload);
+        if header.more {
+            return None;
+        }
+        let request = message::decode(self.partial.remove(&header.id)?).map_err(|error| {
+            RefusalKind::Fault
+                .because(format!("this sandbox's agent cannot read the request: {error}"))
+        });
+        Some(Incoming { asker: Asker { session: header.session, id: header.id }, request })
+    }
+}
+
+impl AsFd for Inbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.input.as_fd()
+    }
+}
+
+/// Sends answers, from any thread.
+#[derive(Clone)]
+pub struct Outbox(Arc<Mutex<Line>>);
+
+struct Line {
+    output: File,
+    session: u64,
+    busy: bool,
+    told_busy: bool,
+}
+
+impl Outbox {
+    pub fn answer<T: Serialize>(&self, asker: Asker, answer: Result<T>) {
+        self.answer_with(asker, answer, &[]);
+    }
+
+    pub fn refuse(&self, asker: Asker, refusal: Refusal) {
+        self.answer::<()>(asker, Err(refusal));
+    }
+
+    pub fn answer_with<T: Serialize>(&self, asker: Asker, answer: Result<T>, body: &[u8]) {
+        for (payload, more) in frame::split(&message::encode(&answer, body)) {
+            let mut line = self.line();
+            if line.session == asker.session || line.session == 0 {
+                line.send(asker, more, payload);
+            }
+        }
+    }
+
+    /// From now on, answers to other sessions are dropped.
+    pub fn start_session(&self, session: u64) {
+        self.line().session = session;
+    }
+
+    /// Sets the flag that every later frame carries.
+    pub fn set_busy(&self, busy: bool) {
+        self.line().busy = busy;
+    }
+
+    /// Sends the flag by itself, unless an answer has already carried it.
+    pub fn announce_busy(&self) {
+        let mut line = self.line();
+        if line.busy != line.told_busy {
+            let nobody = Asker { session: line.session, id: 0 };
+            line.send(nobody, false, &[]);
+        }
+    }
+
+    fn line(&self) -> MutexGuard<'_, Line> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Line {
+    fn send(&mut self, Asker { session, id }: Asker, more: bool, payload: &[u8]) {
+        self.told_busy = self.busy;
+        let bytes = frame::encode(Header { session, id, more, busy: self.busy }, payload);
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            match self.output.write(rest) {
+                Ok(count) => rest = &rest[count..],
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    let writable = PollFd::new(self.output.as_fd(), PollFlags::POLLOUT);
+                    let _ = poll(&mut [writable], PollTimeout::NONE);
+                }
+                // There is nobody left to tell; the daemon's deadline ends the call.
+                Err(_) => return,
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The agent: PID 1 of every sandbox, and the parent of all that users run.
+//!
+//! One thread serves requests and jobs from a `poll` loop; file work gets threads of its own.
+//! The agent needs nothing from the image, and all job state lives here rather than in the
+//! daemon, so that it travels with a checkpoint.
+
+mod agent;
+mod boot;
+mod drivers;
+mod environment;
+mod files;
+mod group;
+mod jobs;
+mod link;
+mod namespace;
+mod pipe;
+mod spawn;
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use nix::errno::Errno;
+
+use crate::wire::{Refusal, RefusalKind};
+use agent::Agent;
+use link::{Inbox, Outbox};
+use namespace::Namespace;
+
+type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+/// Runs the agent until the sandbox is destroyed.
+pub fn main() -> anyhow::Result<()> {
+    anyhow::ensure!(std::process::id() == 1, "the agent runs only as PID 1 of a sandbox");
+    let (mut inbox, outbox) = link::open()?;
+    let Err(error) = serve(&mut inbox, &outbox);
+    // Our stderr leads nowhere, so the daemon learns the cause from its next request.
+    loop {
+        for incoming in inbox.read()? {
+            let refusal = RefusalKind::Fault.because(format!("{error:#}"));
+            outbox.refuse(incoming.asker, refusal);
+        }
+    }
+}
+
+fn serve(inbox: &mut Inbox, outbox: &Outbox) -> anyhow::Result<std::convert::Infallible> {
+    let mut agent = Agent::new(boot::prepare()?, outbox.clone())?;
+    // Users can kill the namespace's first process, which ends it. Then they get a new one.
+    loop {
+        Namespace::run(|namespace| {
+            // Losing the agent would lose the user's files, so it outlives a bug in one turn.
+            loop {
+                match catch_unwind(AssertUnwindSafe(|| agent.turn(inbox, namespace))) {
+                    Ok(Ok(true)) | Err(_) => {}
+                    Ok(result) => return result.map(drop),
+                }
+            }
+        })?;
+    }
+}
+
+/// Describes a failed system call, such as `refuse("write /a", error)`.
+fn refuse(action: impl std::fmt::Display, error: impl Into<io::Error>) -> Refusal {
+    let error = error.into();
+    let errno = error.raw_os_error().map(Errno::from_raw);
+    let (kind, remedy) = match errno {
+        Some(Errno::ENOENT) => (RefusalKind::NotFound, "check the path with listSandboxFiles"),
+        Some(Errno::ENOSPC | Errno::EDQUOT) => (RefusalKind::Limit, "delete some files first"),
+        Some(Errno::EAGAIN | Errno::EMFILE | Errno::ENOMEM) => {
+            (RefusalKind::Limit, "end some jobs with controlJob first")
+        }
+        Some(Errno::E2BIG) => (RefusalKind::Limit, "pass large values in a file"),
+        _ => (RefusalKind::Invalid, "check the path, and what stands there now"),
+    };
+    let cause = errno.map_or_else(|| error.to_string(), |errno| errno.desc().to_lowercase());
+    kind.because(format!("cannot {action}: {cause}; {remedy}"))
+}

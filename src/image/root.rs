@@ -1,0 +1,151 @@
+//! Changes a root file system without ever leaving it.
+//!
+//! The kernel resolves each path as if the root were `/`, so no link, however it is written or
+//! chained, leads to the host's files.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::sys::stat::{
+    FchmodatFlags, Mode, SFlag, UtimensatFlags, fchmodat, fstat, fstatat, mkdirat, utimensat,
+};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{Gid, Uid, UnlinkatFlags, fchownat, linkat, symlinkat, unlinkat};
+
+pub struct Root(OwnedFd);
+
+/// What a tarball says of an entry, besides its content.
+#[derive(Clone, Copy)]
+pub struct Attributes {
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u32,
+    pub mtime: i64,
+}
+
+impl Root {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self(File::open(path)?.into()))
+    }
+
+    pub fn has_file(&self, path: &Path) -> bool {
+        self.resolve(path, OFlag::empty())
+            .and_then(fstat)
+            .is_ok_and(|stat| kind(stat.st_mode) == SFlag::S_IFREG)
+    }
+
+    /// Opens a folder, making it and its parents if need be.
+    pub fn ensure_folder(&self, path: &Path, mode: u32) -> io::Result<OwnedFd> {
+        match self.resolve(path, OFlag::O_DIRECTORY) {
+            Err(Errno::ENOENT) => {
+                let Entry { parent, name } = self.entry(path)?;
+                mkdirat(&parent, &*name, Mode::S_IRWXU)?;
+                fchmodat(
+                    &parent,
+                    &*name,
+                    Mode::from_bits_truncate(mode),
+                    FchmodatFlags::FollowSymlink,
+                )?;
+                Ok(self.resolve(path, OFlag::O_DIRECTORY)?)
+            }
+            result => Ok(result?),
+        }
+    }
+
+    /// The place that `path` names, whose parents are made if need be.
+    pub fn entry(&self, path: &Path) -> io::Result<Entry> {
+        match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) => {
+                Ok(Entry { parent: self.ensure_folder(parent, 0o755)?, name: name.into() })
+            }
+            _ => Ok(Entry { parent: self.0.try_clone()?, name: ".".into() }),
+        }
+    }
+
+    fn resolve(&self, path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
+        let how = OpenHow::new()
+            .flags(flags | OFlag::O_PATH | OFlag::O_CLOEXEC)
+            .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+        loop {
+            match openat2(&self.0, &Path::new("/").join(path), how) {
+                // A rename or mount anywhere on the host makes the kernel ask for another try.
+                Err(Errno::EAGAIN) => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+/// A name in a folder of the root. No method follows a link that has this name.
+pub struct Entry {
+    parent: OwnedFd,
+    name: OsString,
+}
+
+impl Entry {
+    pub fn create_file(&self) -> io::Result<File> {
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        Ok(self.replace(|| openat(&self.parent, &*self.name, flags, Mode::S_IRUSR))?.into())
+    }
+
+    pub fn create_folder(&self) -> io::Result<()> {
+        if self.kind() == Ok(SFlag::S_IFDIR) {
+            return Ok(());
+        }
+        self.replace(|| mkdirat(&self.parent, &*self.name, Mode::S_IRWXU))
+    }
+
+    pub fn create_symlink(&self, target: &Path) -> io::Result<()> {
+        self.replace(|| symlinkat(target, &self.parent, &*self.name))
+    }
+
+    pub fn create_hard_link(&self, original: &Entry) -> io::Result<()> {
+        self.replace(|| {
+            linkat(&original.parent, &*original.name, &self.parent, &*self.name, AtFlags::empty())
+        })
+    }
+
+    /// The owner goes first, because changing it clears the setuid bits.
+    pub fn set(&self, Attributes { uid, gid, mode, mtime }: Attributes) -> io::Result<()> {
+        let (parent, name, time) = (&self.parent, &*self.name, TimeSpec::new(mtime, 0));
+        fchownat(
+            parent,
+            name,
+            Some(Uid::from_raw(uid)),
+            Some(Gid::from_raw(gid)),
+            AtFlags::AT_SYMLINK_NOFOLLOW,
+        )?;
+        if self.kind()? != SFlag::S_IFLNK {
+            fchmodat(parent, name, Mode::from_bits_truncate(mode), FchmodatFlags::FollowSymlink)?;
+        }
+        // Python's bytecode caches are valid only while their sources keep their times.
+        Ok(utimensat(parent, name, &time, &time, UtimensatFlags::NoFollowSymlink)?)
+    }
+
+    fn kind(&self) -> nix::Result<SFlag> {
+        Ok(kind(fstatat(&self.parent, &*self.name, AtFlags::AT_SYMLINK_NOFOLLOW)?.st_mode))
+    }
+
+    /// A later entry of a tarball takes the place of an earlier one of the same name.
+    fn replace<T>(&self, create: impl Fn() -> nix::Result<T>) -> io::Result<T> {
+        match create() {
+            Err(Errno::EEXIST) => {
+                let is_folder = self.kind()? == SFlag::S_IFDIR;
+                let how =
+                    if is_folder { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
+                unlinkat(&self.parent, &*self.name, how)?;
+                Ok(create()?)
+            }
+            result => Ok(result?),
+        }
+    }
+}
+
+fn kind(mode: u32) -> SFlag {
+    SFlag::from_bits_truncate(mode) & SFlag::S_IFMT
+}

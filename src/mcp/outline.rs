@@ -1,0 +1,80 @@
+//! Follows a line of JSON as it arrives, in fixed memory.
+//!
+//! A request that is too large or malformed must still be answered under its own id, or the
+//! client waits for ever; and some clients put the id last. So the line's top level is kept, with
+//! everything nested cut out.
+
+use rmcp::model::RequestId;
+use serde::Deserialize;
+
+const MAX_KEPT_BYTES: usize = 4096;
+
+#[derive(Default)]
+pub struct Outline {
+    top_level: Vec<u8>,
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    values: usize,
+}
+
+impl Outline {
+    pub fn feed(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            let depth_before = self.depth;
+            match (self.in_string, byte) {
+                (true, _) if self.escaped => self.escaped = false,
+                (true, b'\\') => self.escaped = true,
+                (_, b'"') => self.in_string = !self.in_string,
+                (false, b'{' | b'[') => {
+                    (self.depth, self.values) = (self.depth + 1, self.values + 1)
+                }
+                (false, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
+                (false, b',') => self.values += 1,
+                _ => {}
+            }
+            if depth_before.min(self.depth) <= 1 && self.top_level.len() < MAX_KEPT_BYTES {
+                self.top_level.push(byte);
+            }
+        }
+    }
+
+    /// About how many values the line holds. Each takes far more memory parsed than as text.
+    pub fn values(&self) -> usize {
+        self.values
+    }
+
+    /// The id, if the top level is readable as far as that.
+    pub fn id(&self) -> Option<RequestId> {
+        #[derive(Deserialize)]
+        struct Envelope {
+            id: RequestId,
+        }
+        let text = self.top_level.trim_ascii();
+        let ends = (1..text.len()).rev().filter(|&end| b",}".contains(&text[end]));
+        let parse =
+            |end: usize| serde_json::from_slice::<Envelope>(&[&text[..end], b"}"].concat()).ok();
+        ends.filter_map(parse).map(|envelope| envelope.id).next()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_id_is_found_wherever_it_stands() {
+        for (line, id) in [
+            (r#"{"method":"m","params":{"id":1,"s":"}\"{"},"id":7}"#, Some(7)),
+            (r#"{"id":7,"params":{"cut off"#, Some(7)),
+            (r#"{"id":7,"method":nonsense}"#, Some(7)),
+            (r#"{"params":{"id":1}}"#, None),
+            (r#"{"id":71"#, None),
+            ("not json", None),
+        ] {
+            let mut outline = Outline::default();
+            line.as_bytes().chunks(3).for_each(|part| outline.feed(part));
+            assert_eq!(outline.id(), id.map(RequestId::Number), "{line}");
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Serves the tool table to one MCP client, of either protocol generation.
+
+use std::sync::Arc;
+
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ErrorData,
+    Implementation, ListToolsResult, PaginatedRequestParams, Resource, ServerCapabilities,
+    ServerConfig,
+};
+use rmcp::service::RequestContext;
+use rmcp::{RoleServer, ServerHandler, ServiceExt};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
+
+use super::schema::Object;
+use super::tools::{self, Answer, Entry};
+use super::transport::{Cancelled, Lines};
+use crate::engine::{Error, Result};
+
+const INSTRUCTIONS: &str = "Runs code in isolated Linux sandboxes on the user's own machine. For a single \
+    snippet use directRunCode. For anything with several steps, call createSandbox once and pass its \
+    sandbox_id to the other tools: variables, files and processes last between calls, and an idle sandbox \
+    uses no CPU. A run that is still going after `wait` seconds comes back as a job; follow it with readJob.";
+
+/// Where calls are carried out: in this process, or in the daemon.
+pub trait Backend: Send + Sync + 'static {
+    fn call(
+        &self,
+        tool: &'static Entry,
+        arguments: Object,
+        cancel: CancellationToken,
+    ) -> impl Future<Output = Result<Answer>> + Send;
+}
+
+/// Returns when the client has gone and all of its calls are over. With `plain`, results have no
+/// structured content, and tools no output schemas.
+pub async fn serve(
+    backend: impl Backend,
+    plain: bool,
+    input: impl AsyncRead + Send + Unpin + 'static,
+    output: impl AsyncWrite + Send + Unpin + 'static,
+) {
+    match (Server { backend: Arc::new(backend), plain }).serve(Lines::new(input, output)).await {
+        Ok(service) => drop(service.waiting().await),
+        Err(_) => tracing::debug!("a client left before it made a call"),
+    }
+}
+
+struct Server<B> {
+    backend: Arc<B>,
+    plain: bool,
+}
+
+impl<B: Backend> ServerHandler for Server<B> {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new(
+                env!("CARGO_PKG_NAME"),
+                env!("CARGO_PKG_VERSION"),
+            ))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let mut tools: Vec<_> = tools::all().iter().map(|tool| tool.definition.clone()).collect();
+        for tool in tools.iter_mut().filter(|_| self.plain) {
+            tool.output_schema = None;
+        }
+        Ok(ListToolsResult::with_all_items(tools))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let tool = tools::find(&request.name)
+            .map_err(|error| ErrorData::invalid_params(error.message, None))?;
+        let cancel = context
+            .extensions
+            .get::<Cancelled>()
+            .map(|cancelled| cancelled.0.clone())
+            .unwrap_or_default();
+        let (backend, arguments) = (self.backend.clone(), request.arguments.unwrap_or_default());
+        // In a task of its own, a call cannot be dropped halfway, and its panic becomes an error.
+        let call = tokio::spawn(async move { backend.call(tool, arguments, cancel).await });
+        let result = match call.await.unwrap_or_else(|_| Err(Error::internal("the tool panicked")))
+        {
+            Ok(answer) => self.present(answer),
+            // Text only: some clients check an error's structured content against the schema.
+            Err(error) => CallToolResult::error(vec![ContentBlock::text(error.to_string())]),
+        };
+        Ok(result.into())
+    }
+}
+
+impl<B> Server<B> {
+    /// Some clients show the model only the structured content and others only the first block,
+    /// so each is complete.
+    fn present(&self, Answer { value, links }: Answer) -> CallToolResult {
+        let links = links.into_iter().map(|link| {
+            ContentBlock::resource_link(Resource::new(link.uri, link.name).with_size(link.size))
+        });
+        let mut result = CallToolResult::success(
+            [ContentBlock::text(value.to_string())].into_iter().chain(links).collect(),
+        );
+        result.structured_content = (!self.plain).then_some(value);
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+    use super::*;
+
+    struct Panicking;
+
+    impl Backend for Panicking {
+        async fn call(&self, _: &'static Entry, _: Object, _: CancellationToken) -> Result<Answer> {
+            panic!("a bug in a tool");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_panic_in_a_handler_gets_an_error_and_the_server_goes_on() {
+        let (client, server) = tokio::io::duplex(1 << 16);
+        let (input, output) = tokio::io::split(server);
+        tokio::spawn(serve(Panicking, false, input, output));
+        let mut client = BufReader::new(client);
+        let meta = json!({
+            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/clientCapabilities": {},
+        });
+        for id in 1..=2 {
+            let params = json!({"name": "listSandboxes", "_meta": meta});
+            let request =
+                json!({"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params});
+            client.write_all(format!("{request}\n").as_bytes()).await.unwrap();
+            let mut line = String::new();
+            client.read_line(&mut line).await.unwrap();
+            let reply: Value = serde_json::from_str(&line).unwrap();
+            assert_eq!(
+                (&reply["id"], &reply["result"]["isError"]),
+                (&json!(id), &json!(true)),
+                "{reply}"
+            );
+            assert!(
+                reply["result"]["content"][0]["text"].as_str().unwrap().starts_with("internal: ")
+            );
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The tool that copies files out.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use super::{Caller, Effect, Link, Paths, Tool};
+use crate::engine::{self, Result};
+use crate::wire::Source;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct DownloadSandboxFiles {
+    /// The sandbox's id or name.
+    sandbox_id: String,
+    /// A file or folder, or a list of them. Relative paths and ~ mean /home/user.
+    #[schemars(with = "String")]
+    path: Paths,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Downloads {
+    /// One for each path given.
+    files: Vec<Download>,
+    /// Things that you should know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Download {
+    /// Where it came from.
+    sandbox_path: String,
+    /// The copy on the host, which outlives the sandbox.
+    host_path: String,
+    /// The same, as a URL.
+    url: String,
+    /// In bytes.
+    size: u64,
+    /// The copy's SHA-256, in hex.
+    sha256: String,
+    /// When the copy is deleted, in unix seconds.
+    expires_at: i64,
+}
+
+impl Download {
+    pub fn keep(mut download: engine::Download, notes: &mut Vec<String>) -> Self {
+        download.keep();
+        notes.append(&mut download.notes);
+        Self {
+            sandbox_path: download.sandbox_path,
+            host_path: download.host_path.display().to_string(),
+            url: Url::from_file_path(&download.host_path).map(String::from).unwrap_or_default(),
+            size: download.size,
+            sha256: download.sha256,
+            expires_at: download.expires_at.as_second(),
+        }
+    }
+
+    pub fn link(&self) -> Link {
+        let name = self.host_path.rsplit('/').next().unwrap_or_default();
+        Link { uri: self.url.clone(), name: name.into(), size: self.size }
+    }
+}
+
+impl Tool for DownloadSandboxFiles {
+    const NAME: &str = "downloadSandboxFiles";
+    const TITLE: &str = "Download files from a sandbox";
+    const DESCRIPTION: &str = "Copy files out of a sandbox to the host, where they stay for 24 hours; a folder \
+        comes as a zip. Use it to hand results to the user, and before the sandbox ends. It does not return the \
+        contents: to read a file yourself, use runCommand with cat instead. Returns each copy's host_path, URL, \
+        size and SHA-256.";
+    const EFFECT: Effect = Effect::Adds;
+    type Output = Downloads;
+
+    async fn call(self, caller: &Caller<'_>) -> Result<Downloads> {
+        let paths = self.path.into_list()?;
+        let lease = caller.enter(&self.sandbox_id).await?;
+        let mut made = Vec::new();
+        for path in paths {
+            made.push(caller.engine.download(&lease, Source::Path(path), caller.cancel).await?);
+        }
+        let mut notes = Vec::new();
+        let files = made.into_iter().map(|download| Download::keep(download, &mut notes)).collect();
+        Ok(Downloads { files, notes })
+    }
+
+    fn links(output: &Downloads) -> Vec<Link> {
+        output.files.iter().map(Download::link).collect()
+    }
+}

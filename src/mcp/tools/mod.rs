@@ -1,0 +1,229 @@
+//! The tool table. A tool is a type: its fields are its arguments, and their comments are the
+//! descriptions that models read.
+
+mod download;
+mod jobs;
+mod list_files;
+mod outcome;
+mod runs;
+mod sandboxes;
+mod upload;
+
+use std::fs::File;
+use std::sync::{Arc, LazyLock};
+
+use futures_util::future::BoxFuture;
+use rmcp::model::{Tool as Definition, ToolAnnotations};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+pub use super::schema::Object;
+use super::{arguments, schema};
+use crate::engine::{Code, Engine, Error, Lease, Owner, Result};
+pub use runs::language_named;
+
+pub fn all() -> &'static [Entry] {
+    static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+        vec![
+            Entry::of::<sandboxes::CreateSandbox>(),
+            Entry::of::<runs::RunCode>(),
+            Entry::of::<runs::RunCommand>(),
+            Entry::of::<runs::DirectRunCode>(),
+            Entry::of::<sandboxes::ListSandboxes>(),
+            Entry::of::<sandboxes::KillSandbox>(),
+            Entry::of::<list_files::ListSandboxFiles>(),
+            Entry::of::<upload::WriteSandboxFiles>(),
+            Entry::of::<download::DownloadSandboxFiles>(),
+            Entry::of::<jobs::ReadJob>(),
+            Entry::of::<jobs::ControlJob>(),
+        ]
+    });
+    &TABLE
+}
+
+pub fn find(name: &str) -> Result<&'static Entry> {
+    all().iter().find(|tool| tool.definition.name == name).ok_or_else(|| {
+        let near = arguments::nearest(name, all().iter().map(|tool| &*tool.definition.name))
+            .unwrap_or_default();
+        Code::NotFound
+            .because(format!("there is no tool {:?}; did you mean {near}?", format!("{name:.100}")))
+    })
+}
+
+/// Who is calling, and what a call can reach.
+pub struct Caller<'a> {
+    pub engine: &'a Arc<Engine>,
+    pub owner: &'a Owner,
+    pub cancel: &'a CancellationToken,
+    /// Only a client of our own can offer files.
+    pub files: Option<&'a dyn LocalFiles>,
+}
+
+impl Caller<'_> {
+    async fn enter(&self, sandbox: &str) -> Result<Lease> {
+        self.engine.enter(self.owner, sandbox).await
+    }
+}
+
+/// Opens `file://` URLs in the caller's process, with the caller's rights.
+pub trait LocalFiles: Sync {
+    fn open(
+        &self,
+        url: String,
+        include_ignored: bool,
+    ) -> BoxFuture<'_, Result<(LocalSource, File)>>;
+}
+
+/// What an opened `file://` URL holds.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LocalSource {
+    File {
+        name: String,
+        executable: bool,
+    },
+    /// As a tar file.
+    Folder {
+        ignored: u64,
+        special: u64,
+    },
+}
+
+/// A tool's result.
+#[derive(Serialize, Deserialize)]
+pub struct Answer {
+    pub value: Value,
+    pub links: Vec<Link>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Link {
+    pub uri: String,
+    pub name: String,
+    pub size: u64,
+}
+
+/// What a call may do. Every hint is set from this, since the protocol's defaults are the worst.
+#[derive(Clone, Copy, PartialEq)]
+enum Effect {
+    Reads,
+    /// Makes something new each time, and harms nothing that exists.
+    Adds,
+    /// Replaces or removes something, and doing it twice is the same as once.
+    Replaces,
+    /// Runs the caller's code in a sandbox that holds earlier work.
+    Runs,
+}
+
+trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
+    const NAME: &str;
+    const TITLE: &str;
+    const DESCRIPTION: &str;
+    const EFFECT: Effect;
+    type Output: Serialize + JsonSchema;
+
+    fn call(self, caller: &Caller) -> impl Future<Output = Result<Self::Output>> + Send;
+
+    fn links(_: &Self::Output) -> Vec<Link> {
+        Vec::new()
+    }
+}
+
+pub struct Entry {
+    pub definition: Definition,
+    run: for<'a> fn(Value, &'a Caller<'a>) -> BoxFuture<'a, Result<Answer>>,
+}
+
+impl Entry {
+    fn of<T: Tool>() -> Self {
+        let annotations = ToolAnnotations::with_title(T::TITLE)
+            .read_only(T::EFFECT == Effect::Reads)
+            .destructive(matches!(T::EFFECT, Effect::Replaces | Effect::Runs))
+            .idempotent(matches!(T::EFFECT, Effect::Reads | Effect::Replaces))
+            .open_world(false);
+        let definition = Definition::new(T::NAME, T::DESCRIPTION, schema::of_input::<T>())
+            .with_title(T::TITLE)
+            .with_raw_output_schema(schema::of_output::<T::Output>().into())
+            .with_annotations(annotations);
+        Self { definition, run: |arguments, caller| Box::pin(run::<T>(arguments, caller)) }
+    }
+
+    pub async fn call(&self, arguments: Object, caller: &Caller<'_>) -> Result<Answer> {
+        let arguments = arguments::read(&self.definition.input_schema, arguments)?;
+        (self.run)(arguments, caller).await.map_err(|mut error| {
+            if error.code == Code::Internal {
+                tracing::error!(tool = %self.definition.name, owner = %caller.owner, "{:?}", error.message);
+            }
+            show_nuls(&mut error.message);
+            error
+        })
+    }
+}
+
+async fn run<T: Tool>(arguments: Value, caller: &Caller<'_>) -> Result<Answer> {
+    let tool: T = serde_json::from_value(arguments)
+        .map_err(|error| Code::InvalidArgument.because(error.to_string()))?;
+    let output = tool.call(caller).await?;
+    let mut value = serde_json::to_value(&output).map_err(Error::internal)?;
+    show_all_nuls(&mut value);
+    Ok(Answer { value, links: T::links(&output) })
+}
+
+/// A NUL in one result can break every later turn of a conversation.
+fn show_nuls(text: &mut String) {
+    if text.contains('\0') {
+        *text = text.replace('\0', "␀");
+    }
+}
+
+fn show_all_nuls(value: &mut Value) {
+    match value {
+        Value::String(text) => show_nuls(text),
+        Value::Array(items) => items.iter_mut().for_each(show_all_nuls),
+        Value::Object(fields) => fields.values_mut().for_each(show_all_nuls),
+        _ => {}
+    }
+}
+
+/// An argument that is declared as one path, and also takes a list of them.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Paths {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Paths {
+    const MAX: usize = 100;
+
+    fn into_list(self) -> Result<Vec<String>> {
+        let paths = match self {
+            Self::Many(paths) => paths,
+            // The declared type leaves a model no way to send a list but as text.
+            Self::One(path) => serde_json::from_str(&path)
+                .ok()
+                .filter(|list: &Vec<_>| !list.is_empty())
+                .unwrap_or(vec![path]),
+        };
+        check_count("path", paths.len(), Self::MAX)?;
+        Ok(paths)
+    }
+}
+
+fn check_count(argument: &str, count: usize, limit: usize) -> Result<()> {
+    match count {
+        0 => Err(Code::InvalidArgument
+            .because(format!("{argument} is an empty list; give at least one entry"))),
+        _ if count > limit => Err(Code::LimitExceeded.because(format!(
+            "{argument} has {count} entries, and the limit is {limit}; split the call"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn is_false(value: &bool) -> bool {
+    !value
+}

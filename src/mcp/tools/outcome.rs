@@ -1,0 +1,139 @@
+//! The result of a run, and the options that shape it.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_false;
+use crate::engine::{Code, Result, Run};
+use crate::wire::{Cursor, Status, View};
+
+/// Under the minute after which many clients give up.
+pub const DEFAULT_WAIT: f64 = 50.0;
+const DEFAULT_OUTPUT_BYTES: usize = 10240;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ViewOptions {
+    /// Seconds for which this call blocks. After that the run goes on, and the result has status "running" and a job_id. Default 50.
+    #[schemars(range(min = 0, max = 86400))]
+    wait: Option<f64>,
+    /// The most output to return; the middle of anything longer is left out. Default 10240.
+    #[schemars(range(max = 4194304))]
+    max_output_bytes: Option<usize>,
+    /// Keep colour codes and every redraw of a progress bar.
+    raw: bool,
+}
+
+impl ViewOptions {
+    pub fn view(&self, default_wait: f64) -> View {
+        View {
+            wait_ms: (self.wait.unwrap_or(default_wait) * 1000.0).ceil() as u64,
+            max_bytes: self.max_output_bytes.unwrap_or(DEFAULT_OUTPUT_BYTES),
+            raw: self.raw,
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunStatus {
+    Ok,
+    Failed,
+    Timeout,
+    OutOfMemory,
+    Killed,
+    Running,
+}
+
+impl From<Status> for RunStatus {
+    fn from(status: Status) -> Self {
+        match status {
+            Status::Ok => Self::Ok,
+            Status::Failed => Self::Failed,
+            Status::Timeout => Self::Timeout,
+            Status::OutOfMemory => Self::OutOfMemory,
+            Status::Killed => Self::Killed,
+            Status::Running => Self::Running,
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Outcome {
+    /// How the code ended, or "running" if it has not yet.
+    status: RunStatus,
+    /// Standard output that has not been returned before.
+    stdout: String,
+    /// Standard error that has not been returned before.
+    stderr: String,
+    /// How long the code has run.
+    duration_ms: u64,
+    /// Present only if the code ended by itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_code: Option<i32>,
+    /// The last expression's value, as text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<String>,
+    /// The exception with its traceback, or the signal that ended the code.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    /// The interpreter died, so earlier variables are gone. Files are not.
+    #[serde(default, skip_serializing_if = "is_false")]
+    state_lost: bool,
+    /// For readJob and controlJob. Present if there is more to read or to stop.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job_id: Option<String>,
+    /// Where this output ends, for readJob.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cursor: Option<String>,
+    /// Things that you should know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
+    /// The middle of some output was left out.
+    #[serde(default, skip_serializing_if = "is_false")]
+    truncated: bool,
+    /// If truncated: the full size of stdout.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_bytes: Option<u64>,
+    /// If truncated: the full size of stderr.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_bytes: Option<u64>,
+    /// If truncated: a file in the sandbox with the first 64 MiB of stdout.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_path: Option<String>,
+    /// If truncated: a file in the sandbox with the first 64 MiB of stderr.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_path: Option<String>,
+}
+
+impl From<Run> for Outcome {
+    fn from(Run { job, report }: Run) -> Self {
+        let truncation = report.truncation.as_ref();
+        Self {
+            status: report.status.into(),
+            duration_ms: report.duration_ms,
+            exit_code: report.exit_code,
+            state_lost: report.state_lost,
+            job_id: report.cursor.map(|_| job),
+            cursor: report.cursor.map(|cursor| format!("{}:{}", cursor.stdout, cursor.stderr)),
+            truncated: truncation.is_some(),
+            stdout_bytes: truncation.map(|whole| whole.stdout_bytes),
+            stderr_bytes: truncation.map(|whole| whole.stderr_bytes),
+            stdout_path: truncation.and_then(|whole| whole.stdout_path.clone()),
+            stderr_path: truncation.and_then(|whole| whole.stderr_path.clone()),
+            stdout: report.stdout,
+            stderr: report.stderr,
+            value: report.value,
+            error: report.error,
+            notes: report.notes,
+        }
+    }
+}
+
+pub fn parse_cursor(text: &str) -> Result<Cursor> {
+    let offsets = if text == "0" { Some(("0", "0")) } else { text.split_once(':') };
+    let cursor = offsets.and_then(|(out, err)| {
+        Some(Cursor { stdout: out.parse().ok()?, stderr: err.parse().ok()? })
+    });
+    cursor.ok_or_else(|| Code::InvalidArgument.because("the cursor is not one of ours; pass one that this job returned, or \"0\" to start over"))
+}

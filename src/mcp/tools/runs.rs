@@ -1,0 +1,254 @@
+//! Tools that run code.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::download::Download;
+use super::outcome::{DEFAULT_WAIT, Outcome, ViewOptions};
+use super::sandboxes::Network;
+use super::{Caller, Effect, Link, Tool};
+use crate::engine::{Code, Lease, NewSandbox, Result, Run, RunOptions};
+use crate::wire::{Cell, Command, Envs, Language, Report, Source, Work};
+
+const DEFAULT_TIMEOUT: f64 = 300.0;
+/// Added to a throwaway run's timeout, for the interpreter to start and to stop.
+const THROWAWAY_MARGIN: f64 = 90.0;
+
+/// Running these as Python would only give a baffling syntax error.
+const UNSUPPORTED: &[&str] = &[
+    "js",
+    "javascript",
+    "node",
+    "nodejs",
+    "ts",
+    "typescript",
+    "r",
+    "java",
+    "go",
+    "golang",
+    "rust",
+    "c",
+    "cpp",
+    "c++",
+];
+
+/// The language that a caller means, with a note if that is a guess.
+pub fn language_named(name: Option<&str>) -> Result<(Language, Option<String>)> {
+    let Some(name) = name else { return Ok((Language::Python, None)) };
+    if let Some(language) = Language::named(name) {
+        return Ok((language, None));
+    }
+    let known = Language::all().map(|language| language.to_string()).collect::<Vec<_>>().join(", ");
+    if UNSUPPORTED.contains(&name.trim().to_lowercase().as_str()) {
+        return Err(Code::InvalidArgument.because(format!(
+            "the language {name:?} is not supported; use one of {known}, or write a file and run it with runCommand"
+        )));
+    }
+    let name = format!("{name:.40}");
+    Ok((
+        Language::Python,
+        Some(format!(
+            "the language {name:?} is unknown, so the code ran as Python; the languages are {known}"
+        )),
+    ))
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+struct Options {
+    /// Environment variables for this call only.
+    envs: Envs,
+    /// Seconds that the code may run before it is ended, with every process that it started. Default 300.
+    #[schemars(range(min = 0, max = 2592000))]
+    timeout: Option<f64>,
+    #[serde(flatten)]
+    view: ViewOptions,
+}
+
+impl Options {
+    async fn run(
+        self,
+        caller: &Caller<'_>,
+        sandbox: &str,
+        work: Work,
+        background: bool,
+    ) -> Result<Run> {
+        let timeout = self.timeout.or((!background).then_some(DEFAULT_TIMEOUT));
+        let options = RunOptions { envs: self.envs, timeout: timeout.map(Duration::from_secs_f64) };
+        let view = self.view.view(if background { 0.0 } else { DEFAULT_WAIT });
+        caller.engine.run(&caller.enter(sandbox).await?, work, options, view, caller.cancel).await
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct RunCode {
+    /// The sandbox's id or name.
+    sandbox_id: String,
+    /// The code. In Python, top-level await, %magics and !commands work as in a notebook.
+    code: String,
+    /// "python" (the default) or "bash". Each keeps its own state.
+    language: Option<String>,
+    /// Start a fresh interpreter first, ending any cell that is running. Files stay.
+    #[serde(default)]
+    reset: bool,
+    #[serde(flatten)]
+    options: Options,
+}
+
+impl Tool for RunCode {
+    const NAME: &str = "runCode";
+    const TITLE: &str = "Run code in a sandbox";
+    const DESCRIPTION: &str = "Run a cell of code in a sandbox's interpreter, like a notebook: variables, imports \
+        and the working folder carry over to the next call. Use it for analysis and step-by-step work. For \
+        builds, tests and servers use runCommand instead, since cells of one language run one at a time. Stdin is \
+        empty. Returns status, stdout, stderr, the last expression's value, and any error with its traceback; \
+        if the status is \"running\", follow the job with readJob.";
+    const EFFECT: Effect = Effect::Runs;
+    type Output = Outcome;
+
+    async fn call(self, caller: &Caller<'_>) -> Result<Outcome> {
+        let (language, note) = language_named(self.language.as_deref())?;
+        let work = Work::Cell(Cell { language, code: self.code, reset: self.reset });
+        let mut run = self.options.run(caller, &self.sandbox_id, work, false).await?;
+        run.report.notes.extend(note);
+        Ok(run.into())
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct RunCommand {
+    /// The sandbox's id or name.
+    sandbox_id: String,
+    /// The command line, for `bash -c`. It may have several lines.
+    cmd: String,
+    /// The folder to run in. Default /home/user.
+    cwd: Option<String>,
+    /// Text for the command's standard input. Default: none.
+    stdin: Option<String>,
+    /// For servers and long jobs: return at once with a job_id. The job has no timeout unless you give one, and its stdin stays open for controlJob.
+    #[serde(default)]
+    background: bool,
+    #[serde(flatten)]
+    options: Options,
+}
+
+impl Tool for RunCommand {
+    const NAME: &str = "runCommand";
+    const TITLE: &str = "Run a shell command in a sandbox";
+    const DESCRIPTION: &str = "Run a command line in a fresh bash in a sandbox, as root. Use it for builds, tests, \
+        git, installs and servers; several can run at once. Files and background processes last, but `cd` and \
+        variables do not: for those, use runCode with language \"bash\" instead. There is no terminal, so nothing \
+        prompts or pages. Returns status, exit_code, stdout and stderr; if the status is \"running\", follow the \
+        job with readJob.";
+    const EFFECT: Effect = Effect::Runs;
+    type Output = Outcome;
+
+    async fn call(self, caller: &Caller<'_>) -> Result<Outcome> {
+        let command = Command {
+            line: self.cmd,
+            cwd: self.cwd,
+            stdin: self.stdin,
+            keep_stdin: self.background,
+        };
+        Ok(self
+            .options
+            .run(caller, &self.sandbox_id, Work::Command(command), self.background)
+            .await?
+            .into())
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct DirectRunCode {
+    /// The code.
+    code: String,
+    /// "python" (the default) or "bash".
+    language: Option<String>,
+    /// Environment variables for the code.
+    #[serde(default)]
+    envs: Envs,
+    /// Seconds that the code may run. Default 50.
+    #[schemars(range(min = 0, max = 86400))]
+    timeout: Option<f64>,
+    /// Save to the host the files that the code creates under /home/user: one as it is, several as a zip.
+    #[serde(default)]
+    is_download: bool,
+    /// The root file system, as for createSandbox. Default: one that has the language.
+    image: Option<String>,
+    /// Network access, as for createSandbox.
+    #[serde(rename = "network")]
+    _network: Option<Network>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct DirectOutcome {
+    #[serde(flatten)]
+    outcome: Outcome,
+    /// With is_download: the files that the code created.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    download: Option<Download>,
+}
+
+impl Tool for DirectRunCode {
+    const NAME: &str = "directRunCode";
+    const TITLE: &str = "Run code once";
+    const DESCRIPTION: &str = "Run one piece of code in a new sandbox that is destroyed straight afterwards. Use \
+        it for a calculation or a quick check that needs no earlier state. Nothing carries over, so for work in \
+        several steps use createSandbox and runCode instead. Returns status, stdout, stderr, the last \
+        expression's value and any error, and with is_download the host path of the files that it created.";
+    const EFFECT: Effect = Effect::Adds;
+    type Output = DirectOutcome;
+
+    async fn call(self, caller: &Caller<'_>) -> Result<DirectOutcome> {
+        let (language, note) = language_named(self.language.as_deref())?;
+        let new = NewSandbox {
+            envs: self.envs,
+            image: self.image,
+            language: Some(language),
+            ..NewSandbox::default()
+        };
+        let work = Work::Cell(Cell { language, code: self.code, reset: false });
+        let timeout = self.timeout.unwrap_or(DEFAULT_WAIT);
+        let options =
+            RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs_f64(timeout)) };
+        let view = ViewOptions::default().view(timeout + THROWAWAY_MARGIN);
+        let run = caller.engine.with_throwaway(caller.owner, new, |lease| async move {
+            let mut run = caller.engine.run(&lease, work, options, view, caller.cancel).await?;
+            drop_references_to_the_sandbox(&mut run.report);
+            run.report.notes.extend(note);
+            let download = if self.is_download {
+                export(caller, &lease, &mut run.report.notes).await
+            } else {
+                None
+            };
+            Ok(DirectOutcome { outcome: run.into(), download })
+        });
+        run.await
+    }
+
+    fn links(output: &DirectOutcome) -> Vec<Link> {
+        output.download.iter().map(Download::link).collect()
+    }
+}
+
+fn drop_references_to_the_sandbox(report: &mut Report) {
+    report.cursor = None;
+    report.notes.clear();
+    if let Some(truncation) = &mut report.truncation {
+        (truncation.stdout_path, truncation.stderr_path) = (None, None);
+        report.notes.push("to get all of the output, use runCode in a sandbox, or write it to a file with is_download".into());
+    }
+}
+
+/// The code has run, so a failure here is a note and must not hide its result.
+async fn export(caller: &Caller<'_>, lease: &Lease, notes: &mut Vec<String>) -> Option<Download> {
+    match caller.engine.download(lease, Source::Created, caller.cancel).await {
+        Ok(download) => Some(Download::keep(download, notes)),
+        Err(error) => {
+            notes.push(format!("nothing was downloaded: {}", error.message));
+            None
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Host cgroups, v1 or v2: one for each sandbox, under a parent that caps them all together.
+//!
+//! We make them and set the limits; runsc finds them ready, joins them and sizes the guest by them.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use cgroups_rs::fs::cpu::CpuController;
+use cgroups_rs::fs::memory::MemController;
+use cgroups_rs::fs::pid::PidController;
+use cgroups_rs::fs::{self as cgroupfs, Controller, MaxValue, hierarchies};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::spec::GUEST_TASKS;
+use super::{Memory, absent};
+
+const CPU_PERIOD_US: u64 = 100_000;
+const KILL_LIMIT: Duration = Duration::from_secs(20);
+const NOTE_FILE: &str = "cgroup.json";
+
+/// Reaching this limit crashes gVisor, so it lies well beyond what the guest's own limit allows.
+const HOST_TASKS: i64 = 8 * GUEST_TASKS as i64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Resources {
+    pub cpus: f64,
+    pub memory_mb: u64,
+}
+
+/// The parent of one state folder's sandboxes.
+#[derive(Serialize, Deserialize)]
+pub struct Tree {
+    name: String,
+    /// On v1, the daemon's own cgroup for each controller. The tree hangs under these, so that
+    /// limits set on the daemon bind its sandboxes too.
+    bases: HashMap<String, String>,
+}
+
+impl Tree {
+    pub fn new(state: &Path) -> Self {
+        let hash = Sha256::digest(state.as_os_str().as_encoded_bytes());
+        let bases = cgroupfs::cgroup::get_cgroups_relative_paths().unwrap_or_default();
+        Self { name: format!("cryobox-{}", hex::encode(&hash[..6])), bases }
+    }
+
+    /// The tree that the last daemon used, which may have run in another cgroup than this one.
+    pub fn recall(state: &Path, live: &Path) -> Self {
+        let note = fs::read(live.join(NOTE_FILE)).ok();
+        note.and_then(|note| serde_json::from_slice(&note).ok()).unwrap_or_else(|| Self::new(state))
+    }
+
+    pub fn version(&self) -> u8 {
+        if hierarchies::is_cgroup2_unified_mode() { 2 } else { 1 }
+    }
+
+    pub fn create(&self, live: &Path) -> Result<()> {
+        fs::write(live.join(NOTE_FILE), serde_json::to_vec(self)?)?;
+        let total = Memory::of_host()?.total_mb;
+        let parent = self.load(&self.name);
+        let made = parent.0.create().map_err(Into::into);
+        made.and_then(|()| parent.limit_memory(total - (total / 10).min(2048))).context(
+            "cannot make cgroups; run as root on a host, or in a privileged container, where \
+             /sys/fs/cgroup is writable and has the cpu, memory and pids controllers",
+        )
+    }
+
+    pub fn close(&self, live: &Path) -> Result<()> {
+        self.load(&self.name).remove()?;
+        let note = live.join(NOTE_FILE);
+        absent(fs::remove_file(&note), &note)
+    }
+
+    /// The spec's `cgroupsPath`. runsc reads a relative one from its own cgroups, which are ours.
+    pub fn spec_path(&self, id: &str) -> PathBuf {
+        Path::new(if self.version() == 2 { "/" } else { "" }).join(&self.name).join(id)
+    }
+
+    pub fn add(&self, id: &str, resources: Resources) -> Result<Cgroup> {
+        let cgroup = self.load(&format!("{}/{id}", self.name));
+        cgroup.0.create().context("making the sandbox's cgroup")?;
+        cgroup.limit_cpu(resources.cpus).context("limiting the sandbox's CPU")?;
+        cgroup.limit_memory(resources.memory_mb).context("limiting the sandbox's memory")?;
+        cgroup.limit_tasks().context("limiting the sandbox's tasks")?;
+        Ok(cgroup)
+    }
+
+    /// Kills the members of a sandbox's cgroup, waits for them, and removes it.
+    pub fn remove(&self, id: &str) -> Result<()> {
+        self.load(&format!("{}/{id}", self.name)).remove()
+    }
+
+    fn load(&self, path: &str) -> Cgroup {
+        Cgroup(cgroupfs::Cgroup::load_with_relative_paths(
+            hierarchies::auto(),
+            path,
+            self.bases.clone(),
+        ))
+    }
+}
+
+/// Each limit is read back, because a controller that is missing can fail without an error.
+pub struct Cgroup(cgroupfs::Cgroup);
+
+impl Cgroup {
+    pub fn contains(&self, pid: Pid) -> bool {
+        self.memory().is_ok_and(|memory| {
+            memory.procs().iter().any(|member| member.pid == pid.as_raw() as u64)
+        })
+    }
+
+    /// Whether the host has killed a member for want of memory.
+    pub fn ran_out_of_memory(&self) -> bool {
+        let file = if self.0.v2() { "memory.events" } else { "memory.oom_control" };
+        let text =
+            self.memory().ok().and_then(|memory| fs::read_to_string(memory.path().join(file)).ok());
+        text.unwrap_or_default()
+            .lines()
+            .any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+    }
+
+    fn memory(&self) -> Result<&MemController> {
+        self.0.controller_of().context("the memory controller is not available")
+    }
+
+    fn limit_cpu(&self, cpus: f64) -> Result<()> {
+        let cpu: &CpuController =
+            self.0.controller_of().context("the cpu controller is not available")?;
+        let quota = (cpus * CPU_PERIOD_US as f64).round() as i64;
+        cpu.set_cfs_quota_and_period(Some(quota), Some(CPU_PERIOD_US))?;
+        ensure!(cpu.cfs_quota()? == quota, "the limit did not take effect");
+        Ok(())
+    }
+
+    fn limit_memory(&self, megabytes: u64) -> Result<()> {
+        let (memory, bytes) = (self.memory()?, (megabytes << 20) as i64);
+        memory.set_limit(bytes)?;
+        // Not every host accounts for swap.
+        let _ = memory.set_memswap_limit(if self.0.v2() { 0 } else { bytes });
+        ensure!(memory.memory_stat().limit_in_bytes == bytes, "the limit did not take effect");
+        Ok(())
+    }
+
+    fn limit_tasks(&self) -> Result<()> {
+        let pids: &PidController =
+            self.0.controller_of().context("the pids controller is not available")?;
+        pids.set_pid_max(MaxValue::Value(HOST_TASKS))?;
+        ensure!(
+            pids.get_pid_max()? == MaxValue::Value(HOST_TASKS),
+            "the limit did not take effect"
+        );
+        Ok(())
+    }
+
+    fn remove(&self) -> Result<()> {
+        let deadline = Instant::now() + KILL_LIMIT;
+        let folders: Vec<&Path> =
+            self.0.subsystems().iter().map(|each| each.to_controller().path()).collect();
+        loop {
+            for member in self.0.procs() {
+                let _ = kill(Pid::from_raw(member.pid as i32), Signal::SIGKILL);
+            }
+            // A cgroup stays busy for a moment after its last process has left the list.
+            let removals: Vec<_> =
+                folders.iter().map(|folder| absent(fs::remove_dir(folder), folder)).collect();
+            let result: Result<()> = removals.into_iter().collect();
+            let busy = result.as_ref().is_err_and(|error| {
+                error
+                    .downcast_ref::<std::io::Error>()
+                    .is_some_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+            });
+            if !busy || Instant::now() > deadline {
+                return result;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Host processes: waiting for our children, and holding on to a sandbox's main process.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+type Waiting = HashMap<i32, oneshot::Sender<ExitStatus>>;
+
+/// Waits for every child of the daemon, so nothing else in the daemon may.
+///
+/// runsc leaves a sandbox's processes as orphans. The daemon adopts them, since on a host whose
+/// init reaps slowly or not at all they would linger as zombies.
+#[derive(Clone)]
+pub struct Reaper(Arc<Mutex<Waiting>>);
+
+impl Reaper {
+    pub fn start() -> io::Result<Self> {
+        nix::sys::prctl::set_child_subreaper(true)?;
+        let mut exits = signal(SignalKind::child())?;
+        let reaper = Self(Arc::default());
+        let background = reaper.clone();
+        tokio::spawn(async move {
+            while exits.recv().await.is_some() {
+                background.reap();
+            }
+        });
+        Ok(reaper)
+    }
+
+    /// Runs a command to its end, or kills it at the limit.
+    pub async fn run(&self, mut command: Command, limit: Duration) -> io::Result<ExitStatus> {
+        let (sender, mut exit) = oneshot::channel();
+        let pid = {
+            let mut waiting = self.waiting();
+            let pid = command.spawn()?.id() as i32;
+            waiting.insert(pid, sender);
+            pid
+        };
+        drop(command);
+        if let Ok(status) = tokio::time::timeout(limit, &mut exit).await {
+            return status.map_err(io::Error::other);
+        }
+        // While the pid is in the table it has not been reaped, and so has not been reused.
+        if self.waiting().contains_key(&pid) {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+        }
+        Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {} s", limit.as_secs())))
+    }
+
+    fn reap(&self) {
+        let mut waiting = self.waiting();
+        let mut status = 0;
+        // SAFETY: `waitpid` stores one int, and is given the address of one.
+        while let pid @ 1.. = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
+            if let Some(waiter) = waiting.remove(&pid) {
+                let _ = waiter.send(ExitStatus::from_raw(status));
+            }
+        }
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A pidfd: unlike a pid, it can never come to mean another process.
+pub struct Process(AsyncFd<OwnedFd>);
+
+impl Process {
+    pub fn open(pid: Pid) -> io::Result<Self> {
+        // SAFETY: the call takes only numbers.
+        let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, so the `OwnedFd` alone owns it and keeps it open.
+        Ok(Self(unsafe {
+            AsyncFd::register_with_interest(OwnedFd::from_raw_fd(fd as i32), Interest::READABLE)
+        }?))
+    }
+
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        let no_info = std::ptr::null::<libc::siginfo_t>();
+        // SAFETY: the descriptor is open, and the call accepts a null pointer for the details.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_pidfd_send_signal,
+                self.0.as_raw_fd(),
+                signal as i32,
+                no_info,
+                0,
+            )
+        };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    pub async fn exited(&self) {
+        let _ = self.0.readable().await;
+    }
+}

@@ -1,0 +1,103 @@
+//! The OCI spec of a sandbox. Nothing in it comes from a caller but the amounts of CPU and memory.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use caps::Capability;
+use oci_spec::runtime::{
+    self as oci, LinuxBuilder, LinuxCapabilitiesBuilder, LinuxNamespaceBuilder, LinuxNamespaceType,
+    Mount, MountBuilder, PosixRlimitBuilder, PosixRlimitType, ProcessBuilder, RootBuilder, Spec,
+    SpecBuilder,
+};
+
+use super::agent::AgentFiles;
+use super::{Blueprint, seccomp};
+use crate::wire::{AGENT_DIR, HOSTNAME};
+
+/// How many processes and threads a guest may have.
+pub const GUEST_TASKS: u64 = 1024;
+const OPEN_FILES: u64 = 65536;
+
+/// What package managers and `sudo` need.
+const USERS_CAPABILITIES: &[Capability] = &[
+    Capability::CAP_AUDIT_WRITE,
+    Capability::CAP_CHOWN,
+    Capability::CAP_DAC_OVERRIDE,
+    Capability::CAP_FOWNER,
+    Capability::CAP_FSETID,
+    Capability::CAP_KILL,
+    Capability::CAP_NET_BIND_SERVICE,
+    Capability::CAP_SETFCAP,
+    Capability::CAP_SETGID,
+    Capability::CAP_SETPCAP,
+    Capability::CAP_SETUID,
+    Capability::CAP_SYS_CHROOT,
+];
+
+/// The agent alone also has this, to make the namespace that hides it.
+const AGENTS_CAPABILITY: Capability = Capability::CAP_SYS_ADMIN;
+
+pub fn build(blueprint: &Blueprint, agent: &AgentFiles, cgroup: PathBuf) -> Result<Spec> {
+    use LinuxNamespaceType::{Ipc, Mount, Network, Pid, Uts};
+    let namespaces = [Pid, Network, Ipc, Uts, Mount]
+        .map(|kind| LinuxNamespaceBuilder::default().typ(kind).build());
+    let mut linux = LinuxBuilder::default()
+        .namespaces(namespaces.into_iter().collect::<Result<Vec<_>, _>>()?)
+        .cgroups_path(cgroup)
+        .seccomp(seccomp::profile()?)
+        .build()?;
+    // The limits are already on the cgroup, and gVisor's /proc and /sys show nothing of the host's.
+    linux.set_resources(None).set_masked_paths(None).set_readonly_paths(None);
+    Ok(SpecBuilder::default()
+        .hostname(HOSTNAME)
+        // Writable, but writes go to the overlay: runsc serves the image itself read-only.
+        .root(RootBuilder::default().path(&blueprint.root).readonly(false).build()?)
+        .process(process(agent)?)
+        .mounts(mounts(blueprint, agent)?)
+        .linux(linux)
+        .build()?)
+}
+
+fn process(agent: &AgentFiles) -> Result<oci::Process> {
+    let names = USERS_CAPABILITIES.iter().chain([&AGENTS_CAPABILITY]);
+    let granted: HashSet<oci::Capability> = names
+        .map(|name| serde_json::from_value(name.to_string().into()))
+        .collect::<Result<_, _>>()?;
+    let capabilities = LinuxCapabilitiesBuilder::default()
+        .bounding(granted.clone())
+        .effective(granted.clone())
+        .permitted(granted)
+        .inheritable(HashSet::new())
+        .ambient(HashSet::new())
+        .build()?;
+    let limit =
+        |kind, value: u64| PosixRlimitBuilder::default().typ(kind).soft(value).hard(value).build();
+    let limits = vec![
+        limit(PosixRlimitType::RlimitNproc, GUEST_TASKS)?,
+        limit(PosixRlimitType::RlimitNofile, OPEN_FILES)?,
+    ];
+    Ok(ProcessBuilder::default()
+        .args(agent.command())
+        .env(Vec::new())
+        .cwd("/")
+        .capabilities(capabilities)
+        .rlimits(limits)
+        .no_new_privileges(true)
+        .build()?)
+}
+
+fn mounts(blueprint: &Blueprint, agent: &AgentFiles) -> Result<Vec<Mount>> {
+    let mount = |at: &str, kind: &str, source: PathBuf, options: &[&str]| {
+        let options: Vec<String> = options.iter().map(|&option| option.into()).collect();
+        MountBuilder::default().destination(at).typ(kind).source(source).options(options).build()
+    };
+    // Without a size, one `fallocate` here takes the whole sandbox over its memory limit.
+    let shm_size = format!("size={}m", blueprint.resources.memory_mb / 2);
+    Ok(vec![
+        mount("/proc", "proc", "proc".into(), &[])?,
+        mount("/sys", "sysfs", "sysfs".into(), &["ro", "nosuid", "noexec"])?,
+        mount("/dev/shm", "tmpfs", "shm".into(), &["nosuid", "mode=1777", &shm_size])?,
+        mount(AGENT_DIR, "bind", agent.folder.clone(), &["bind", "ro"])?,
+    ])
+}

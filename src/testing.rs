@@ -1,0 +1,13 @@
+//! Helpers shared by unit tests.
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// Property tests try the same cases on every run.
+pub fn seeded() -> Config {
+    Config {
+        cases: 128,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}

@@ -1,0 +1,65 @@
+//! Messages about files.
+
+use serde::{Deserialize, Serialize};
+
+/// The most data that one message of a transfer carries.
+pub const CHUNK_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Other,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub path: String,
+    /// What the path leads to, if anything.
+    pub kind: Option<FileKind>,
+    pub entries: Vec<Entry>,
+    pub truncated: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub name: String,
+    pub path: String,
+    pub kind: FileKind,
+    pub size: u64,
+}
+
+/// Where an upload goes.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    /// One file, called `name` if `path` turns out to be a folder.
+    File { path: String, name: String, executable: bool },
+    /// A tar stream, merged into a folder.
+    Folder { path: String },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stored {
+    pub path: String,
+    pub size: u64,
+    pub file_count: u64,
+}
+
+/// What a download reads.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Path(String),
+    /// What was written under the home folder since the sandbox started.
+    Created,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exported {
+    pub path: String,
+    pub zipped: bool,
+    pub notes: Vec<String>,
+}

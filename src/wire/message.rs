@@ -1,0 +1,26 @@
+//! A message: a length, that much JSON, then a body of raw bytes.
+
+use serde::Serialize;
+use serde::de::{DeserializeOwned, Error};
+
+const PREFIX: usize = 4;
+
+pub fn encode(head: &impl Serialize, body: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(256 + body.len());
+    bytes.extend_from_slice(&[0; PREFIX]);
+    serde_json::to_writer(&mut bytes, head).expect("messages are plain data");
+    let length = (bytes.len() - PREFIX) as u32;
+    bytes[..PREFIX].copy_from_slice(&length.to_le_bytes());
+    bytes.extend_from_slice(body);
+    bytes
+}
+
+pub fn decode<T: DeserializeOwned>(mut bytes: Vec<u8>) -> serde_json::Result<(T, Vec<u8>)> {
+    let head = bytes
+        .split_first_chunk::<PREFIX>()
+        .and_then(|(length, rest)| rest.get(..u32::from_le_bytes(*length) as usize))
+        .ok_or_else(|| serde_json::Error::custom("the message is cut short"))?;
+    let (value, end) = (serde_json::from_slice(head)?, PREFIX + head.len());
+    bytes.drain(..end);
+    Ok((value, bytes))
+}

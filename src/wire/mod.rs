@@ -1,0 +1,107 @@
+//! What the daemon and the guest agent say to each other.
+//!
+//! The daemon sends a [`Request`]; the agent answers it exactly once with a
+//! `Result<T, Refusal>`, where the request names `T`. The agent sends nothing unasked but its
+//! `busy` flag, so bulk data moves only as fast as the daemon asks for it.
+//!
+//! A checkpoint carries the agent that it was made with, so a daemon will meet agents of older
+//! versions. Add fields with a default and requests under new names; change nothing in place.
+
+mod files;
+pub mod frame;
+mod language;
+pub mod message;
+mod runs;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use files::*;
+pub use language::Language;
+pub use runs::*;
+
+/// The protocol version, exchanged in [`Request::Hello`].
+pub const VERSION: u32 = 1;
+
+/// Where the agent's own files are mounted in the guest.
+pub const AGENT_DIR: &str = "/.cryobox";
+
+/// The guest's host name.
+pub const HOSTNAME: &str = "sandbox";
+
+/// The home folder, against which relative paths are resolved.
+pub const HOME: &str = "/home/user";
+
+/// Where programs are looked for, unless `envs` says otherwise.
+pub const PATH: &str =
+    "/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Environment variables, by name.
+pub type Envs = BTreeMap<String, String>;
+
+/// Numbers a request within a session. Zero is never used for one.
+pub type RequestId = u32;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Opens a session. Answered by [`Hello`].
+    Hello { version: u32 },
+    /// Sets the variables that every later process gets. Answered by `()`.
+    Configure { envs: Envs },
+    /// Starts a job. Answered by a [`Report`] when the job ends or the view's wait is over.
+    Run { job: NewJob, view: View },
+    /// Answered like `Run`. Without a cursor, the report starts where the last one ended.
+    Read { job: String, cursor: Option<Cursor>, view: View },
+    /// Takes a piped job's output. Answered by [`Drained`], with the output as the body.
+    Drain { job: String, wait_ms: u64 },
+    /// Feeds or signals a job. Answered by its [`Status`].
+    Control { job: String, control: Control },
+    /// Ends a job as its timeout would. Answered by `()`.
+    Cancel { job: String },
+    /// Answered by a `Vec<LiveJob>`.
+    Jobs,
+    /// Answered by a [`Listing`].
+    List { path: String, depth: u32, limit: usize },
+    /// Starts an upload, whose first chunk is the body. Answered like `Push`.
+    Put { target: Target, more: bool },
+    /// Carries the next chunk as the body. Answered by an `Option<Stored>`, set after the last.
+    Push { transfer: RequestId, more: bool },
+    /// Starts a download. Answered like `Pull`.
+    Get { source: Source },
+    /// Answered by an `Option<Exported>`, set with the last chunk. The chunk is the body.
+    Pull { transfer: RequestId },
+    /// Drops a waiting `Read`, which is never answered, or a transfer. Answered by `()`.
+    Abandon { request: RequestId },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: u32,
+}
+
+/// Why the agent did not do what was asked.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RefusalKind {
+    Invalid,
+    NotFound,
+    Conflict,
+    Limit,
+    /// The guest has no program for the language.
+    NoLanguage,
+    Fault,
+}
+
+impl RefusalKind {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { kind: self, message: message.into() }
+    }
+}

@@ -1,0 +1,131 @@
+//! Messages about jobs.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Envs, Language};
+
+/// How much of each output stream is kept in a file.
+pub const OUTPUT_FILE_BYTES: u64 = 64 << 20;
+
+/// How long a job that is being ended gets before it is killed outright.
+pub const GRACE_MS: u64 = 2000;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NewJob {
+    /// Chosen by the daemon, so that it can cancel the job before any reply.
+    pub id: String,
+    pub work: Work,
+    pub envs: Envs,
+    pub timeout_ms: Option<u64>,
+    /// Output is handed over byte for byte by `Drain`, and the job blocks until it is taken.
+    pub piped: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Work {
+    Command(Command),
+    Cell(Cell),
+}
+
+/// A command line for a fresh shell.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub line: String,
+    pub cwd: Option<String>,
+    pub stdin: Option<String>,
+    pub keep_stdin: bool,
+}
+
+/// Code for a language's interpreter.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Cell {
+    pub language: Language,
+    pub code: String,
+    pub reset: bool,
+}
+
+/// When to report on a job, and in what shape.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct View {
+    pub wait_ms: u64,
+    /// Shared by both streams, the value and the error.
+    pub max_bytes: usize,
+    pub raw: bool,
+}
+
+/// Byte offsets into a job's two streams.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub stdout: u64,
+    pub stderr: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Failed,
+    Timeout,
+    OutOfMemory,
+    Killed,
+    #[default]
+    Running,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub status: Status,
+    pub stdout: String,
+    pub stderr: String,
+    pub duration_ms: u64,
+    pub exit_code: Option<i32>,
+    pub value: Option<String>,
+    pub error: Option<String>,
+    pub state_lost: bool,
+    /// Set if the agent keeps the job for later reads.
+    pub cursor: Option<Cursor>,
+    pub truncation: Option<Truncation>,
+    pub notes: Vec<String>,
+}
+
+/// Where to find what a report left out.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Truncation {
+    pub stdout_bytes: u64,
+    pub stderr_bytes: u64,
+    pub stdout_path: Option<String>,
+    pub stderr_path: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Drained {
+    /// The body is this many bytes of stdout, then stderr.
+    pub stdout_len: usize,
+    /// Set once the job has ended and all of its output is handed over.
+    pub report: Option<Report>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Control {
+    pub stdin: Option<String>,
+    pub close_stdin: bool,
+    pub signal: Option<Signal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Signal {
+    Interrupt,
+    Terminate,
+    Kill,
+}
+
+/// A run in progress, or one that left processes behind.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LiveJob {
+    pub id: String,
+    pub summary: String,
+    pub status: Status,
+}
