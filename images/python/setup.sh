@@ -12,4 +12,4 @@ root-user-action = ignore
 PIP
 
 # matplotlib scans every font on its first import unless it finds this cache.
-HOME=/home/user MPLBACKEND=Agg python3 -c 'import matplotlib.pyplot'
+MPLCONFIGDIR=/var/cache/matplotlib MPLBACKEND=Agg python3 -c 'import matplotlib.pyplot'

@@ -15,6 +15,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("LANG", "C.UTF-8"),
     ("LOGNAME", "root"),
     ("MPLBACKEND", "Agg"),
+    ("MPLCONFIGDIR", "/var/cache/matplotlib"),
     ("PAGER", "cat"),
     ("PATH", PATH),
     ("PYTHONUNBUFFERED", "1"),

@@ -16,10 +16,8 @@ mod namespace;
 mod pipe;
 mod spawn;
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use nix::errno::Errno;
 
 use crate::wire::{Refusal, RefusalKind};
 use agent::Agent;
@@ -61,16 +59,18 @@ fn serve(inbox: &mut Inbox, outbox: &Outbox) -> anyhow::Result<std::convert::Inf
 /// Describes a failed system call, such as `refuse("write /a", error)`.
 fn refuse(action: impl std::fmt::Display, error: impl Into<io::Error>) -> Refusal {
     let error = error.into();
-    let errno = error.raw_os_error().map(Errno::from_raw);
-    let (kind, remedy) = match errno {
-        Some(Errno::ENOENT) => (RefusalKind::NotFound, "check the path with listSandboxFiles"),
-        Some(Errno::ENOSPC | Errno::EDQUOT) => (RefusalKind::Limit, "delete some files first"),
-        Some(Errno::EAGAIN | Errno::EMFILE | Errno::ENOMEM) => {
+    let (kind, remedy) = match error.kind() {
+        ErrorKind::NotFound => (RefusalKind::NotFound, "check the path with listSandboxFiles"),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            (RefusalKind::Limit, "delete some files first")
+        }
+        ErrorKind::WouldBlock | ErrorKind::OutOfMemory => {
             (RefusalKind::Limit, "end some jobs with controlJob first")
         }
-        Some(Errno::E2BIG) => (RefusalKind::Limit, "pass large values in a file"),
+        ErrorKind::ArgumentListTooLong => (RefusalKind::Limit, "pass large values in a file"),
         _ => (RefusalKind::Invalid, "check the path, and what stands there now"),
     };
-    let cause = errno.map_or_else(|| error.to_string(), |errno| errno.desc().to_lowercase());
+    let cause = error.to_string();
+    let cause = cause.split(" (os error").next().unwrap_or_default().to_lowercase();
     kind.because(format!("cannot {action}: {cause}; {remedy}"))
 }

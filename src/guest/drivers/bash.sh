@@ -15,10 +15,23 @@ __cryobox_begin() {
     builtin printf '{"cell":%d}\n' "$1" >&62
 }
 
+# Under `set -e` a failure must end the cell, not the shell. This trap runs just before bash would
+# exit, and returns instead: from each function and sourced file in turn, up to the prompt.
+__cryobox_guard() {
+    set -o errtrace
+    # shellcheck disable=SC2154 # The trap assigns the variable itself.
+    trap '{ __cryobox_status=$?
+        if [[ $- == *e* && $BASHPID == "$$" ]]; then
+            if [[ -n ${BASH_SOURCE[0]-} ]]; then return "$__cryobox_status"; else set +e; fi
+        fi
+    } 2>/dev/null' ERR
+}
+
 __cryobox_end() {
     local status=$?
-    # `set -e` lasts for one cell: at the prompt it would end the shell.
+    # `set -e` and a user's own ERR trap last for one cell: at the prompt they would end the shell.
     set +e
+    __cryobox_guard
     if [[ -n $__cryobox_cell ]]; then
         builtin printf '{"cell":%d,"finished":{"exit_code":%d}}\n' "$__cryobox_cell" "$status" >&62
     fi
@@ -27,13 +40,3 @@ __cryobox_end() {
 
 # Read-only, so that sourcing a profile cannot silence the driver.
 declare -gr PROMPT_COMMAND=__cryobox_end
-
-# Under `set -e` a failure must end the cell, not the shell. This trap runs just before bash would
-# exit, and returns instead: from each function and sourced file in turn, up to the prompt.
-set -o errtrace
-# shellcheck disable=SC2154 # The trap assigns the variable itself.
-trap '{ __cryobox_status=$?
-    if [[ $- == *e* && $BASHPID == "$$" ]]; then
-        if [[ -n ${BASH_SOURCE[0]-} ]]; then return "$__cryobox_status"; else set +e; fi
-    fi
-} 2>/dev/null' ERR

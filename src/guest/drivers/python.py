@@ -16,7 +16,7 @@ import types
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-SOURCE_FD, CODE_FD, EVENTS_FD = 60, 61, 62
+SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD = 60, 61, 62, 63
 MAX_TEXT = 2 << 20
 DRIVER_FILE = __file__
 
@@ -172,7 +172,9 @@ class Rich:
             ipython_dir="/var/cache/ipython",
         )
         self.shell.loop_runner = Loop()
-        # IPython would advise the user on how to quit it.
+        # IPython would advise the user to restart it after an install, and on how to quit it.
+        pip = f"{sys.executable} -m pip "
+        self.shell.register_magic_function(lambda line: self.shell.system(pip + line), "line", "pip")
         importlib.import_module("IPython.core.interactiveshell").warn = lambda *_, **__: None  # type: ignore[attr-defined]
         for name in ("exit", "quit"):
             self.shell.user_ns[name] = sys.exit
@@ -272,12 +274,12 @@ def execute(shell: Plain | Rich, number: int, envs: dict[str, str]) -> dict[str,
 
 
 def main() -> None:
-    requests = os.fdopen(os.dup2(0, SOURCE_FD, inheritable=False), "rb")
+    requests = os.fdopen(os.dup2(0, REQUESTS_FD, inheritable=False), "rb")
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)
-    os.set_inheritable(CODE_FD, False)
-    os.set_inheritable(EVENTS_FD, False)
+    for fd in (SOURCE_FD, CODE_FD, EVENTS_FD):
+        os.set_inheritable(fd, False)
     signal.signal(signal.SIGINT, interrupt)
 
     # Replacing __main__ must not empty this module.

@@ -182,7 +182,7 @@ impl Jobs {
         {
             session.loss_reported();
         }
-        if !job.named {
+        if !job.named && job.group.is_none() {
             self.table.0.retain(|job| job.id != id);
         }
     }

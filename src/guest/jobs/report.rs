@@ -54,7 +54,7 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
     if cut {
         report.truncation = Some(truncation(job, &mut report.notes));
     }
-    job.named |= cut || job.is_live() || job.group.is_some();
+    job.named |= cut || job.is_live();
     report.cursor = job.named.then_some(job.cursor);
     Ok(report)
 }

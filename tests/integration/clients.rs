@@ -1,0 +1,69 @@
+//! The built program, judged by other people's MCP clients and tools.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+fn script(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/clients").join(name)
+}
+
+fn venv(program: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("venv").join("bin").join(program)
+}
+
+fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().expect("the clients are installed by scripts/test.sh");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn the_python_sdk_uses_every_tool_in_both_modes() {
+    for mode in ["legacy", "2026-07-28"] {
+        let daemon = Daemon::with(Setup { on_demand: true, ..Setup::default() });
+        has(
+            stdout_of(
+                daemon.program(venv("python")).arg(script("python_sdk.py")).args([CRYOBOX, mode]),
+            ),
+            "every tool worked",
+        );
+        assert!(
+            !host::command_line(daemon.pid()).is_empty(),
+            "the daemon must outlive the client that started it"
+        );
+    }
+}
+
+#[test]
+fn the_typescript_sdk_runs_code_and_sees_errors() {
+    let daemon = Daemon::with(Setup { on_demand: true, ..Setup::default() });
+    has(
+        stdout_of(daemon.program("node").arg(script("typescript_sdk.mjs")).arg(CRYOBOX)),
+        "all calls worked",
+    );
+}
+
+#[test]
+fn tdqs_finds_nothing_that_a_definition_could_mend() {
+    let mut lint = Command::new(venv("tdqs"));
+    lint.args([
+        "lint",
+        "--format",
+        "json",
+        "--fail-on",
+        "error",
+        "--command",
+        &format!("'{CRYOBOX}' mcp"),
+    ]);
+    let report: Value = serde_json::from_str(&stdout_of(&mut lint)).unwrap();
+    let findings = report["findings"].as_array().unwrap().iter();
+    let findings: Vec<_> =
+        findings.map(|finding| (text(&finding["rule"]), text(&finding["tool"]))).collect();
+    // This rule only counts required arguments, and 302AI's tool has three, on two levels. It
+    // could be silenced only by a schema that calls a required argument optional.
+    assert_eq!(findings, [("shadow-candidate", "writeSandboxFiles")]);
+}

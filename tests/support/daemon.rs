@@ -1,0 +1,215 @@
+//! A daemon with a state folder of its own. When dropped, it fails the test if anything is left.
+
+use std::cell::{Cell, RefCell};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use super::{Client, Sandbox, eventually, host};
+
+pub const CRYOBOX: &str = env!("CARGO_BIN_EXE_cryobox");
+const SHARED_IMAGES: &str = "/var/cache/cryobox-test/private/images";
+
+#[derive(Default)]
+pub struct Setup<'a> {
+    pub config: &'a str,
+    /// Start with no images, rather than sharing those that scripts/test.sh has imported.
+    pub own_images: bool,
+    /// A shell script to run as runsc. `$RUNSC` is the real one.
+    pub runsc_wrapper: Option<&'a str>,
+    /// Leave it to the first client to start the daemon.
+    pub on_demand: bool,
+}
+
+pub struct Daemon {
+    folder: TempDir,
+    pub state: PathBuf,
+    runsc: Option<PathBuf>,
+    child: RefCell<Option<Child>>,
+    errors_expected: Cell<bool>,
+}
+
+impl Daemon {
+    pub fn start() -> Self {
+        Self::with(Setup::default())
+    }
+
+    pub fn with(setup: Setup) -> Self {
+        assert!(nix::unistd::geteuid().is_root(), "these tests need root: run scripts/test.sh");
+        assert!(
+            Path::new(SHARED_IMAGES).is_dir(),
+            "the test images are missing: run scripts/test.sh"
+        );
+        let folder = tempfile::Builder::new().prefix("cryobox-").tempdir_in("/var/tmp").unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+        let state = folder.path().join("state");
+        fs::create_dir(&state).unwrap();
+        fs::DirBuilder::new().mode(0o700).create(state.join("private")).unwrap();
+        if !setup.own_images {
+            symlink(SHARED_IMAGES, state.join("private/images")).unwrap();
+        }
+        fs::write(folder.path().join("config.toml"), setup.config).unwrap();
+        let runsc = setup.runsc_wrapper.map(|script| {
+            let path = folder.path().join("runsc-wrapper");
+            let script = format!("#!/bin/sh\nRUNSC={:?}\n{script}\n", Self::runsc());
+            // Written by a child, since a file that any of our forks holds open cannot be run.
+            let mut write = Command::new("sh");
+            write.args(["-c", r#"printf %s "$1" >"$2" && chmod +x "$2""#, "-", &script]).arg(&path);
+            assert!(write.status().unwrap().success());
+            path
+        });
+        let daemon = Self {
+            folder,
+            state,
+            runsc,
+            child: RefCell::default(),
+            errors_expected: Cell::new(false),
+        };
+        if !setup.on_demand {
+            daemon.serve();
+        }
+        daemon
+    }
+
+    /// The runsc under test.
+    pub fn runsc() -> String {
+        std::env::var("CRYOBOX_RUNSC").unwrap_or("runsc".into())
+    }
+
+    pub fn serve(&self) {
+        let log =
+            File::options().append(true).create(true).open(self.state.join("daemon.log")).unwrap();
+        let child =
+            self.command(&["serve"]).env("HOST_SECRET", "host-only").stderr(log).spawn().unwrap();
+        *self.child.borrow_mut() = Some(child);
+        eventually("the daemon listens", || {
+            UnixStream::connect(self.state.join("control.sock")).is_ok()
+        });
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let mut child = self.child.borrow_mut().take().unwrap();
+        kill(Pid::from_raw(child.id() as i32), signal).unwrap();
+        child.wait().unwrap();
+    }
+
+    pub fn pid(&self) -> i32 {
+        fs::read_to_string(self.state.join("daemon.pid")).unwrap().trim().parse().unwrap()
+    }
+
+    /// A folder for the test's own files.
+    pub fn scratch(&self) -> PathBuf {
+        let path = self.folder.path().join("scratch");
+        fs::create_dir_all(&path).unwrap();
+        path
+    }
+
+    /// Any program, with the settings that lead cryobox to this daemon.
+    pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .env("CRYOBOX_STATE_DIR", &self.state)
+            .env("CRYOBOX_CONFIG", self.folder.path().join("config.toml"));
+        command.envs(self.runsc.iter().map(|runsc| ("CRYOBOX_RUNSC", runsc))).stdin(Stdio::null());
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.program(CRYOBOX);
+        command.args(arguments);
+        command
+    }
+
+    /// Runs as another user, from a copy of the program that they can reach.
+    pub fn command_as(&self, uid: u32, gid: u32, arguments: &[&str]) -> Command {
+        let copy = self.folder.path().join("cryobox");
+        assert!(
+            copy.exists() || Command::new("cp").arg(CRYOBOX).arg(&copy).status().unwrap().success()
+        );
+        let mut command = self.program(copy);
+        command.args(arguments).uid(uid).gid(gid).current_dir("/");
+        command
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    /// A client on stdio, past its handshake.
+    pub fn client(&self) -> Client {
+        Client::stdio(self.command(&["mcp"])).initialized()
+    }
+
+    /// A client on the MCP socket, before any handshake.
+    pub fn socket(&self) -> Client {
+        Client::socket(UnixStream::connect(self.state.join("cryobox.sock")).unwrap())
+    }
+
+    pub fn sandbox(&self) -> Sandbox {
+        self.sandbox_with(json!({}))
+    }
+
+    pub fn sandbox_with(&self, arguments: Value) -> Sandbox {
+        Sandbox::create(self.client(), arguments)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.state.join("daemon.log")).unwrap_or_default()
+    }
+
+    pub fn expect_errors(&self) {
+        self.errors_expected.set(true);
+    }
+
+    /// Waits until nothing of any sandbox is on the host, zombies included.
+    #[track_caller]
+    pub fn check_clean(&self) {
+        let daemon = self.pid().to_string();
+        eventually("no sandbox has left a trace", || {
+            self.traces().is_empty() && !host::pids().any(|pid| host::status(pid, "PPid") == daemon)
+        });
+    }
+
+    pub fn traces(&self) -> Vec<String> {
+        host::traces(&self.state, &self.cgroup_name())
+    }
+
+    fn cgroup_name(&self) -> String {
+        let hash = Sha256::digest(self.state.join("private").to_str().unwrap());
+        format!("cryobox-{}", hex::encode(&hash[..6]))
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let stopped = self.cli(&["stop"]);
+        let exit = self.child.take().map(|mut child| child.wait().unwrap());
+        if std::thread::panicking() {
+            return eprintln!("The daemon's log:\n{}", self.log());
+        }
+        assert!(
+            stopped.status.success() && exit.is_none_or(|exit| exit.success()),
+            "{stopped:?} {exit:?}"
+        );
+        assert_eq!(self.traces(), [""; 0]);
+        assert_eq!(host::cgroups(&self.cgroup_name()), [Path::new(""); 0]);
+        assert_eq!(host::mounts(&self.state), [""; 0]);
+        for file in ["cryobox.sock", "control.sock", "daemon.pid"] {
+            assert!(!self.state.join(file).exists(), "{file} is left");
+        }
+        let log = self.log();
+        assert!(
+            !log.contains("panicked") && (self.errors_expected.get() || !log.contains("ERROR")),
+            "{log}"
+        );
+    }
+}

@@ -1,0 +1,49 @@
+//! Drives the real daemon on real runsc, for tests and benchmarks.
+
+mod client;
+mod daemon;
+pub mod host;
+mod sandbox;
+
+use std::time::{Duration, Instant};
+
+pub use client::Client;
+pub use daemon::{CRYOBOX, Daemon, Setup};
+pub use sandbox::Sandbox;
+use serde_json::Value;
+
+/// Far more than anything should take, so that a slow machine fails no test.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `condition` holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE / 2;
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never came true that {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Asserts that `actual` has each of the fields of `expected`. Null stands for an absent field.
+#[track_caller]
+pub fn check(actual: &Value, expected: Value) {
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&actual[key], value, "in `{key}` of {:.3000}", actual.to_string());
+    }
+}
+
+#[track_caller]
+pub fn has(text: impl AsRef<str>, part: &str) {
+    assert!(text.as_ref().contains(part), "{part:?} is not in {:.3000}", text.as_ref());
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+pub fn merged(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
