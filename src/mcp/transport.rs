@@ -78,8 +78,11 @@ impl Transport<RoleServer> for Lines {
                 JsonRpcMessage::Error(error) => error.id.as_ref(),
                 _ => None,
             };
-            let slot = id.and_then(|id| replies.in_progress().remove(id)).map(|(_, slot)| slot);
-            replies.send(&message, slot);
+            match id.map(|id| replies.in_progress().remove(id)) {
+                // The request was cancelled, and gets no answer.
+                Some(None) => {}
+                request => replies.send(&message, request.flatten().map(|(_, slot)| slot)),
+            }
         }
         std::future::ready(Ok(()))
     }
