@@ -48,6 +48,9 @@ build_tarball() {
     local name=$1 tarball=$2 recipe options=() mirrors proxy
     for recipe in $(recipes "$name"); do
         options+=("--include=$(entries "$REPO/images/$recipe/packages" | paste -sd,)")
+        if [[ -f $REPO/images/$recipe/host.sh ]]; then
+            options+=("--customize-hook=$REPO/images/$recipe/host.sh")
+        fi
         if [[ -f $REPO/images/$recipe/setup.sh ]]; then
             options+=("--customize-hook=upload ${REPO@Q}/images/$recipe/setup.sh /setup.sh")
             # shellcheck disable=SC2016 # mmdebstrap passes the root as $1.
@@ -60,6 +63,7 @@ build_tarball() {
     as_root mmdebstrap --mode=root --variant=apt --format=tar "${options[@]}" \
         --dpkgopt='path-exclude=/usr/share/doc/*' \
         --dpkgopt='path-exclude=/usr/share/man/*' \
+        --dpkgopt='path-include=/usr/share/man/man[0-9]' \
         --dpkgopt='path-exclude=/usr/share/locale/*' \
         --dpkgopt='force-unsafe-io' \
         "$SUITE" - "${mirrors[@]}" </dev/null | pigz --fast >"$tarball"
@@ -87,7 +91,7 @@ fetch() {
     fi
 }
 
-available=$(cd "$REPO/images" && echo *)
+available=$(cd "$REPO/images" && echo [a-z]*)
 rebuild='' names=()
 for argument in "$@"; do
     case $argument in

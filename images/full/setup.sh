@@ -1,0 +1,6 @@
+#!/bin/sh
+# Runs inside the new root, after the recipes that it includes.
+set -eu
+
+# matplotlib takes a missing glyph from the next family that is listed.
+echo 'font.family: DejaVu Sans, Noto Sans CJK JP' > /var/cache/matplotlib/matplotlibrc
