@@ -16,44 +16,58 @@ use serde_json::{Value, json};
 use support::{Daemon, Sandbox, check, eventually, host};
 
 const WARM_UP: usize = 5;
-const ROUNDS: usize = 200;
 
 struct Row {
-    name: &'static str,
+    name: String,
     tool: &'static str,
     arguments: Value,
     baseline: &'static [&'static str],
-    target: f64,
+    target: Option<f64>,
+    rounds: usize,
 }
 
 fn rows() -> Vec<Row> {
+    let cell = |language: &str, code: &str, baseline, target, rounds| Row {
+        name: format!("{language}: `{code}`"),
+        tool: "runCode",
+        arguments: json!({"language": language, "code": code}),
+        baseline,
+        target,
+        rounds,
+    };
     vec![
         Row {
-            name: "`runCode` of `1+1`",
-            tool: "runCode",
-            arguments: json!({"code": "1+1"}),
-            baseline: &["python3", "-c", "1"],
-            target: 1.0 / 20.0,
-        },
-        Row {
-            name: "`runCommand` of `true`",
+            name: "command: `true`".into(),
             tool: "runCommand",
             arguments: json!({"cmd": "true"}),
             baseline: &["bash", "-c", "true"],
-            target: 0.6,
+            target: Some(0.6),
+            rounds: 200,
         },
+        cell("python", "1+1", &["python3", "-c", "1"], Some(0.05), 200),
+        cell("bash", "true", &["bash", "-c", "true"], Some(0.1), 200),
+        cell("js", "1+1", &["node", "-e", "1"], Some(0.1), 100),
+        cell("ts", "1+1", &["tsc", "--version"], None, 30),
+        cell("r", "1+1", &["Rscript", "-e", "1"], None, 30),
+        cell("java", "1+1", &["javac", "-version"], None, 30),
     ]
 }
 
 fn main() -> ExitCode {
     let daemon = Daemon::start();
-    let sandbox = daemon.sandbox_with(json!({"image": "python"}));
-    let plain = Plain::start(&daemon, "python");
+    let sandbox = daemon.sandbox_with(json!({"image": "full"}));
+    let plain = Plain::start(&daemon, "full");
     println!(
         "| On a paused sandbox | Median ms | p99 ms | `runsc exec` of | Median ms | Ratio | Target |"
     );
     println!("|---|---|---|---|---|---|---|");
-    let missed = rows().iter().filter(|row| !measure(row, &sandbox, &plain)).count();
+    let filter =
+        std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
+    let missed = rows()
+        .iter()
+        .filter(|row| row.name.contains(&filter))
+        .filter(|row| !measure(row, &sandbox, &plain))
+        .count();
     if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
@@ -61,7 +75,7 @@ fn main() -> ExitCode {
 fn measure(row: &Row, sandbox: &Sandbox, plain: &Plain) -> bool {
     let sentry = host::sentry(&sandbox.id);
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    for _ in 0..WARM_UP + ROUNDS {
+    for _ in 0..WARM_UP + row.rounds {
         eventually("the sandbox is paused", || host::status(sentry, "State") == "T");
         ours.push(time(|| {
             check(&sandbox.call(row.tool, row.arguments.clone()), json!({"status": "ok"}))
@@ -71,12 +85,16 @@ fn measure(row: &Row, sandbox: &Sandbox, plain: &Plain) -> bool {
     let (median, p99, baseline) =
         (quantile(&ours, 0.5), quantile(&ours, 0.99), quantile(&theirs, 0.5));
     let (ratio, command) = (median / baseline, row.baseline.join(" "));
-    let verdict = if ratio <= row.target { "" } else { " (missed)" };
+    let met = row.target.is_none_or(|target| ratio <= target);
+    let target = row
+        .target
+        .map(|target| format!("{target}{}", if met { "" } else { " (missed)" }))
+        .unwrap_or_default();
     println!(
-        "| {} | {median:.2} | {p99:.2} | `{command}` | {baseline:.1} | {ratio:.3} | {}{verdict} |",
-        row.name, row.target
+        "| {} | {median:.2} | {p99:.2} | `{command}` | {baseline:.1} | {ratio:.3} | {target} |",
+        row.name
     );
-    ratio <= row.target
+    met
 }
 
 fn time(work: impl FnOnce()) -> Duration {

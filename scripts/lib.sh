@@ -20,7 +20,7 @@ as_root() {
         "$@"
     else
         has sudo || die "this step needs root, and sudo is not installed; run the script as root"
-        sudo --preserve-env=CRYOBOX_STATE_DIR,CRYOBOX_CONFIG,CRYOBOX_RUNSC,http_proxy,https_proxy "$@"
+        sudo --preserve-env=CRYOBOX_STATE_DIR,CRYOBOX_CONFIG,CRYOBOX_RUNSC,NODE_URL,http_proxy,https_proxy "$@"
     fi
 }
 
@@ -109,6 +109,7 @@ install_debian_runsc() {
 
 # The argument is "upstream" or "debian".
 ensure_runsc() {
+    ensure_packages e2fsprogs
     has_usable_runsc && return
     [[ -z ${CRYOBOX_RUNSC-} ]] || die "CRYOBOX_RUNSC names no runsc from mid-2024 or later; correct it, or unset it"
     say "Installing gVisor ($1)"

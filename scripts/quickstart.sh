@@ -33,8 +33,12 @@ admit_user() {
     echo "socket_group = \"$group\"" | as_root install -D -m 644 /dev/stdin "$CONFIG"
 }
 
+json_escape() {
+    local text=${1//\\/\\\\}
+    echo "${text//\"/\\\"}"
+}
+
 client_config() {
-    json_escape() { sed 's/["\\]/\\&/g' <<<"$1"; }
     local name settings=''
     for name in CRYOBOX_STATE_DIR CRYOBOX_CONFIG CRYOBOX_RUNSC; do
         [[ -z ${!name-} ]] || settings+="${settings:+, }\"$name\": \"$(json_escape "$(realpath -s "${!name}")")\""

@@ -54,6 +54,7 @@ lint() {
     "$VENV/bin/ruff" format --no-cache --check .
     "$VENV/bin/mypy" --strict --cache-dir "$TARGET/mypy" --allow-subclassing-any --ignore-missing-imports src
     $CLIENTS/node_modules/.bin/biome ci --colors=off .
+    $CLIENTS/node_modules/.bin/tsc --project $CLIENTS/tsconfig.json
 }
 
 ensure_rust
@@ -64,7 +65,7 @@ ensure_tools
     unset CRYOBOX_CONFIG
     export CRYOBOX_STATE_DIR=$TEST_IMAGES
     trap 'as_root "$CRYOBOX" stop' EXIT
-    scripts/fetch-images.sh base python
+    scripts/fetch-images.sh base python full
 )
 
 # Only the test programs run as root, so that the build's files stay the user's.

@@ -96,10 +96,13 @@ fn conclude(report: Report) -> Result<ExitCode> {
             (report.exit_code.unwrap_or(1) as u8, None)
         }
     };
+    let pictures = (!report.images.is_empty())
+        .then_some("the code showed pictures, which only the tools can return");
     let notes = report
         .notes
         .iter()
         .map(String::as_str)
+        .chain(pictures)
         .chain(verdict)
         .map(|note| format!("cryobox: {note}"));
     for line in report.error.clone().into_iter().chain(notes) {

@@ -59,6 +59,7 @@ impl Config {
             limits.memory_mb.is_none_or(|memory| memory >= 128),
             "limits.memory_mb must be at least 128"
         );
+        ensure!(limits.disk_mb >= 16, "limits.disk_mb must be at least 16");
         ensure!(
             (1.0..=TEN_YEARS).contains(&limits.max_alive_time),
             "limits.max_alive_time must be from 1 to {TEN_YEARS} seconds"

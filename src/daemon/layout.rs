@@ -28,10 +28,9 @@ impl Layout {
             layout.mcp_socket().as_os_str().len() <= MAX_SOCKET_PATH,
             "the state folder {named:?} is too long a path to hold a socket; choose a shorter one"
         );
-        // runsc takes the overlay's folder inside a list.
         ensure!(
-            layout.state.to_str().is_some_and(|path| !path.contains([':', ','])),
-            "runsc cannot use the state folder {named:?}; choose a UTF-8 path without ':' or ','"
+            layout.state.to_str().is_some(),
+            "the state folder {named:?} is not UTF-8; choose another"
         );
         Ok(layout)
     }

@@ -17,8 +17,7 @@ use crate::wire::{Envs, Language};
 
 const DEFAULT_CPUS: f64 = 2.0;
 const DEFAULT_MEMORY_MB: u64 = 2048;
-/// With less than this free, a boot would endanger the sandboxes that there are.
-const MIN_FREE_MEMORY_MB: u64 = 256;
+const DEFAULT_DISK_MB: u64 = 10240;
 
 #[derive(Default)]
 pub struct NewSandbox {
@@ -32,6 +31,7 @@ pub struct NewSandbox {
     pub language: Option<Language>,
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
+    pub disk_mb: Option<u64>,
 }
 
 impl Engine {
@@ -74,18 +74,6 @@ impl Engine {
         result
     }
 
-    /// Whether the host can take one more sandbox now.
-    pub(super) fn check_room(&self) -> Result<()> {
-        self.registry.lock().check_open()?;
-        let free = Memory::of_host()?.available_mb;
-        if free < MIN_FREE_MEMORY_MB {
-            return Err(Code::Unavailable.because(format!(
-                "the host has only {free} MiB of memory free; end a sandbox, or try again later"
-            )));
-        }
-        Ok(())
-    }
-
     async fn start(
         self: &Arc<Self>,
         owner: &Owner,
@@ -119,6 +107,7 @@ impl Engine {
             languages: image.languages.iter().map(Language::to_string).collect(),
             cpus: resources.cpus,
             memory_mb: resources.memory_mb,
+            disk_mb: resources.disk_mb,
             network: "none".into(),
             created_at: Timestamp::now(),
             deadline: None,
@@ -141,8 +130,15 @@ impl Engine {
         limits::check_metadata(&new.metadata)?;
         limits::check_envs(&new.envs)?;
         let max_cpus = self.limits.cpus.unwrap_or(f64::MAX).min(host_cpus() as f64);
-        let max_memory = self.limits.memory_mb.unwrap_or(u64::MAX).min(Memory::of_host()?.total_mb);
+        let ceilings = self.limits.memory_mb.into_iter().chain(self.limits.owner_memory_mb);
+        let max_memory = ceilings.fold(Memory::of_host()?.total_mb, u64::min);
+        let max_disk = self.limits.disk_mb.min(self.limits.owner_disk_mb.unwrap_or(u64::MAX));
         let resources = Resources {
+            disk_mb: at_most(
+                "disk_mb",
+                new.disk_mb.unwrap_or(DEFAULT_DISK_MB.min(max_disk)),
+                max_disk,
+            )?,
             cpus: at_most("cpus", new.cpus.unwrap_or(DEFAULT_CPUS.min(max_cpus)), max_cpus)?,
             memory_mb: at_most(
                 "memory_mb",

@@ -33,8 +33,7 @@ impl Engine {
 
     async fn probe(self: &Arc<Self>, owner: &Owner) -> Result<String> {
         let started = Instant::now();
-        let command =
-            Command { line: "echo $((6 * 7))".into(), cwd: None, stdin: None, keep_stdin: false };
+        let command = Command { line: "echo $((6 * 7))".into(), ..Command::default() };
         let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
         let view = View { wait_ms: 60_000, max_bytes: 1024, raw: false };
         let run = self.with_throwaway(owner, NewSandbox::default(), |lease| async move {

@@ -5,13 +5,14 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::statvfs::fstatvfs;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use super::{Code, Error, Owner, Result};
 use crate::wire::Exported;
@@ -78,6 +79,15 @@ impl Downloads {
             max_mb: self.max_mb,
             expires_at,
         })
+    }
+
+    pub fn bytes_of(&self, Owner::Uid(uid): &Owner) -> u64 {
+        let files = WalkDir::new(&self.folder)
+            .min_depth(2)
+            .into_iter()
+            .flatten()
+            .flat_map(|file| file.metadata());
+        files.filter(|file| file.uid() == *uid).map(|file| file.len()).sum()
     }
 
     pub fn remove_expired(&self) {

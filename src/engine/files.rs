@@ -6,10 +6,12 @@ use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
 use super::channel::PATIENCE;
-use super::downloads::Download;
+use super::downloads::{Download, Partial};
 use super::runs::cancelled;
 use super::{Code, Engine, Lease, Result, blocking, limits};
-use crate::wire::{CHUNK_BYTES, Exported, Listing, Request, RequestId, Source, Stored, Target};
+use crate::wire::{
+    CHUNK_BYTES, Edit, Exported, Lines, Listing, Request, RequestId, Source, Stored, Target,
+};
 
 pub struct Upload {
     pub kind: UploadKind,
@@ -33,6 +35,77 @@ impl Lease {
             self.channel.send(&request, &[], PATIENCE).await?.answer().await?;
         listing.entries.truncate(limit);
         Ok(listing)
+    }
+
+    /// Returns None for a picture.
+    pub async fn read_lines(&self, path: String, offset: u64, limit: u64) -> Result<Option<Lines>> {
+        limits::check_path("path", &path)?;
+        Ok(self
+            .channel
+            .send(&Request::ReadLines { path, offset, limit }, &[], PATIENCE)
+            .await?
+            .answer()
+            .await?
+            .0)
+    }
+
+    /// Returns the number of replacements.
+    pub async fn edit(&self, edit: Edit) -> Result<u64> {
+        limits::check_path("path", &edit.path)?;
+        limits::check_text("old_text", &edit.old)?;
+        limits::check_text("new_text", &edit.new)?;
+        Ok(self.channel.send(&Request::Edit(edit), &[], PATIENCE).await?.answer().await?.0)
+    }
+
+    /// Reads a small file into memory.
+    pub(super) async fn read_whole(
+        &self,
+        path: &str,
+        max_bytes: usize,
+        cancel: &CancellationToken,
+    ) -> Result<Vec<u8>> {
+        let append = move |mut bytes: Vec<u8>, chunk: Vec<u8>| {
+            bytes.extend(chunk);
+            let too_large = || {
+                Code::LimitExceeded.because(format!("it is larger than {} MiB", max_bytes >> 20))
+            };
+            Some(bytes).filter(|bytes| bytes.len() <= max_bytes).ok_or_else(too_large)
+        };
+        Ok(self.pull(Source::Path(path.into()), Vec::new(), append, cancel).await?.0)
+    }
+
+    /// Folds a download's chunks into `sink`, on a thread that may block.
+    async fn pull<S: Send + 'static>(
+        &self,
+        source: Source,
+        mut sink: S,
+        append: impl Fn(S, Vec<u8>) -> Result<S> + Copy + Send + 'static,
+        cancel: &CancellationToken,
+    ) -> Result<(S, Exported)> {
+        if let Source::Path(path) = &source {
+            limits::check_path("path", path)?;
+        }
+        let mut call = self.channel.send(&Request::Get { source }, &[], PATIENCE).await?;
+        let transfer = call.id;
+        let pulled = async move {
+            loop {
+                let answer =
+                    cancel.run_until_cancelled(call.answer()).await.ok_or_else(cancelled)?;
+                let (exported, chunk): (Option<Exported>, _) = answer?;
+                if exported.is_none() {
+                    if chunk.len() < CHUNK_BYTES {
+                        return Err(super::Error::internal("the sandbox sent a short chunk"));
+                    }
+                    // The next chunk travels while this one is written.
+                    call = self.channel.send(&Request::Pull { transfer }, &[], PATIENCE).await?;
+                }
+                sink = blocking(move || append(sink, chunk)).await?;
+                if let Some(exported) = exported {
+                    return Ok((sink, exported));
+                }
+            }
+        };
+        self.close_transfer(Some(transfer), pulled.await).await
     }
 
     /// Returns what was stored, and the SHA-256 of what was sent.
@@ -111,37 +184,10 @@ impl Engine {
         source: Source,
         cancel: &CancellationToken,
     ) -> Result<Download> {
-        if let Source::Path(path) = &source {
-            limits::check_path("path", path)?;
-        }
-        let mut transfer = None;
-        let result = self.pull_all(lease, source, &mut transfer, cancel).await;
-        lease.close_transfer(transfer, result).await
-    }
-
-    async fn pull_all(
-        &self,
-        lease: &Lease,
-        source: Source,
-        transfer: &mut Option<RequestId>,
-        cancel: &CancellationToken,
-    ) -> Result<Download> {
-        let mut file = self.downloads.start()?;
-        let mut call = lease.channel.send(&Request::Get { source }, &[], PATIENCE).await?;
-        let transfer = *transfer.insert(call.id);
-        loop {
-            let answer = cancel.run_until_cancelled(call.answer()).await.ok_or_else(cancelled)?;
-            let (exported, chunk): (Option<Exported>, _) = answer?;
-            if let Some(exported) = exported {
-                let owner = lease.sandbox.owner.clone();
-                return blocking(move || file.append(&chunk)?.finish(exported, &owner)).await;
-            }
-            if chunk.len() < CHUNK_BYTES {
-                return Err(super::Error::internal("the sandbox sent a short chunk"));
-            }
-            // The next chunk travels while this one is written.
-            call = lease.channel.send(&Request::Pull { transfer }, &[], PATIENCE).await?;
-            file = blocking(move || file.append(&chunk)).await?;
-        }
+        let owner = &lease.sandbox.owner;
+        self.check_disk_budget(owner)?;
+        let append = |file: Partial, chunk: Vec<u8>| file.append(&chunk);
+        let (file, exported) = lease.pull(source, self.downloads.start()?, append, cancel).await?;
+        file.finish(exported, owner)
     }
 }

@@ -41,6 +41,10 @@ impl Engine {
             .collect())
     }
 
+    pub fn default_image(&self) -> Option<String> {
+        self.choose_image(None, None).ok().map(|(name, _)| name)
+    }
+
     /// Sandboxes on an earlier image of this name keep it.
     pub async fn import_image(
         self: &Arc<Self>,

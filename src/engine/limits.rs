@@ -25,6 +25,11 @@ pub struct Limits {
     /// For one sandbox. The host's own size is always a ceiling too.
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
+    pub disk_mb: u64,
+    /// What an owner's sandboxes may be using, for another to be made.
+    pub owner_memory_mb: Option<u64>,
+    /// The same for their disks, together with the owner's downloads.
+    pub owner_disk_mb: Option<u64>,
     /// The unpacked size of one image.
     pub image_mb: u64,
     /// The size of one download.
@@ -38,6 +43,9 @@ impl Default for Limits {
             max_alive_time: 30.0 * 86_400.0,
             cpus: None,
             memory_mb: None,
+            disk_mb: 1 << 20,
+            owner_memory_mb: None,
+            owner_disk_mb: None,
             image_mb: 32 << 10,
             download_mb: 10 << 10,
         }

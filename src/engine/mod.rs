@@ -1,5 +1,6 @@
 //! Sandboxes: their lifecycle, jobs and files. Requests are typed, and nothing here knows of MCP.
 
+mod admission;
 mod channel;
 mod create;
 mod doctor;
@@ -10,18 +11,22 @@ mod ids;
 mod images;
 mod lifecycle;
 mod limits;
+mod memory;
+mod pictures;
 mod registry;
 mod runs;
 mod sandbox;
 mod task;
+mod versions;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use jiff::{SignedDuration, Timestamp};
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 use tokio_util::task::TaskTracker;
 
 use crate::image::Images;
@@ -64,6 +69,8 @@ pub struct Engine {
     /// More boots at once than this would only make each of them slower.
     boots: Semaphore,
     default_image: Option<String>,
+    /// By the image's digest.
+    known_versions: Mutex<HashMap<String, versions::Versions>>,
     limits: Limits,
 }
 
@@ -93,6 +100,7 @@ impl Engine {
             tasks: TaskTracker::new(),
             boots: Semaphore::new(2 * host_cpus()),
             default_image: settings.default_image,
+            known_versions: Mutex::default(),
             limits: settings.limits,
         });
         tokio::spawn(engine.clone().keep_house());
@@ -147,6 +155,7 @@ impl Engine {
                 record,
                 state: State::Ended,
                 jobs: Vec::new(),
+                usage: None,
             }));
         }
         sandboxes.retain(|sandbox| filter.matches(&sandbox.record));

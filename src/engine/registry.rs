@@ -67,6 +67,11 @@ impl Live {
         self.sandboxes.values().cloned().collect()
     }
 
+    /// All of the owner's sandboxes, throwaway ones too.
+    pub fn owned_by(&self, owner: &Owner) -> Vec<Arc<Sandbox>> {
+        self.sandboxes.values().filter(|sandbox| sandbox.owner == *owner).cloned().collect()
+    }
+
     /// The owner's sandboxes that match, in order of id.
     pub fn select(&self, owner: &Owner, filter: &Filter) -> Vec<Arc<Sandbox>> {
         let visible = self.sandboxes.values().filter(|sandbox| is_visible(sandbox, owner));

@@ -1,12 +1,13 @@
 //! Running commands and cells, and following them as jobs.
 
+use std::sync::Weak;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::channel::Call;
-use super::{Code, Engine, Error, Lease, Result, ids, limits};
+use super::{Code, Engine, Error, Lease, Result, ids, limits, memory};
 use crate::wire::{
     Control, Cursor, Drained, Envs, GRACE_MS, NewJob, RefusalKind, Report, Request, Status, View,
     Work,
@@ -75,14 +76,14 @@ impl Engine {
         let answer = cancel.run_until_cancelled(call.answer_or_refusal()).await;
         if cancel.is_cancelled() {
             // Even if the report has come: the caller will not read it, and so never learn the id.
-            lease.channel.ask::<()>(&Request::Cancel { job: id }).await?;
+            lease.channel.ask::<()>(&Request::Cancel { job: id, request: call.id }).await?;
             return Err(cancelled());
         }
         match (answer.ok_or_else(cancelled)??.0, language) {
             (Err(refusal), Some(language)) if refusal.kind == RefusalKind::NoLanguage => {
                 Err(self.no_language(&lease.sandbox.record().image, language))
             }
-            (report, _) => Ok(lease.conclude(id, report?)),
+            (report, _) => Ok(lease.conclude(id, report?).await),
         }
     }
 }
@@ -100,7 +101,7 @@ impl Lease {
         let request = Request::Read { job: job.clone(), cursor, view };
         let call = self.channel.send(&request, &[], wait(view)).await?;
         let (report, _) = self.answer_or_abandon(call, cancel).await?;
-        Ok(self.conclude(job, report))
+        Ok(self.conclude(job, report).await)
     }
 
     pub async fn control_job(&self, job: String, control: Control) -> Result<Status> {
@@ -144,7 +145,17 @@ impl Lease {
         }
     }
 
-    fn conclude(&self, job: String, mut report: Report) -> Run {
+    async fn conclude(&self, job: String, mut report: Report) -> Run {
+        if report.status == Status::OutOfMemory {
+            let limit = self.sandbox.record().memory_mb;
+            report.notes.push(format!(
+                "the run took the sandbox over its {limit} MiB of memory, and was killed; files are intact. Use less at a time, or a sandbox with a larger memory_mb"
+            ));
+            // Paused now, the sandbox would hold on to that memory, and the next run be blamed for it.
+            if let Some(meter) = self.sandbox.meter.get().and_then(Weak::upgrade) {
+                memory::settle(&meter, limit << 20).await;
+            }
+        }
         let left = self
             .sandbox
             .record()

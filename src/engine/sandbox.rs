@@ -1,6 +1,6 @@
 //! The handle by which calls reach a sandbox's task.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::channel::Channel;
 use super::lifecycle::State;
 use super::{Error, Owner, Result};
+use crate::runtime::{Meter, Usage};
 use crate::store::{EndReason, Record};
 use crate::wire::{LiveJob, Request};
 
@@ -34,6 +35,8 @@ pub struct Sandbox {
     pub throwaway: bool,
     record: Mutex<Record>,
     commands: mpsc::UnboundedSender<Command>,
+    /// Set once it has booted, and usable until it ends.
+    pub meter: OnceLock<Weak<Meter>>,
     /// What calls get once the task takes no more commands.
     farewell: OnceLock<Error>,
 }
@@ -43,6 +46,7 @@ pub struct Description {
     pub record: Record,
     pub state: State,
     pub jobs: Vec<LiveJob>,
+    pub usage: Option<Usage>,
 }
 
 impl Sandbox {
@@ -54,13 +58,25 @@ impl Sandbox {
         let (commands, queue) = mpsc::unbounded_channel();
         let (id, record) = (record.id.clone(), Mutex::new(record));
         (
-            Arc::new(Self { id, owner, throwaway, record, commands, farewell: OnceLock::new() }),
+            Arc::new(Self {
+                id,
+                owner,
+                throwaway,
+                record,
+                commands,
+                meter: OnceLock::new(),
+                farewell: OnceLock::new(),
+            }),
             queue,
         )
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn usage(&self) -> Option<Usage> {
+        Some(self.meter.get()?.upgrade()?.usage())
     }
 
     pub async fn enter(&self) -> Result<Lease> {
@@ -76,7 +92,7 @@ impl Sandbox {
                 tokio::time::timeout(JOBS_PATIENCE, lease.channel.ask(&Request::Jobs)).await;
             jobs = answer.ok().and_then(Result::ok).unwrap_or_default();
         }
-        Ok(Description { record: self.record().clone(), state, jobs })
+        Ok(Description { record: self.record().clone(), state, jobs, usage: self.usage() })
     }
 
     /// Asks the sandbox to end, without waiting for that.

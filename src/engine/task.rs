@@ -7,13 +7,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, OptionFuture};
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::channel::{Channel, Health};
 use super::lifecycle::{Lifecycle, State, Step};
 use super::sandbox::{Command, Lease, Sandbox, expires_at};
-use super::{Engine, Error, Result, blocking};
+use super::{Engine, Error, Result, blocking, memory};
 use crate::image::Image;
 use crate::runtime::{Blueprint, Instance, Resources};
 use crate::store::{EndReason, Ending};
@@ -47,6 +48,7 @@ pub async fn run(
                 channel,
                 health,
                 life: Lifecycle::new(),
+                memory_watch: None,
                 waiting: &mut waiting,
             };
             let ending = task.serve(&mut commands).await;
@@ -74,13 +76,14 @@ async fn boot(
     seed: &Seed,
 ) -> Result<(Instance, Arc<Channel>)> {
     let _turn = engine.boots.acquire().await;
-    engine.check_room()?;
+    engine.check_room(&sandbox.owner)?;
     let resources = {
         let record = sandbox.record();
-        Resources { cpus: record.cpus, memory_mb: record.memory_mb }
+        Resources { cpus: record.cpus, memory_mb: record.memory_mb, disk_mb: record.disk_mb }
     };
     let blueprint = Blueprint { id: sandbox.id.clone(), root: seed.image.root.clone(), resources };
     let (instance, pipes) = engine.runtime.boot(&blueprint).await?;
+    let _ = sandbox.meter.set(Arc::downgrade(&instance.meter));
     let channel = Channel::open(pipes);
     let introduce = async {
         channel.greet().await?;
@@ -142,6 +145,8 @@ struct Task<'a> {
     channel: Arc<Channel>,
     health: watch::Receiver<Health>,
     life: Lifecycle,
+    /// Present while users' code may be running.
+    memory_watch: Option<BoxFuture<'static, ()>>,
     waiting: &'a mut Waiting,
 }
 
@@ -179,6 +184,7 @@ impl Task<'_> {
             _ = self.health.changed() => Ok(()),
             () = tokio::time::sleep(time_left.min(CLOCK_CHECK)) => Ok(()),
             () = self.instance.exited() => Err(self.crash()),
+            Some(()) = OptionFuture::from(self.memory_watch.as_mut()) => Ok(()),
         }
     }
 
@@ -202,9 +208,20 @@ impl Task<'_> {
 
     async fn take(&mut self, step: Step) -> Result<(), End> {
         let result = match step {
-            Step::Pause => self.instance.pause().await,
+            Step::Pause => {
+                self.memory_watch = None;
+                self.instance.pause().await
+            }
             Step::Resume => self.instance.resume().await,
             Step::Admit => {
+                self.memory_watch.get_or_insert_with(|| {
+                    let limit = self.sandbox.record().memory_mb << 20;
+                    Box::pin(memory::watch(
+                        self.instance.meter.clone(),
+                        self.channel.clone(),
+                        limit,
+                    ))
+                });
                 let caller = self.waiting.calls.pop_front();
                 caller.into_iter().for_each(|caller| drop(caller.send(self.lease(true))));
                 Ok(())

@@ -108,11 +108,19 @@ impl Agent {
                 let wait_ms = self.jobs.control(&job, control)?;
                 self.waiters.add(asker, job, wait_ms, Want::Status);
             }
-            Request::Cancel { job } => {
+            Request::Cancel { job, request } => {
+                self.waiters.remove(request);
                 self.jobs.cancel(&job);
                 self.outbox.answer(asker, Ok(()));
             }
             Request::Jobs => self.outbox.answer(asker, Ok(self.jobs.list_live())),
+            Request::FreeMemory { urgent } => {
+                self.outbox.answer(asker, Ok(self.jobs.free_memory(urgent)))
+            }
+            Request::ReadLines { path, offset, limit } => {
+                self.files.read(asker, path, offset, limit)
+            }
+            Request::Edit(edit) => self.files.edit(asker, edit),
             Request::List { path, depth, limit } => self.files.list(asker, path, depth, limit),
             Request::Put { target, more } => self.files.put(asker, target, body, more),
             Request::Push { transfer, more } => self.files.advance(asker, transfer, body, more)?,

@@ -3,7 +3,8 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::wire::{Envs, HOME, PATH};
+use super::Result;
+use crate::wire::{Envs, HOME, PATH, RefusalKind};
 
 /// Nobody is at a terminal: nothing may page, prompt or hold output back.
 const DEFAULTS: &[(&str, &str)] = &[
@@ -32,6 +33,12 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     PATH.split(':').map(|folder| Path::new(folder).join(name)).find(|path| {
         path.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
     })
+}
+
+/// Like `find_program`, for a program that a language needs.
+pub fn require_program(name: &str) -> Result<PathBuf> {
+    find_program(name)
+        .ok_or_else(|| RefusalKind::NoLanguage.because(format!("this sandbox has no {name}")))
 }
 
 /// Makes a caller's path absolute: `~` and relative paths mean the home folder.

@@ -11,13 +11,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::fcntl::{OFlag, openat};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::stat::{Mode, mkdirat};
-use nix::unistd::{Pid, UnlinkatFlags, gettid, unlinkat};
+use nix::unistd::{Pid, UnlinkatFlags, getpgid, gettid, unlinkat};
+
+const CROWD: usize = 32;
 
 /// The root of the hierarchy.
 #[derive(Clone)]
-pub struct Groups(Arc<OwnedFd>);
+pub struct Groups {
+    root: Arc<OwnedFd>,
+    /// The agent's own `/proc`, from before it was replaced by the users'.
+    proc: Arc<OwnedFd>,
+}
 
 impl Groups {
     pub fn mount() -> io::Result<Self> {
@@ -27,18 +33,18 @@ impl Groups {
         let root = File::open(AT)?;
         umount2(AT, MntFlags::MNT_DETACH)?;
         fs::remove_dir(AT)?;
-        Ok(Self(Arc::new(root.into())))
+        Ok(Self { root: Arc::new(root.into()), proc: Arc::new(File::open("/proc")?.into()) })
     }
 
     pub fn create(&self) -> io::Result<Group> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let name = format!("job-{}", NEXT.fetch_add(1, Ordering::Relaxed));
-        mkdirat(&self.0, name.as_str(), Mode::S_IRWXU)?;
+        mkdirat(&self.root, name.as_str(), Mode::S_IRWXU)?;
         Ok(Group { groups: self.clone(), name })
     }
 
     fn open(&self, path: &str, access: OFlag) -> io::Result<File> {
-        Ok(openat(&self.0, path, access | OFlag::O_CLOEXEC, Mode::empty())?.into())
+        Ok(openat(&self.root, path, access | OFlag::O_CLOEXEC, Mode::empty())?.into())
     }
 
     fn write(&self, path: &str, value: impl ToString) -> io::Result<()> {
@@ -75,6 +81,25 @@ impl Group {
         pids.filter(|&pid| pid > 1).map(Pid::from_raw).collect()
     }
 
+    /// Tells this group from all others, past and present.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The pages that the members have in memory, with shared ones counted for each.
+    pub fn resident_pages(&self) -> u64 {
+        let pages = |pid: Pid| -> Option<u64> {
+            let file = openat(
+                &self.groups.proc,
+                &*format!("{pid}/statm"),
+                OFlag::O_RDONLY | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            );
+            io::read_to_string(File::from(file.ok()?)).ok()?.split(' ').nth(1)?.parse().ok()
+        };
+        self.members().into_iter().filter_map(pages).sum()
+    }
+
     /// Whether the process that users know as `pid` is a member.
     pub fn has_user_pid(&self, pid: u32) -> bool {
         let text = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
@@ -83,9 +108,21 @@ impl Group {
 
     /// Signals parents before their children, so that none goes on to its next command.
     pub fn signal(&self, signal: Signal, except: Option<Pid>) {
-        for pid in self.members().into_iter().filter(|&pid| Some(pid) != except) {
+        let members = self.members();
+        // Among hundreds of busy processes each of our system calls waits its turn, and one call
+        // for each of them would take minutes. One call to their process group stops them all.
+        let crowd = members
+            .last()
+            .filter(|_| members.len() > CROWD)
+            .and_then(|&pid| getpgid(Some(pid)).ok());
+        let tell_crowd =
+            |signal| crowd.filter(|group| group.as_raw() > 1).map(|group| killpg(group, signal));
+        tell_crowd(Signal::SIGSTOP);
+        let members = if crowd.is_some() { self.members() } else { members };
+        for pid in members.into_iter().filter(|&pid| Some(pid) != except) {
             let _ = kill(pid, signal);
         }
+        tell_crowd(Signal::SIGCONT);
     }
 
     /// Kills every member, and forbids forks for good so that a fork loop cannot outrun it.
@@ -101,6 +138,6 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let _ = unlinkat(&self.groups.0, self.name.as_str(), UnlinkatFlags::RemoveDir);
+        let _ = unlinkat(&self.groups.root, self.name.as_str(), UnlinkatFlags::RemoveDir);
     }
 }

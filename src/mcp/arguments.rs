@@ -9,7 +9,7 @@ use super::schema::Object;
 use crate::engine::{Code, Error, Result};
 
 /// Arguments for which an empty string, or zero, is a value like any other.
-const EMPTY_IS_REAL: &[&str] = &["code", "content", "stdin", "wait"];
+const EMPTY_IS_REAL: &[&str] = &["code", "content", "new_text", "stdin", "wait"];
 
 pub fn read(schema: &Object, arguments: Object) -> Result<Value> {
     read_record(schema, arguments, "")

@@ -1,11 +1,12 @@
 //! Serves the tool table to one MCP client, of either protocol generation.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ErrorData,
-    Implementation, ListToolsResult, PaginatedRequestParams, Resource, ServerCapabilities,
-    ServerConfig,
+    Implementation, ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, Resource,
+    ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{RoleServer, ServerHandler, ServiceExt};
@@ -13,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use super::schema::Object;
-use super::tools::{self, Answer, Entry};
+use super::tools::{self, Answer, Entry, Link};
 use super::transport::{Cancelled, Lines};
 use crate::engine::{Error, Result};
 
@@ -21,6 +22,10 @@ const INSTRUCTIONS: &str = "Runs code in isolated Linux sandboxes on the user's 
     snippet use directRunCode. For anything with several steps, call createSandbox once and pass its \
     sandbox_id to the other tools: variables, files and processes last between calls, and an idle sandbox \
     uses no CPU. A run that is still going after `wait` seconds comes back as a job; follow it with readJob.";
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+/// Some clients close the connection on a message over 10 MiB.
+const MAX_MESSAGE_BYTES: usize = 9_800 << 10;
 
 /// Where calls are carried out: in this process, or in the daemon.
 pub trait Backend: Send + Sync + 'static {
@@ -88,8 +93,11 @@ impl<B: Backend> ServerHandler for Server<B> {
         let (backend, arguments) = (self.backend.clone(), request.arguments.unwrap_or_default());
         // In a task of its own, a call cannot be dropped halfway, and its panic becomes an error.
         let call = tokio::spawn(async move { backend.call(tool, arguments, cancel).await });
-        let result = match call.await.unwrap_or_else(|_| Err(Error::internal("the tool panicked")))
-        {
+        let joined = tokio::select! {
+            joined = call => joined,
+            never = report_progress(&context) => match never {},
+        };
+        let result = match joined.unwrap_or_else(|_| Err(Error::internal("the tool panicked"))) {
             Ok(answer) => self.present(answer),
             // Text only: some clients check an error's structured content against the schema.
             Err(error) => CallToolResult::error(vec![ContentBlock::text(error.to_string())]),
@@ -98,16 +106,46 @@ impl<B: Backend> ServerHandler for Server<B> {
     }
 }
 
+/// Tells a client that asked for progress that the call is still alive, until this is dropped.
+async fn report_progress(context: &RequestContext<RoleServer>) -> std::convert::Infallible {
+    if let Some(token) = context.meta.get_progress_token() {
+        let started = Instant::now();
+        while context.ct.run_until_cancelled(tokio::time::sleep(PROGRESS_INTERVAL)).await.is_some()
+        {
+            let seconds = started.elapsed().as_secs();
+            let progress = ProgressNotificationParam::new(token.clone(), seconds as f64);
+            let _ = context
+                .peer
+                .notify_progress(progress.with_message(format!("running for {seconds} s")))
+                .await;
+        }
+    }
+    std::future::pending().await
+}
+
 impl<B> Server<B> {
     /// Some clients show the model only the structured content and others only the first block,
     /// so each is complete.
-    fn present(&self, Answer { value, links }: Answer) -> CallToolResult {
-        let links = links.into_iter().map(|link| {
+    fn present(&self, Answer { value, pictures, links }: Answer) -> CallToolResult {
+        let text = value.to_string();
+        let mut room =
+            MAX_MESSAGE_BYTES.saturating_sub(2 * text.len() + text.matches(['"', '\\']).count());
+        let mut content = vec![ContentBlock::text(text)];
+        for picture in pictures {
+            let Some(left) = room.checked_sub(picture.base64.len()) else {
+                content.push(ContentBlock::text(
+                    "The other pictures do not fit here; see them with readSandboxFile.",
+                ));
+                break;
+            };
+            room = left;
+            content.push(ContentBlock::image(picture.base64, picture.mime_type));
+        }
+        let link = |link: Link| {
             ContentBlock::resource_link(Resource::new(link.uri, link.name).with_size(link.size))
-        });
-        let mut result = CallToolResult::success(
-            [ContentBlock::text(value.to_string())].into_iter().chain(links).collect(),
-        );
+        };
+        content.extend(links.into_iter().map(link));
+        let mut result = CallToolResult::success(content);
         result.structured_content = (!self.plain).then_some(value);
         result
     }

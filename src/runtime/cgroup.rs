@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use cgroups_rs::fs::cpu::CpuController;
+use cgroups_rs::fs::cpuacct::CpuAcctController;
 use cgroups_rs::fs::memory::MemController;
 use cgroups_rs::fs::pid::PidController;
 use cgroups_rs::fs::{self as cgroupfs, Controller, MaxValue, hierarchies};
@@ -25,12 +26,16 @@ const KILL_LIMIT: Duration = Duration::from_secs(20);
 const NOTE_FILE: &str = "cgroup.json";
 
 /// Reaching this limit crashes gVisor, so it lies well beyond what the guest's own limit allows.
-const HOST_TASKS: i64 = 8 * GUEST_TASKS as i64;
+const HOST_TASKS: i64 = 16 * GUEST_TASKS as i64;
+
+/// A kill cannot stop a system call that is under way, and one call can fill 2 GiB of memory.
+const HEADROOM_MB: u64 = 2304;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Resources {
     pub cpus: f64,
     pub memory_mb: u64,
+    pub disk_mb: u64,
 }
 
 /// The parent of one state folder's sandboxes.
@@ -114,14 +119,48 @@ impl Cgroup {
         })
     }
 
+    /// Raises the hard memory limit, so that the user's own can be enforced more gently. The
+    /// room is counted in system calls of the largest size.
+    pub fn set_headroom(&self, memory_mb: u64, calls: u64) -> Result<()> {
+        // On v1 the limit with swap may never be the lower of the two.
+        if !self.0.v2() {
+            let _ = self.memory()?.set_memswap_limit(-1);
+        }
+        self.limit_memory(memory_mb + calls * HEADROOM_MB)
+            .context("raising the sandbox's memory limit")
+    }
+
     /// Whether the host has killed a member for want of memory.
     pub fn ran_out_of_memory(&self) -> bool {
-        let file = if self.0.v2() { "memory.events" } else { "memory.oom_control" };
+        self.memory_figures(
+            if self.0.v2() { "memory.events" } else { "memory.oom_control" },
+            &["oom_kill"],
+        ) > 0
+    }
+
+    /// What cannot be written out. Guests' memory counts as shared, and their files as cache.
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory_figures("memory.stat", &[if self.0.v2() { "anon" } else { "rss" }, "shmem"])
+    }
+
+    pub fn cpu_seconds(&self) -> f64 {
+        let nanoseconds = match self.0.v2() {
+            true => self
+                .0
+                .controller_of()
+                .map(|cpu: &CpuController| sum(&cpu.cpu().stat, &["usage_usec"]) * 1000),
+            false => {
+                self.0.controller_of().map(|account: &CpuAcctController| account.cpuacct().usage)
+            }
+        };
+        nanoseconds.unwrap_or(0) as f64 / 1e9
+    }
+
+    /// cgroups-rs would read a dozen files for these, and this is called every few milliseconds.
+    fn memory_figures(&self, file: &str, names: &[&str]) -> u64 {
         let text =
             self.memory().ok().and_then(|memory| fs::read_to_string(memory.path().join(file)).ok());
-        text.unwrap_or_default()
-            .lines()
-            .any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+        sum(&text.unwrap_or_default(), names)
     }
 
     fn memory(&self) -> Result<&MemController> {
@@ -180,4 +219,12 @@ impl Cgroup {
             std::thread::sleep(Duration::from_millis(2));
         }
     }
+}
+
+/// Adds up the named lines of a table of `NAME NUMBER`.
+fn sum(table: &str, names: &[&str]) -> u64 {
+    let rows = table.lines().filter_map(|line| line.split_once(' '));
+    rows.filter(|(name, _)| names.contains(name))
+        .filter_map(|(_, number)| number.parse::<u64>().ok())
+        .sum()
 }

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-use super::cgroup::Cgroup;
 use super::control::Control;
+use super::meter::Meter;
 use super::process::Process;
 use super::runsc::{Bundle, Runsc};
 
@@ -24,7 +24,7 @@ enum Switch {
 pub struct Instance {
     process: Process,
     bundle: Bundle,
-    cgroup: Cgroup,
+    pub meter: Arc<Meter>,
     runsc: Arc<Runsc>,
     switch: Switch,
     /// gVisor counts pauses, and crashes on a resume that has none to undo.
@@ -32,13 +32,20 @@ pub struct Instance {
 }
 
 impl Instance {
-    pub(super) fn new(pid: Pid, bundle: Bundle, cgroup: Cgroup, runsc: Arc<Runsc>) -> Result<Self> {
+    pub(super) fn new(pid: Pid, bundle: Bundle, meter: Meter, runsc: Arc<Runsc>) -> Result<Self> {
         let process = Process::open(pid).context("the sandbox died as it was created")?;
         ensure!(
-            cgroup.contains(pid),
+            meter.cgroup.contains(pid),
             "runsc did not put the sandbox in its cgroup, so no limit would hold"
         );
-        Ok(Self { process, bundle, cgroup, runsc, switch: Switch::Untried, paused: false })
+        Ok(Self {
+            process,
+            bundle,
+            meter: Arc::new(meter),
+            runsc,
+            switch: Switch::Untried,
+            paused: false,
+        })
     }
 
     pub(super) async fn start(&self) -> Result<()> {
@@ -75,7 +82,7 @@ impl Instance {
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
-        self.cgroup.ran_out_of_memory()
+        self.meter.cgroup.ran_out_of_memory()
     }
 
     async fn first_pause(&self) -> Result<Switch> {

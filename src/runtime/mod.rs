@@ -7,7 +7,9 @@
 mod agent;
 mod cgroup;
 mod control;
+mod disk;
 mod instance;
+mod meter;
 mod process;
 mod runsc;
 mod seccomp;
@@ -27,11 +29,14 @@ use tokio::sync::OnceCell;
 use agent::AgentFiles;
 pub use cgroup::Resources;
 use cgroup::Tree;
+use disk::Disk;
 pub use instance::Instance;
+pub use meter::{Meter, Usage};
 pub use process::Process;
 use process::Reaper;
 use runsc::{Bundle, Runsc};
 
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const FIFO_BYTES: i32 = 1 << 20;
 
 pub struct Settings {
@@ -104,6 +109,7 @@ impl Runtime {
     pub async fn host(&self) -> Result<&Host> {
         let prepare = || async {
             let runsc = Arc::new(Runsc::find(&self.settings, self.reaper.clone()).await?);
+            Disk::check_host()?;
             let (cgroups, live) = (self.cgroups.clone(), self.settings.live.clone());
             let agents = self.settings.state.join("agents");
             let agent =
@@ -114,6 +120,11 @@ impl Runtime {
         self.host.get_or_try_init(prepare).await
     }
 
+    pub fn free_disk_mb(&self) -> Result<u64> {
+        let disk = nix::sys::statvfs::statvfs(&self.settings.state)?;
+        Ok((disk.blocks_available() * disk.fragment_size()) >> 20)
+    }
+
     pub fn cgroup_version(&self) -> u8 {
         self.cgroups.version()
     }
@@ -121,9 +132,13 @@ impl Runtime {
     /// Boots an instance. After an error, the caller must [`destroy`](Self::destroy) the id.
     pub async fn boot(&self, blueprint: &Blueprint) -> Result<(Instance, Pipes)> {
         let (host, id) = (self.host().await?, &blueprint.id);
-        let bundle = Bundle { id: id.clone(), folder: self.folder(id) };
         // The folder comes first and goes last: it is how a later daemon learns of the rest.
-        fs::create_dir_all(bundle.disk()).context("creating the sandbox's folder")?;
+        let folder = self.folder(id);
+        fs::create_dir(&folder).context("creating the sandbox's folder")?;
+        let disk =
+            Disk::create(folder.join("disk"), blueprint.resources.disk_mb, &self.reaper).await;
+        let disk = disk.context("making the sandbox's disk")?;
+        let bundle = Bundle { id: id.clone(), folder, disk: disk.path() };
         let spec = spec::build(blueprint, &host.agent, self.cgroups.spec_path(id))?;
         spec.save(bundle.folder.join("config.json")).context("writing the OCI spec")?;
         let (cgroups, plan) = (self.cgroups.clone(), blueprint.clone());
@@ -132,7 +147,9 @@ impl Runtime {
         let (stdin, to_agent) = self.fifo(id, "in")?;
         let (stdout, from_agent) = self.fifo(id, "out")?;
         let pid = host.runsc.create(&bundle, stdin, stdout).await?;
-        let instance = Instance::new(pid, bundle, cgroup, host.runsc.clone())?;
+        // runsc has sized the guest by the limit, so that can now move out of the way.
+        cgroup.set_headroom(blueprint.resources.memory_mb, 1)?;
+        let instance = Instance::new(pid, bundle, Meter { cgroup, disk }, host.runsc.clone())?;
         instance.start().await?;
         let to_agent = pipe::Sender::from_file(to_agent)?;
         Ok((instance, Pipes { to_agent, from_agent: pipe::Receiver::from_file(from_agent)? }))

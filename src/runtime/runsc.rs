@@ -13,11 +13,10 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
-use super::Settings;
 use super::process::Reaper;
+use super::{SYSTEM_PATH, Settings};
 
 const LIMIT: Duration = Duration::from_secs(60);
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const REMEDY: &str = "run scripts/quickstart.sh, or install gVisor from mid-2024 or later \
                       (https://gvisor.dev/docs/user_guide/install/) and set CRYOBOX_RUNSC if it is not on the path";
 
@@ -29,14 +28,11 @@ const NEEDED_FLAGS: &[&str] =
 pub struct Bundle {
     pub id: String,
     pub folder: PathBuf,
+    /// The folder in which gVisor keeps the overlay's data.
+    pub disk: PathBuf,
 }
 
 impl Bundle {
-    /// The folder in which gVisor keeps the overlay's data.
-    pub fn disk(&self) -> PathBuf {
-        self.folder.join("disk")
-    }
-
     fn log(&self) -> PathBuf {
         self.folder.join("runsc.log")
     }
@@ -121,7 +117,7 @@ impl Runsc {
         command
             .arg(with_path("--root=", self.live.join("runsc")))
             .arg(with_path("--log=", bundle.log()))
-            .arg(with_path("--overlay2=root:dir=", bundle.disk()))
+            .arg(with_path("--overlay2=root:dir=", bundle.disk.clone()))
             .arg(format!("--directfs={}", self.directfs))
             .args(["--log-format=json", "--platform=systrap", "--network=none"])
             .args(["--oci-seccomp", "--cpu-num-from-quota", "--net-disconnect-ok", verb]);

@@ -15,8 +15,9 @@ use super::agent::AgentFiles;
 use super::{Blueprint, seccomp};
 use crate::wire::{AGENT_DIR, HOSTNAME};
 
-/// How many processes and threads a guest may have.
-pub const GUEST_TASKS: u64 = 1024;
+/// How many processes and threads a guest may have. gVisor has no priorities, so the agent's share
+/// of a saturated sandbox falls with this number.
+pub const GUEST_TASKS: u64 = 512;
 const OPEN_FILES: u64 = 65536;
 
 /// What package managers and `sudo` need.

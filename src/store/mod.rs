@@ -31,6 +31,7 @@ pub struct Record {
     pub languages: Vec<String>,
     pub cpus: f64,
     pub memory_mb: u64,
+    pub disk_mb: u64,
     pub network: String,
     pub created_at: Timestamp,
     /// Without one, the sandbox ends some time after its last use.

@@ -63,3 +63,18 @@ pub struct Exported {
     pub zipped: bool,
     pub notes: Vec<String>,
 }
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lines {
+    pub content: String,
+    pub next_offset: Option<u64>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Edit {
+    pub path: String,
+    pub old: String,
+    pub new: String,
+    pub all: bool,
+}

@@ -1,67 +1,91 @@
-//! The languages that the agent runs.
+//! The languages that the agent runs. Another one is a row here, and a driver in `guest/drivers`.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// Travels as its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Language {
-    Python,
-    Bash,
-}
+#[serde(into = "String", try_from = "String")]
+pub struct Language(&'static Row);
 
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Row {
-    language: Language,
     /// The proper name, then aliases and file extensions.
     names: &'static [&'static str],
-    /// The program that an image must have.
-    program: &'static str,
+    /// A command line that prints the version. An image has the language if it has this program.
+    version: &'static str,
     /// The recipe whose image has it.
     image: &'static str,
 }
 
 const TABLE: &[Row] = &[
     Row {
-        language: Language::Python,
         names: &["python", "python3", "py", "py3", "ipython"],
-        program: "python3",
+        version: "python3 --version",
         image: "python",
     },
+    Row { names: &["bash", "sh", "shell", "zsh"], version: "bash --version", image: "base" },
     Row {
-        language: Language::Bash,
-        names: &["bash", "sh", "shell", "zsh"],
-        program: "bash",
-        image: "base",
+        names: &["js", "javascript", "node", "nodejs", "mjs", "cjs"],
+        version: "node --version",
+        image: "node",
     },
+    Row { names: &["ts", "typescript", "mts"], version: "tsc --version", image: "node" },
+    Row { names: &["r", "rscript"], version: "Rscript --version", image: "r" },
+    Row { names: &["java", "jsh"], version: "javac -version", image: "java" },
+    Row { names: &["go", "golang"], version: "go version", image: "go" },
+    Row { names: &["rust", "rs"], version: "rustc --version", image: "rust" },
+    Row { names: &["c"], version: "gcc -dumpfullversion", image: "python" },
+    Row { names: &["cpp", "c++", "cc", "cxx"], version: "g++ -dumpfullversion", image: "python" },
 ];
 
 impl Language {
+    pub const PYTHON: Self = Self(&TABLE[0]);
+
     pub fn all() -> impl Iterator<Item = Self> {
-        TABLE.iter().map(|row| row.language)
+        TABLE.iter().map(Self)
     }
 
     /// Looks up a name, an alias or a file extension, in any case.
     pub fn named(name: &str) -> Option<Self> {
         let name = name.trim().to_lowercase();
-        TABLE.iter().find(|row| row.names.contains(&name.as_str())).map(|row| row.language)
+        Self::all().find(|language| language.0.names.contains(&name.as_str()))
+    }
+
+    pub fn name(self) -> &'static str {
+        self.0.names[0]
     }
 
     pub fn program(self) -> &'static str {
-        self.row().program
+        self.0.version.split(' ').next().unwrap_or_default()
+    }
+
+    pub fn version_command(self) -> &'static str {
+        self.0.version
     }
 
     pub fn image(self) -> &'static str {
-        self.row().image
-    }
-
-    fn row(self) -> &'static Row {
-        TABLE.iter().find(|row| row.language == self).expect("every language has a row")
+        self.0.image
     }
 }
 
 impl fmt::Display for Language {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.row().names[0])
+        f.write_str(self.name())
+    }
+}
+
+impl From<Language> for String {
+    fn from(language: Language) -> Self {
+        language.name().into()
+    }
+}
+
+impl TryFrom<String> for Language {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::named(&name).ok_or_else(|| format!("the language {name} is unknown"))
     }
 }

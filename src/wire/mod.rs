@@ -58,10 +58,17 @@ pub enum Request {
     Drain { job: String, wait_ms: u64 },
     /// Feeds or signals a job. Answered by its [`Status`].
     Control { job: String, control: Control },
-    /// Ends a job as its timeout would. Answered by `()`.
-    Cancel { job: String },
+    /// Ends a job as its timeout would, and drops the `Run` that waits for it. Answered by `()`.
+    Cancel { job: String, request: RequestId },
     /// Answered by a `Vec<LiveJob>`.
     Jobs,
+    /// The sandbox is over its memory limit: kill the job that is to blame. Answered by whether
+    /// there was one. Unless it is `urgent`, a job that holds little is spared.
+    FreeMemory { urgent: bool },
+    /// Answered by an `Option<Lines>`, which is not set for a picture.
+    ReadLines { path: String, offset: u64, limit: u64 },
+    /// Answered by the number of replacements.
+    Edit(Edit),
     /// Answered by a [`Listing`].
     List { path: String, depth: u32, limit: usize },
     /// Starts an upload, whose first chunk is the body. Answered like `Push`.

@@ -29,12 +29,14 @@ pub enum Work {
 }
 
 /// A command line for a fresh shell.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Command {
     pub line: String,
     pub cwd: Option<String>,
     pub stdin: Option<String>,
     pub keep_stdin: bool,
+    /// Report as soon as the job listens on this TCP port.
+    pub port: Option<u16>,
 }
 
 /// Code for a language's interpreter.
@@ -83,7 +85,10 @@ pub struct Report {
     pub exit_code: Option<i32>,
     pub value: Option<String>,
     pub error: Option<String>,
+    /// The paths of the pictures that the code showed.
+    pub images: Vec<String>,
     pub state_lost: bool,
+    pub port_ready: Option<bool>,
     /// Set if the agent keeps the job for later reads.
     pub cursor: Option<Cursor>,
     pub truncation: Option<Truncation>,

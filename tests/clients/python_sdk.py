@@ -38,6 +38,13 @@ async def main(program, mode):
         direct = await call("directRunCode", code="open('f', 'w').write('abc')", is_download=True)
         assert direct["download"]["size"] == 3
 
+        await call("editSandboxFile", **box, path="n", old_text="6", new_text="7")
+        assert (await call("readSandboxFile", **box, path="n"))["content"] == "7"
+        assert "python" in [image["name"] for image in (await call("listImages"))["images"]]
+        chart = "import matplotlib.pyplot as plt; plt.plot([1, 2]);"
+        shown = await client.call_tool("runCode", {**box, "code": chart})
+        assert [block.type for block in shown.content] == ["text", "image"]
+
         await call("killSandbox", **box)
         assert (await call("listSandboxes", **box))["sandboxes"][0]["end_reason"] == "killed"
         ended = await client.call_tool("runCode", {**box, "code": "1"})

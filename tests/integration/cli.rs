@@ -124,7 +124,7 @@ fn on_a_host_that_is_not_ready_the_handshake_works_and_tools_give_the_remedy() {
 
     let daemon = Daemon::with(Setup {
         on_demand: true,
-        config: "\n[limits]\nmax_sandbox = 1",
+        config: "[limits]\nmax_sandbox = 1",
         ..Setup::default()
     });
     let refusal = daemon.client().refused("createSandbox", json!({}), "unavailable");

@@ -63,7 +63,10 @@ fn tdqs_finds_nothing_that_a_definition_could_mend() {
     let findings = report["findings"].as_array().unwrap().iter();
     let findings: Vec<_> =
         findings.map(|finding| (text(&finding["rule"]), text(&finding["tool"]))).collect();
-    // This rule only counts required arguments, and 302AI's tool has three, on two levels. It
+    // This rule only counts required arguments, of which these two tools need many. It
     // could be silenced only by a schema that calls a required argument optional.
-    assert_eq!(findings, [("shadow-candidate", "writeSandboxFiles")]);
+    assert_eq!(
+        findings,
+        [("shadow-candidate", "writeSandboxFiles"), ("shadow-candidate", "editSandboxFile")]
+    );
 }

@@ -14,12 +14,15 @@ fn the_cgroup_limits_are_set_and_the_guest_is_sized_by_them() {
     let sandbox = daemon.sandbox_with(json!({"cpus": 0.5, "memory_mb": 300}));
     let limit = |names: &[&str]| host::cgroup_file(&sandbox.id, names);
     assert_eq!(limit(&["cpu.cfs_quota_us", "cpu.max"]).split(' ').next(), Some("50000"));
-    assert_eq!(limit(&["memory.limit_in_bytes", "memory.max"]), (300 << 20).to_string());
+    assert_eq!(
+        limit(&["memory.limit_in_bytes", "memory.max"]),
+        ((300u64 + 2304) << 20).to_string()
+    );
     assert_eq!(limit(&["pids.max"]), "8192");
     assert!(host::members(&sandbox.id).contains(&host::sentry(&sandbox.id)));
     assert_eq!(
         sandbox.output("awk '/MemTotal/ {print $2 / 1024}' /proc/meminfo; ulimit -u"),
-        "300\n1024\n"
+        "300\n512\n"
     );
 }
 
@@ -148,7 +151,7 @@ fn values_of_envs_are_never_shown_logged_or_stored() {
     for entry in WalkDir::new(&daemon.state)
         .into_iter()
         .flatten()
-        .filter(|entry| entry.file_type().is_file())
+        .filter(|entry| entry.file_type().is_file() && entry.file_name() != "disk")
     {
         assert!(
             !String::from_utf8_lossy(&fs::read(entry.path()).unwrap_or_default())

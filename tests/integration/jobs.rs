@@ -139,6 +139,7 @@ fn commands_and_files_do_not_wait_behind_a_cell() {
     sandbox.await_file("begun");
     let queued = sandbox.call("runCode", json!({"code": "'next'", "wait": 0.2, "timeout": 5}));
     check(&queued, json!({"status": "running", "duration_ms": 0}));
+    has(queued["notes"].to_string(), text(&sandbox.describe()["jobs"][0]["job_id"]));
     assert_eq!(sandbox.output("echo beside"), "beside\n");
     sandbox.write("go", "");
     check(&sandbox.client.outcome(cell).unwrap(), json!({"status": "ok"}));
@@ -198,4 +199,62 @@ fn a_run_outlives_the_connection_that_started_it() {
             json!({"status": "ok", "stdout": "finished\n"}),
         );
     }
+}
+
+#[test]
+fn waiting_for_a_port_returns_when_the_server_listens_or_dies() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox();
+    let start = |cmd: &str, port: u16| {
+        sandbox.call("runCommand", json!({"cmd": cmd, "wait_for_port": port}))
+    };
+    check(
+        &start("sleep .3; python3 -m http.server 8000", 8000),
+        json!({"status": "running", "port_ready": true}),
+    );
+    check(
+        &start("python3 -m http.server -b ::1 8001 &", 8001),
+        json!({"status": "ok", "port_ready": true}),
+    );
+    sandbox.output("curl -fs localhost:8000 'http://[::1]:8001'");
+
+    let taken = start("python3 -m http.server 8000", 8000);
+    check(&taken, json!({"status": "failed", "port_ready": false}));
+    has(text(&taken["stderr"]), "Address already in use");
+    has(taken["notes"].to_string(), "already listening");
+    let slow = sandbox.call(
+        "runCommand",
+        json!({"cmd": "read go; python3 -m http.server 8002", "wait_for_port": 8002, "wait": 0.1}),
+    );
+    check(&slow, json!({"status": "running", "port_ready": false}));
+    sandbox.on_job("controlJob", &slow, json!({"stdin": "\n"}));
+    check(&sandbox.on_job("readJob", &slow, json!({})), json!({"port_ready": true}));
+}
+
+#[test]
+fn a_long_call_sends_progress_to_a_client_that_asks() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox();
+    let arguments = json!({"sandbox_id": sandbox.id, "cmd": "sleep 6"});
+    sandbox.client.request(
+        "tools/call",
+        json!({"name": "runCommand", "arguments": arguments, "_meta": {"progressToken": "t"}}),
+    );
+    let sent = sandbox.client.unclaimed.take();
+    assert!(sent.iter().all(|message| message["method"] == "notifications/progress"
+        && message["params"]["progressToken"] == "t"));
+    assert!(sent[0]["params"]["progress"].as_f64() < sent[1]["params"]["progress"].as_f64());
+}
+
+#[test]
+fn variables_lost_to_a_cancelled_cell_are_reported_by_the_next() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox();
+    let cell =
+        sandbox.start("runCode", json!({"code": "(open('begun', 'w'), sum(range(10**12)))"}));
+    sandbox.await_file("begun");
+    sandbox.output("sleep .2");
+    sandbox.client.cancel(cell);
+    sandbox.await_state("paused");
+    check(&sandbox.python("1"), json!({"state_lost": true}));
 }

@@ -239,7 +239,9 @@ fn an_interpreter_that_cannot_start_says_why() {
 fn envs_are_the_same_bytes_everywhere_and_a_calls_own_do_not_last() {
     let value = "a,b \"c\" $d\ne 'é' \\";
     let daemon = Daemon::start();
-    let sandbox = daemon.sandbox_with(json!({"envs": {"A": value}}));
+    let sandbox = daemon.sandbox_with(json!({"image": "full", "envs": {"A": value}}));
+    let cell =
+        |language: &str, code: &str| ("runCode", json!({"language": language, "code": code}));
     let shell = r#"printf '%s|%s' "$A" "$(printenv B || echo unset)""#;
     for (tool, arguments) in [
         (
@@ -247,6 +249,17 @@ fn envs_are_the_same_bytes_everywhere_and_a_calls_own_do_not_last() {
             json!({"code": "import os; print(os.environ['A'], os.getenv('B', 'unset'), sep='|', end='')"}),
         ),
         ("runCode", json!({"language": "bash", "code": shell})),
+        cell("js", "void process.stdout.write(`${process.env.A}|${process.env.B ?? 'unset'}`)"),
+        cell("ts", "void process.stdout.write(`${process.env.A}|${process.env.B ?? 'unset'}`)"),
+        cell("r", "cat(Sys.getenv('A'), Sys.getenv('B', 'unset'), sep = '|')"),
+        cell(
+            "java",
+            r#"System.out.print(System.getenv("A") + "|" + System.getenv().getOrDefault("B", "unset"));"#,
+        ),
+        cell(
+            "c",
+            "#include <stdio.h>\n#include <stdlib.h>\nint main() { printf(\"%s|%s\", getenv(\"A\"), getenv(\"B\") ?: \"unset\"); }",
+        ),
         ("runCommand", json!({"cmd": shell})),
     ] {
         let with_envs = merged(arguments.clone(), json!({"envs": {"A": "other", "B": value}}));
@@ -267,8 +280,13 @@ fn languages_are_matched_loosely_and_a_missing_one_names_an_image() {
     has(unknown["notes"].to_string(), "ran as Python");
 
     let base = daemon.sandbox_with(json!({"image": "base"}));
+    has(base.refused("runCode", json!({"code": "1"}), "invalid_argument"), "which has");
     has(
-        base.refused("runCode", json!({"code": "1"}), "invalid_argument"),
-        "use the image \"python\"",
+        sandbox.refused("runCode", json!({"language": "node", "code": "1"}), "invalid_argument"),
+        "use the image \"full\"",
+    );
+    check(
+        &sandbox.client.call("directRunCode", json!({"language": "JavaScript", "code": "1+1"})),
+        json!({"value": "2"}),
     );
 }

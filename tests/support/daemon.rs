@@ -57,7 +57,10 @@ impl Daemon {
         if !setup.own_images {
             symlink(SHARED_IMAGES, state.join("private/images")).unwrap();
         }
-        fs::write(folder.path().join("config.toml"), setup.config).unwrap();
+        // Tests that need every language ask for `full` by name.
+        let default = if setup.own_images { "" } else { "default_image = \"python\"" };
+        fs::write(folder.path().join("config.toml"), format!("{default}\n{}", setup.config))
+            .unwrap();
         let runsc = setup.runsc_wrapper.map(|script| {
             let path = folder.path().join("runsc-wrapper");
             let script = format!("#!/bin/sh\nRUNSC={:?}\n{script}\n", Self::runsc());
@@ -158,6 +161,10 @@ impl Daemon {
         self.sandbox_with(json!({}))
     }
 
+    pub fn full_sandbox(&self) -> Sandbox {
+        self.sandbox_with(json!({"image": "full"}))
+    }
+
     pub fn sandbox_with(&self, arguments: Value) -> Sandbox {
         Sandbox::create(self.client(), arguments)
     }
@@ -175,7 +182,9 @@ impl Daemon {
     pub fn check_clean(&self) {
         let daemon = self.pid().to_string();
         eventually("no sandbox has left a trace", || {
-            self.traces().is_empty() && !host::pids().any(|pid| host::status(pid, "PPid") == daemon)
+            self.traces().is_empty()
+                && host::loop_devices(&self.state).is_empty()
+                && !host::pids().any(|pid| host::status(pid, "PPid") == daemon)
         });
     }
 
@@ -203,6 +212,7 @@ impl Drop for Daemon {
         assert_eq!(self.traces(), [""; 0]);
         assert_eq!(host::cgroups(&self.cgroup_name()), [Path::new(""); 0]);
         assert_eq!(host::mounts(&self.state), [""; 0]);
+        eventually("no loop device is left", || host::loop_devices(&self.state).is_empty());
         for file in ["cryobox.sock", "control.sock", "daemon.pid"] {
             assert!(!self.state.join(file).exists(), "{file} is left");
         }

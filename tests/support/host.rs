@@ -83,3 +83,10 @@ pub fn mounts(under: &Path) -> Vec<String> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
     mounts.lines().filter(|line| line.contains(under.to_str().unwrap())).map(String::from).collect()
 }
+
+pub fn loop_devices(under: &Path) -> Vec<String> {
+    let devices = fs::read_dir("/sys/block").unwrap().flatten();
+    let files = devices
+        .filter_map(|device| fs::read_to_string(device.path().join("loop/backing_file")).ok());
+    files.filter(|file| file.starts_with(under.to_str().unwrap())).collect()
+}

@@ -1,5 +1,6 @@
 //! Short forms for calls to one sandbox.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::{Client, check, eventually, merged, text};
@@ -70,6 +71,26 @@ impl Sandbox {
     #[track_caller]
     pub fn on_job(&self, tool: &str, run: &Value, arguments: Value) -> Value {
         self.call(tool, merged(json!({"job_id": run["job_id"]}), arguments))
+    }
+
+    /// The structured result, and the pictures that follow it.
+    pub fn pictures(&self, tool: &str, arguments: Value) -> (Value, Vec<image::DynamicImage>) {
+        let mut result = self.client.reply(self.start(tool, arguments))["result"].take();
+        let blocks =
+            result["content"].as_array().unwrap().iter().filter(|block| block["type"] == "image");
+        let decode = |block: &Value| {
+            assert!(["image/png", "image/jpeg"].contains(&text(&block["mimeType"])));
+            let format = image::ImageFormat::from_mime_type(text(&block["mimeType"])).unwrap();
+            let picture = image::load_from_memory_with_format(
+                &BASE64_STANDARD.decode(text(&block["data"])).unwrap(),
+                format,
+            )
+            .unwrap();
+            assert!(picture.width().max(picture.height()) <= 1568);
+            picture
+        };
+        let pictures = blocks.map(decode).collect();
+        (result["structuredContent"].take(), pictures)
     }
 
     #[track_caller]

@@ -100,7 +100,7 @@ impl Session<'_> {
     }
 
     async fn run(&self, run: RunOnce) -> Result<Report> {
-        let (language, note) = tools::language_named(run.language.as_deref())?;
+        let (language, note) = tools::language_named(run.language.as_deref());
         let new =
             NewSandbox { image: run.image, language: Some(language), ..NewSandbox::default() };
         let work = Work::Cell(Cell { language, code: run.code, reset: false });

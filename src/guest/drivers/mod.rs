@@ -1,14 +1,16 @@
-//! Drivers: the small programs that run cells inside an interpreter.
+//! How each language runs: in a lasting interpreter under a small driver, or compiled afresh.
 //!
-//! A driver's stdout and stderr are the cell's, so no output can pass for protocol. It talks to
-//! the agent over three other descriptors, which it keeps from the programs that it starts:
+//! A driver's stdin, stdout and stderr are the cell's, so no output can pass for protocol. It talks
+//! to the agent over three other descriptors:
 //!
-//! - stdin, which it replaces with `/dev/null` for the user's code, brings one line for each cell;
+//! - [`REQUESTS_FD`] brings a line for each cell: its number, then `NAME=HEX` for each variable
+//!   that it alone gets, with spaces between;
 //! - [`CODE_FD`] is a file that holds that cell's code;
 //! - [`EVENTS_FD`] takes two [`Event`]s for each cell, as lines of JSON: one when an interrupt
 //!   would reach the cell, and one when the cell has ended and its output is written.
 //!
 //! SIGINT must end the running cell and leave the interpreter alive. Between cells it does nothing.
+//! Pictures and other rich output go to new files in `/tmp/outputs`.
 
 use std::os::fd::RawFd;
 
@@ -20,14 +22,30 @@ use crate::wire::{Envs, Language};
 pub const SOURCE_FD: RawFd = 60;
 pub const CODE_FD: RawFd = 61;
 pub const EVENTS_FD: RawFd = 62;
+pub const REQUESTS_FD: RawFd = 63;
 
+const SOURCE: &str = "/proc/self/fd/60";
+
+pub enum Runner {
+    Interpreter(Driver),
+    Compiler(Compiler),
+}
+
+#[derive(Clone, Copy)]
 pub struct Driver {
     pub source: &'static str,
-    pub arguments: &'static [&'static str],
+    /// The program, then its arguments.
+    pub command: &'static [&'static str],
     /// Sent before the first cell.
     pub greeting: &'static str,
     /// The line that asks for a cell, given its number and the variables that it alone gets.
     pub request: fn(u64, &Envs) -> String,
+}
+
+pub struct Compiler {
+    file: &'static str,
+    /// Turns that file into `main`, in a folder of their own. `$OLDPWD` is the user's folder.
+    build: &'static str,
 }
 
 #[derive(Deserialize)]
@@ -42,33 +60,66 @@ pub struct Finished {
     pub exit_code: i32,
     pub value: Option<String>,
     pub error: Option<String>,
+    /// The paths of the pictures that the cell showed.
+    pub images: Vec<String>,
     /// Processes that only serve the interpreter, such as a pool's idle workers.
     pub helpers: Vec<u32>,
     pub notes: Vec<String>,
 }
 
-pub fn of(language: Language) -> &'static Driver {
-    match language {
-        Language::Python => &Driver {
-            source: include_str!("python.py"),
-            arguments: &["/proc/self/fd/60"],
-            greeting: "",
-            request: json_request,
-        },
-        Language::Bash => &Driver {
-            source: include_str!("bash.sh"),
-            arguments: &[
-                "-c",
-                "exec -a bash \"$BASH\" --norc --noprofile --noediting +H -i 64>&2 2>/dev/null",
-            ],
-            greeting: "source /proc/self/fd/60\n",
-            request: bash_request,
-        },
+#[rustfmt::skip]
+pub fn of(language: Language) -> Option<Runner> {
+    let driver = |source, command| Runner::Interpreter(Driver { source, command, greeting: "", request });
+    let compiler = |file, build| Runner::Compiler(Compiler { file, build });
+    Some(match language.name() {
+        "python" => driver(include_str!("python.py"), &["python3", SOURCE]),
+        "js" => driver(include_str!("node.cjs"), &["node", "--preserve-symlinks-main", SOURCE]),
+        "ts" => driver(include_str!("node.cjs"), &["node", "--preserve-symlinks-main", SOURCE, "ts"]),
+        "r" => driver(include_str!("r.R"), &["Rscript", SOURCE]),
+        "java" => driver(include_str!("Driver.java"), JAVA),
+        "bash" => Runner::Interpreter(BASH),
+        "go" => compiler("main.go", "go build -o main main.go"),
+        "rust" => compiler("main.rs", "rustc --edition 2021 -C opt-level=1 -C overflow-checks main.rs"),
+        "c" => compiler("main.c", r#"gcc -O2 -iquote "$OLDPWD" -o main main.c -lm"#),
+        "cpp" => compiler("main.cpp", r#"g++ -std=c++20 -O2 -iquote "$OLDPWD" -o main main.cpp"#),
+        _ => return None,
+    })
+}
+
+#[rustfmt::skip]
+const JAVA: &[&str] = &[
+    "java", "-XX:+UseSerialGC", "-XX:MaxRAMPercentage=60", "-XX:-UsePerfData",
+    "--add-opens=java.base/java.util=ALL-UNNAMED", "--source", "17", SOURCE,
+];
+
+/// The shell reads its requests as commands, from what it takes for a terminal's stdin.
+const BASH: Driver = Driver {
+    source: include_str!("bash.sh"),
+    command: &[
+        "bash",
+        "-c",
+        r#"exec -a bash "$BASH" --norc --noprofile --noediting +H -i <&63 64>&2 2>/dev/null"#,
+    ],
+    greeting: "source /proc/self/fd/60\n",
+    request: bash_request,
+};
+
+impl Compiler {
+    /// A command line that builds the code on its stdin, then becomes the program, so that the
+    /// program's end is the job's.
+    pub fn command_line(&self) -> String {
+        let Self { file, build } = self;
+        format!(
+            r#"d=$(mktemp -d) && trap 'rm -rf "$d"' EXIT && cd "$d" && cat >{file} && {build} &&
+            exec 8<main && cd "$OLDPWD" && rm -r "$d" && exec /proc/self/fd/8"#
+        )
     }
 }
 
-fn json_request(cell: u64, envs: &Envs) -> String {
-    format!("{}\n", serde_json::json!({ "cell": cell, "envs": envs }))
+fn request(cell: u64, envs: &Envs) -> String {
+    let variables: String =
+        envs.iter().map(|(name, value)| format!(" {name}={}", hex::encode(value))).collect();
+    format!("{cell}{variables}\n")
 }
 
 /// Sourced at the top level, not in a function, so that `declare` makes lasting variables.

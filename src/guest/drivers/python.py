@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import binascii
 import contextlib
 import importlib
+import importlib.machinery
+import io
 import json
 import linecache
 import os
@@ -19,6 +22,17 @@ from typing import Any
 SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD = 60, 61, 62, 63
 MAX_TEXT = 2 << 20
 DRIVER_FILE = __file__
+OUTPUTS = "/tmp/outputs"
+# In order of preference.
+PICTURES = {"image/png": "png", "image/jpeg": "jpg", "image/gif": "gif", "image/webp": "webp"}
+DOCUMENTS = {
+    "image/svg+xml": "svg",
+    "application/pdf": "pdf",
+    "text/html": "html",
+    "text/markdown": "md",
+    "text/latex": "tex",
+    "application/json": "json",
+}
 
 
 class Cell:
@@ -31,6 +45,23 @@ class Cell:
         self.exit_code = 0
         self.value: str | None = None
         self.error: str | None = None
+        self.images: list[str] = []
+        self.notes: list[str] = []
+
+    def save(self, kind: str, data: bytes) -> None:
+        """Keeps rich output in a file, and lists that in the result."""
+        path = f"{OUTPUTS}/{os.urandom(4).hex()}.{PICTURES.get(kind) or DOCUMENTS[kind]}"
+        try:
+            os.makedirs(OUTPUTS, exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(data)
+        except OSError as error:
+            self.notes.append(f"{kind} output could not be saved: {error.strerror}")
+        else:
+            if kind in PICTURES:
+                self.images.append(path)
+            else:
+                self.notes.append(f"{kind} output was saved to {path}")
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, SystemExit):
@@ -60,6 +91,82 @@ def is_users(filename: str) -> bool:
     ours = filename == DRIVER_FILE or filename.startswith(os.path.dirname(os.__file__) + "/")
     # Compiled extensions name sources that are not there.
     return not installed and not ours and os.path.exists(filename)
+
+
+def publish(bundle: dict[str, Any]) -> str | None:
+    """Saves the best form of a rich output. Returns its text, unless a picture says it better."""
+    text: str | None = bundle.get("text/plain")
+    # A table has an HTML form too, but its text is what a model reads best.
+    wanted = {**PICTURES, **(DOCUMENTS if text is None or text.startswith("<") else {})}
+    kind = next((kind for kind in wanted if bundle.get(kind) is not None), None)
+    if kind is None or Cell.running is None:
+        return text
+    data = bundle[kind]
+    if isinstance(data, str) and (kind in PICTURES or kind == "application/pdf"):
+        data = binascii.a2b_base64(data)
+    elif not isinstance(data, bytes):
+        data = (data if isinstance(data, str) else json.dumps(data)).encode(errors="replace")
+    Cell.running.save(kind, data)
+    return None
+
+
+def show_figure(figure: Any) -> None:
+    """Closes the figure too, so that it is shown once."""
+    try:
+        if figure.axes or figure.images or figure.texts:
+            png = io.BytesIO()
+            figure.savefig(png, format="png", bbox_inches="tight")
+            publish({"image/png": png.getvalue()})
+    finally:
+        if "matplotlib.pyplot" in sys.modules:
+            sys.modules["matplotlib.pyplot"].close(figure)
+
+
+def show_open_figures() -> None:
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot is not None:
+        for number in pyplot.get_fignums():
+            show_figure(pyplot.figure(number))
+
+
+def adapt_matplotlib(module: Any) -> None:
+    module.FigureManagerBase.show = lambda manager: show_figure(manager.canvas.figure)
+
+
+def adapt_pillow(module: Any) -> None:
+    module.show = lambda image, *_, **__: publish({"image/png": image._repr_png_()})
+
+
+def adapt_pandas(module: Any) -> None:
+    # Left alone, it fits tables to an 80-column terminal by leaving out columns.
+    module.options.display.max_columns = 30
+    module.options.display.width = 200
+
+
+class Adapter:
+    """Adjusts a library when the user imports it, so that nobody else pays for the import."""
+
+    def __init__(self) -> None:
+        self.waiting = {
+            "matplotlib.backend_bases": adapt_matplotlib,
+            "PIL.ImageShow": adapt_pillow,
+            "pandas": adapt_pandas,
+        }
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        adapt = self.waiting.get(name)
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if adapt else None
+        if adapt is None or spec is None or spec.loader is None:
+            return None
+        load = spec.loader.exec_module
+
+        def load_and_adapt(module: types.ModuleType) -> None:
+            load(module)
+            with contextlib.suppress(AttributeError):
+                adapt(module)
+
+        spec.loader.exec_module = load_and_adapt  # type: ignore[method-assign]
+        return spec
 
 
 class Loop:
@@ -120,6 +227,7 @@ class Rich:
     def __init__(self) -> None:
         from IPython.core.compilerop import CachingCompiler
         from IPython.core.displayhook import DisplayHook
+        from IPython.core.displaypub import DisplayPublisher
         from IPython.core.interactiveshell import InteractiveShell
         from traitlets.config import Config
 
@@ -133,9 +241,16 @@ class Rich:
 
         class Hook(DisplayHook):
             def __call__(self, result: Any = None) -> None:
-                if result is not None and not self.semicolon_at_end_of_expression(rich.code):
+                quiet = ";" in rich.code and self.semicolon_at_end_of_expression(rich.code)
+                if result is not None and not quiet:
                     rich.shell.user_ns["_"] = result
-                    rich.cell.value = rich.shell.display_formatter.format(result)[0].get("text/plain")
+                    rich.cell.value = rich.show(result)
+
+        class Publisher(DisplayPublisher):
+            def publish(self, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+                text = publish(data)
+                if text is not None:
+                    print(text)
 
         class Shell(InteractiveShell):
             def showtraceback(self, *args: Any, **kwargs: Any) -> None:
@@ -162,19 +277,24 @@ class Rich:
         bash = shutil.which("bash", path=os.defpath)
         config = Config()
         config.HistoryManager.enabled = False
-        config.DisplayFormatter.active_types = ["text/plain"]
         self.cell, self.code, self.parts = Cell(0), "", 0
         self.shell = Shell.instance(
             config=config,
             colors="nocolor",
             compiler_class=Compiler,
             displayhook_class=Hook,
+            display_pub_class=Publisher,
             ipython_dir="/var/cache/ipython",
         )
         self.shell.loop_runner = Loop()
+        self.shell.register_magic_function(lambda line: None, "line", "matplotlib")
+        formatter = self.shell.display_formatter.ipython_display_formatter
+        formatter.for_type_by_name("matplotlib.figure", "Figure", show_figure)
         # IPython would advise the user to restart it after an install, and on how to quit it.
         pip = f"{sys.executable} -m pip "
-        self.shell.register_magic_function(lambda line: self.shell.system(pip + line), "line", "pip")
+        self.shell.register_magic_function(
+            lambda line: self.shell.system(pip + line), "line", "pip"
+        )
         importlib.import_module("IPython.core.interactiveshell").warn = lambda *_, **__: None  # type: ignore[attr-defined]
         for name in ("exit", "quit"):
             self.shell.user_ns[name] = sys.exit
@@ -183,6 +303,16 @@ class Rich:
     def run(self, cell: Cell, code: str) -> None:
         self.cell, self.code, self.parts = cell, code, 0
         self.shell.run_cell(code, store_history=False)
+
+    def show(self, value: object) -> str | None:
+        if type(value) in (bool, int, str):
+            return repr(value)
+        formatter = self.shell.display_formatter
+        text: str = formatter.formatters["text/plain"](value) or "<>"
+        # Anything with a text of its own, a table above all, is spared the making of other forms.
+        if not text.startswith("<") and not hasattr(value, "_repr_png_"):
+            return text
+        return publish(formatter.format(value)[0])
 
 
 def helpers() -> list[int]:
@@ -256,6 +386,7 @@ def execute(shell: Plain | Rich, number: int, envs: dict[str, str]) -> dict[str,
                 Cell.running = cell
                 emit({"cell": number})
                 shell.run(cell, code)
+                show_open_figures()
             finally:
                 Cell.running = None
         except BaseException as error:
@@ -266,20 +397,28 @@ def execute(shell: Plain | Rich, number: int, envs: dict[str, str]) -> dict[str,
     if os.getpid() != pid:
         # The cell forked, and this is the child.
         os._exit(cell.exit_code)
-    result = {"exit_code": cell.exit_code, "value": clip(cell.value), "error": clip(cell.error)}
-    note = "threads run only while the sandbox is awake; for work between calls, start a process"
+    idle: list[int] = []
     with contextlib.suppress(Exception):
-        result.update(helpers=helpers(), notes=[note] if users_threads() - threads else [])  # type: ignore[call-overload]
-    return result
+        idle = helpers()
+        if users_threads() - threads:
+            cell.notes.append(
+                "threads run only while the sandbox is awake; "
+                "for work between calls, start a process"
+            )
+    return {
+        "exit_code": cell.exit_code,
+        "value": clip(cell.value),
+        "error": clip(cell.error),
+        "images": cell.images,
+        "helpers": idle,
+        "notes": cell.notes,
+    }
 
 
 def main() -> None:
-    requests = os.fdopen(os.dup2(0, REQUESTS_FD, inheritable=False), "rb")
-    null = os.open(os.devnull, os.O_RDONLY)
-    os.dup2(null, 0)
-    os.close(null)
-    for fd in (SOURCE_FD, CODE_FD, EVENTS_FD):
+    for fd in (SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD):
         os.set_inheritable(fd, False)
+    sys.meta_path.insert(0, Adapter())
     signal.signal(signal.SIGINT, interrupt)
 
     # Replacing __main__ must not empty this module.
@@ -293,10 +432,11 @@ def main() -> None:
     sys.path[:] = ["", *(entry for entry in sys.path if not DRIVER_FILE.startswith(entry + "/"))]
     sys.argv[:] = [""]
 
-    for line in requests:
-        request = json.loads(line)
-        finished = execute(shell, request["cell"], request["envs"])
-        emit({"cell": request["cell"], "finished": finished})
+    for line in os.fdopen(REQUESTS_FD):
+        number, *words = line.split()
+        pairs = (word.split("=") for word in words)
+        envs = {name: bytes.fromhex(value).decode() for name, value in pairs}
+        emit({"cell": int(number), "finished": execute(shell, int(number), envs)})
 
 
 main()

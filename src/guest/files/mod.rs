@@ -3,9 +3,11 @@
 //! Each request or transfer runs on a thread of its own, and never holds up the event loop.
 
 mod archive;
+mod edit;
 mod get;
 mod list;
 mod put;
+mod read;
 mod transfer;
 
 use std::collections::HashMap;
@@ -16,7 +18,7 @@ use std::{io, thread};
 
 use super::Result;
 use super::link::{Asker, Outbox};
-use crate::wire::{RefusalKind, RequestId, Source, Target};
+use crate::wire::{Edit, RefusalKind, RequestId, Source, Target};
 use transfer::{Download, Step, Upload};
 
 type Task = Box<dyn FnOnce() + Send>;
@@ -45,8 +47,15 @@ impl Files {
     }
 
     pub fn list(&self, asker: Asker, path: String, depth: u32, limit: usize) {
-        let outbox = self.outbox.clone();
-        self.spawn(asker, move || outbox.answer(asker, list::list(&path, depth, limit)));
+        self.answer(asker, move || list::list(&path, depth, limit));
+    }
+
+    pub fn read(&self, asker: Asker, path: String, offset: u64, limit: u64) {
+        self.answer(asker, move || read::lines(&path, offset, limit));
+    }
+
+    pub fn edit(&self, asker: Asker, edit: Edit) {
+        self.answer(asker, move || edit::apply(&edit));
     }
 
     pub fn put(&self, asker: Asker, target: Target, body: Vec<u8>, more: bool) {
@@ -102,6 +111,15 @@ impl Files {
             work(first, steps);
             lock(&transfers).remove(&asker.id);
         });
+    }
+
+    fn answer<T: serde::Serialize>(
+        &self,
+        asker: Asker,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) {
+        let outbox = self.outbox.clone();
+        self.spawn(asker, move || outbox.answer(asker, work()));
     }
 
     fn spawn(&self, asker: Asker, task: impl FnOnce() + Send + 'static) {

@@ -38,7 +38,7 @@ pub fn store(target: Target, data: &mut impl Read) -> Result<Stored> {
 }
 
 /// Writing to a link writes to its target, which need not exist yet.
-fn follow_links(path: &Path) -> PathBuf {
+pub fn follow_links(path: &Path) -> PathBuf {
     let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     std::iter::successors(Some(path.to_path_buf()), follow)
         .take(MAX_LINKS)
@@ -47,7 +47,7 @@ fn follow_links(path: &Path) -> PathBuf {
 }
 
 /// An existing file keeps its mode and owner; a new one gets `mode`.
-fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> {
+pub fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
     let mut file = tempfile::Builder::new().prefix(".upload-").tempfile_in(folder)?;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::Launcher;
 use super::job::Job;
 use super::output::Taps;
+use super::port::Port;
 use crate::guest::pipe::Feed;
 use crate::guest::spawn::{Program, memory_file};
 use crate::guest::{Result, environment, refuse};
@@ -37,6 +38,7 @@ pub fn start(job: &mut Job, command: Command, envs: Envs, launcher: &Launcher) -
     if !command.keep_stdin {
         job.stdin.close();
     }
+    job.port = command.port.map(Port::watch);
     let shell = Shell { name, path: &path, cwd: &cwd, envs: &all_envs };
     shell.run(job, &command.line, &stdin, launcher).map_err(failed)
 }

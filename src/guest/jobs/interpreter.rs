@@ -27,7 +27,7 @@ pub struct Interpreter {
     pub taps: Taps,
     /// How many cells it has been sent.
     pub cells: u64,
-    driver: &'static Driver,
+    driver: Driver,
     code: File,
     requests: Feed,
     events: Tap,
@@ -35,8 +35,9 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    pub fn start(driver: &'static Driver, path: &Path, launcher: &Launcher) -> io::Result<Self> {
-        let (mut requests, stdin) = Feed::open()?;
+    pub fn start(driver: Driver, path: &Path, launcher: &Launcher) -> io::Result<Self> {
+        let (mut requests, requests_end) = Feed::open()?;
+        let stdin = File::open("/dev/null")?;
         let (taps, [stdout, stderr]) = Taps::open()?;
         let (events, events_end) = Tap::open()?;
         let (source, code) = (memory_file(driver.source)?, memory_file("")?);
@@ -47,11 +48,12 @@ impl Interpreter {
             (source.as_fd(), drivers::SOURCE_FD),
             (code.as_fd(), drivers::CODE_FD),
             (events_end.as_fd(), drivers::EVENTS_FD),
+            (requests_end.as_fd(), drivers::REQUESTS_FD),
         ];
         let group = Arc::new(launcher.groups.create()?);
         // With its full path as its name, the program finds its own files whatever PATH is.
         let name = path.to_string_lossy();
-        let argv = [&[&*name], driver.arguments].concat();
+        let argv = [&[&*name], &driver.command[1..]].concat();
         let program = Program {
             path,
             argv: &argv,

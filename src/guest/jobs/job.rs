@@ -13,6 +13,7 @@ use nix::sys::signal::Signal as Unix;
 use nix::unistd::Pid;
 
 use super::output::{Output, Taps};
+use super::port::Port;
 use crate::guest::Result;
 use crate::guest::group::Group;
 use crate::guest::pipe::{Feed, Interest};
@@ -20,6 +21,7 @@ use crate::guest::spawn::Exit;
 use crate::wire::{Control, Cursor, GRACE_MS, Language, NewJob, RefusalKind, Signal, Status, Work};
 
 const MAX_STDIN_BACKLOG: usize = 16 << 20;
+const SIGNALLED: &str = "ended by signal";
 const SUMMARY_CHARS: usize = 80;
 const STOP_POLL: Duration = Duration::from_millis(5);
 const LEFTOVER_POLL: Duration = Duration::from_millis(200);
@@ -52,7 +54,7 @@ impl From<Exit> for Outcome {
                 let name =
                     Unix::try_from(number).map_or(number.to_string(), |signal| signal.to_string());
                 let status = if sent { Status::Killed } else { Status::Failed };
-                Self::of(status, Some(format!("ended by signal {name}")))
+                Self::of(status, Some(format!("{SIGNALLED} {name}")))
             }
         }
     }
@@ -75,8 +77,10 @@ struct Stop {
 pub struct Job {
     pub id: String,
     pub summary: String,
-    /// Set for a cell.
+    /// Set for a cell of an interpreter.
     pub language: Option<Language>,
+    pub port: Option<Port>,
+    pub images: Vec<String>,
     pub output: Output,
     /// A command's own pipes. A cell's output comes through its interpreter's.
     pub taps: Taps,
@@ -107,15 +111,17 @@ pub struct Job {
 
 impl Job {
     pub fn new(new: &NewJob) -> Self {
-        let (text, language) = match &new.work {
-            Work::Command(command) => (&command.line, None),
-            Work::Cell(cell) => (&cell.code, Some(cell.language)),
+        let text = match &new.work {
+            Work::Command(command) => &command.line,
+            Work::Cell(cell) => &cell.code,
         };
         let first_line = text.trim_start().lines().next().unwrap_or_default();
         Self {
             id: new.id.clone(),
             summary: first_line.chars().take(SUMMARY_CHARS).collect(),
-            language,
+            language: None,
+            port: None,
+            images: Vec::new(),
             output: Output::new(&new.id, new.piped),
             taps: Taps::default(),
             stdin: Feed::default(),
@@ -155,6 +161,10 @@ impl Job {
         self.stop.is_some()
     }
 
+    pub fn is_dying_of(&self, status: Status) -> bool {
+        self.is_live() && self.stop.as_ref().is_some_and(|stop| stop.status == status)
+    }
+
     pub fn left_behind(&self) -> usize {
         self.left_behind
     }
@@ -185,7 +195,9 @@ impl Job {
             self.stop.as_ref().map(|stop| stop.status).or(cut_short.then_some(Status::Killed))
         {
             // A command's signal was ours and says nothing; a cell's traceback shows where it was.
-            let error = outcome.error.filter(|_| self.language.is_some());
+            let error = outcome
+                .error
+                .filter(|error| self.language.is_some() && !error.starts_with(SIGNALLED));
             outcome = Outcome::of(status, error);
         }
         if let Some(stop) = &mut self.stop {
@@ -207,6 +219,10 @@ impl Job {
         self.stop(status);
         if let Some(stop) = &mut self.stop {
             stop.at_once = true;
+            // A run that was being stopped anyway should still say why its variables went.
+            if status == Status::OutOfMemory {
+                stop.status = status;
+            }
         }
     }
 
@@ -260,7 +276,8 @@ impl Job {
             self.stop(Status::Timeout);
         }
         self.escalate();
-        if self.outcome.is_some() && self.is_live() && self.next_count <= Instant::now() {
+        let watched = self.is_live() || self.is_stopping() && self.group.is_some();
+        if self.outcome.is_some() && watched && self.next_count <= Instant::now() {
             self.count_survivors();
         }
     }

@@ -6,7 +6,9 @@
 mod command;
 mod interpreter;
 mod job;
+mod memory;
 mod output;
+mod port;
 mod report;
 mod session;
 mod spool;
@@ -19,11 +21,14 @@ use std::time::Instant;
 
 use nix::unistd::Pid;
 
+use super::drivers::{self, Runner};
 use super::group::Groups;
 use super::pipe::Interest;
 use super::spawn::Exit;
 use super::{Result, environment};
-use crate::wire::{Control, Envs, Language, LiveJob, NewJob, RefusalKind, Status, Work};
+use crate::wire::{
+    Cell, Command, Control, Envs, Language, LiveJob, NewJob, RefusalKind, Status, Work,
+};
 use job::Job;
 use session::Session;
 pub use waiters::{Waiters, Want};
@@ -76,12 +81,18 @@ pub struct Jobs {
     launcher: Launcher,
     table: Table,
     sessions: BTreeMap<Language, Session>,
+    baseline: memory::Baseline,
 }
 
 impl Jobs {
     pub fn new(groups: Groups) -> Self {
         let launcher = Launcher { groups, envs: environment::defaults() };
-        Self { launcher, table: Table::default(), sessions: BTreeMap::new() }
+        Self {
+            launcher,
+            table: Table::default(),
+            sessions: BTreeMap::new(),
+            baseline: memory::Baseline::default(),
+        }
     }
 
     pub fn configure(&mut self, envs: Envs) {
@@ -96,17 +107,47 @@ impl Jobs {
         }
         self.table.trim();
         let mut job = Job::new(&new);
+        self.note_memory();
         match new.work {
             Work::Command(command) => command::start(&mut job, command, new.envs, &self.launcher)?,
-            Work::Cell(cell) => {
-                let language = cell.language;
-                let session =
-                    self.sessions.entry(language).or_insert_with(|| Session::new(language));
-                session.submit(&job, cell, new.envs, &mut self.table)?;
-            }
+            Work::Cell(cell) => self.start_cell(&mut job, cell, new.envs)?,
         }
         self.table.0.push(job);
         Ok(())
+    }
+
+    fn start_cell(&mut self, job: &mut Job, cell: Cell, envs: Envs) -> Result<()> {
+        let language = cell.language;
+        match drivers::of(language)
+            .ok_or_else(|| RefusalKind::Fault.because(format!("{language} has no driver")))?
+        {
+            Runner::Interpreter(driver) => {
+                job.language = Some(language);
+                let session =
+                    self.sessions.entry(language).or_insert_with(|| Session::new(language, driver));
+                session.submit(job, cell, envs, &mut self.table)
+            }
+            Runner::Compiler(compiler) => {
+                environment::require_program(language.program())?;
+                let command = Command {
+                    line: compiler.command_line(),
+                    stdin: Some(cell.code),
+                    ..Command::default()
+                };
+                command::start(job, command, envs, &self.launcher)
+            }
+        }
+    }
+
+    /// If this job is a cell that waits for another, says which.
+    fn obstacle(&mut self, id: &str) -> Option<String> {
+        let session = self.sessions.values().find(|session| session.is_queued(id))?;
+        let ahead = self.table.get(session.current_job()?)?;
+        ahead.named = true;
+        Some(format!(
+            "this cell has not started: it waits for {} ({:?}); interrupt that with controlJob, or run the cell again with reset",
+            ahead.id, ahead.summary
+        ))
     }
 
     /// Returns how long it is worth waiting for the job to react, in milliseconds.

@@ -1,6 +1,7 @@
 //! Writes the report on a job.
 
 use super::job::Job;
+use super::port::Port;
 use super::spool::Spool;
 use super::text::{self, Gapped};
 use crate::guest::Result;
@@ -8,6 +9,8 @@ use crate::wire::{Cursor, OUTPUT_FILE_BYTES, RefusalKind, Report, Truncation, Vi
 
 /// Redraws can shrink to nothing, so this much is looked at from each end whatever the budget.
 const MIN_WINDOW: usize = 1 << 20;
+
+const MAX_IMAGES: usize = 100;
 
 /// Some clients close the connection on a message over 10 MiB.
 const MAX_MESSAGE_BYTES: usize = 9 << 20;
@@ -40,10 +43,19 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
         exit_code: outcome.and_then(|outcome| outcome.exit_code),
         value: value.map(|_| value_text),
         error: error.map(|_| error_text),
+        images: job
+            .images
+            .iter()
+            .take(MAX_IMAGES)
+            .filter(|_| !job.delivered || cursor.is_some())
+            .cloned()
+            .collect(),
         state_lost: job.state_lost,
+        port_ready: job.port.as_ref().map(Port::is_ready),
         notes: job.notes.clone(),
         ..Report::default()
     };
+    report.notes.extend(job.port.as_ref().and_then(Port::note));
     if job.left_behind() > 0 {
         report.notes.push(format!(
             "{} of this job's processes are still running, and keep the sandbox awake; readJob \

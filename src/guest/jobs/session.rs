@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -16,12 +17,14 @@ use super::interpreter::Interpreter;
 use super::job::{Job, Outcome};
 use super::output::{Interlude, Sink};
 use super::{Launcher, Table};
-use crate::guest::drivers::{self, Finished};
+use crate::guest::drivers::{Driver, Finished};
+use crate::guest::group::Group;
 use crate::guest::pipe::Interest;
 use crate::guest::spawn::Exit;
 use crate::guest::{Result, environment, refuse};
-use crate::wire::{Cell, Envs, GRACE_MS, Language, RefusalKind, Status};
+use crate::wire::{Cell, Envs, GRACE_MS, Language, Status};
 
+const MAX_NOTES: usize = 20;
 const START_LIMIT: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_millis(GRACE_MS);
 
@@ -40,6 +43,7 @@ struct Current {
 
 pub struct Session {
     language: Language,
+    driver: Driver,
     interpreter: Option<Interpreter>,
     current: Option<Current>,
     queue: VecDeque<Pending>,
@@ -50,12 +54,15 @@ pub struct Session {
     resetting: bool,
     /// Variables are gone, and no result has said so yet.
     lost: bool,
+    /// The idle interpreter was killed for its memory, and no result has said so yet.
+    starved: bool,
 }
 
 impl Session {
-    pub fn new(language: Language) -> Self {
+    pub fn new(language: Language, driver: Driver) -> Self {
         Self {
             language,
+            driver,
             interpreter: None,
             current: None,
             queue: VecDeque::new(),
@@ -63,6 +70,7 @@ impl Session {
             dying: false,
             resetting: false,
             lost: false,
+            starved: false,
         }
     }
 
@@ -94,6 +102,8 @@ impl Session {
             let Some(cell) = self.queue.pop_front() else { break };
             let Some(job) = table.get(&cell.job) else { continue };
             job.state_lost |= self.lost;
+            job.notes.extend(self.starved.then(|| "the interpreter was killed since its last cell, because the sandbox ran out of memory".into()));
+            self.starved = false;
             match self.dispatch(&cell, launcher) {
                 Ok(()) => {
                     self.interlude.move_to(&mut job.output);
@@ -158,10 +168,31 @@ impl Session {
         self.bequeath(interpreter, table);
     }
 
+    /// The running interpreter's processes.
+    pub fn group(&self) -> Option<&Arc<Group>> {
+        self.interpreter.as_ref().map(|interpreter| &interpreter.group)
+    }
+
+    /// Kills the interpreter for the memory that it holds.
+    pub fn starve(&mut self, table: &mut Table) {
+        match self.current.as_ref().and_then(|current| table.get(&current.cell.job)) {
+            Some(job) => job.kill(Status::OutOfMemory),
+            None => self.starved = true,
+        }
+        self.kill_interpreter();
+    }
+
+    pub fn current_job(&self) -> Option<&str> {
+        self.current.as_ref().map(|current| &*current.cell.job)
+    }
+
+    pub fn is_queued(&self, job: &str) -> bool {
+        self.queue.iter().any(|cell| cell.job == job)
+    }
+
     fn program(&self) -> Result<PathBuf> {
-        let name = self.language.program();
-        environment::find_program(name)
-            .ok_or_else(|| RefusalKind::NoLanguage.because(format!("this sandbox has no {name}")))
+        environment::require_program(self.language.program())?;
+        environment::require_program(self.driver.command[0])
     }
 
     fn reset(&mut self, table: &mut Table) {
@@ -203,8 +234,7 @@ impl Session {
         let failed = |error| refuse(format_args!("start {language}"), error);
         let interpreter = match self.interpreter.take() {
             Some(interpreter) => interpreter,
-            None => Interpreter::start(drivers::of(language), &self.program()?, launcher)
-                .map_err(failed)?,
+            None => Interpreter::start(self.driver, &self.program()?, launcher).map_err(failed)?,
         };
         self.interpreter.insert(interpreter).send(&cell.code, &cell.envs).map_err(failed)
     }
@@ -270,7 +300,8 @@ impl Session {
 
 fn finish(job: &mut Job, finished: Finished) {
     job.helpers = finished.helpers;
-    job.notes.extend(finished.notes);
+    job.images = finished.images;
+    job.notes.extend(finished.notes.into_iter().take(MAX_NOTES));
     job.end(Outcome {
         value: finished.value,
         error: finished.error,

@@ -8,6 +8,8 @@ use crate::guest::Result;
 use crate::guest::link::{Asker, Outbox};
 use crate::wire::{Cursor, Drained, RequestId, View};
 
+const PORT_POLL: Duration = Duration::from_millis(10);
+
 /// What a request is answered with.
 #[derive(Clone, Copy)]
 pub enum Want {
@@ -20,6 +22,8 @@ struct Waiter {
     asker: Asker,
     job: String,
     until: Instant,
+    /// Set while it waits for a port, which no event announces.
+    next_look: Option<Instant>,
     want: Want,
 }
 
@@ -29,7 +33,7 @@ pub struct Waiters(Vec<Waiter>);
 impl Waiters {
     pub fn add(&mut self, asker: Asker, job: String, wait_ms: u64, want: Want) {
         let until = Instant::now() + Duration::from_millis(wait_ms);
-        self.0.push(Waiter { asker, job, until, want });
+        self.0.push(Waiter { asker, job, until, next_look: None, want });
     }
 
     pub fn remove(&mut self, request: RequestId) {
@@ -37,7 +41,10 @@ impl Waiters {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.0.iter().map(|waiter| waiter.until).min()
+        self.0
+            .iter()
+            .map(|waiter| waiter.next_look.map_or(waiter.until, |look| look.min(waiter.until)))
+            .min()
     }
 
     pub fn answer_due(&mut self, jobs: &mut Jobs, outbox: &Outbox) {
@@ -52,9 +59,19 @@ impl Waiters {
 }
 
 impl Waiter {
-    fn is_due(&self, job: &Job) -> bool {
+    fn is_due(&mut self, job: &mut Job) -> bool {
         let ready = match self.want {
-            Want::Report { .. } => job.is_done(),
+            Want::Report { .. } => match job.port.as_mut().filter(|port| !port.is_ready()) {
+                // A server that a shell put in the background may listen after the shell has gone.
+                Some(port) => {
+                    if self.next_look.is_none_or(|look| look <= Instant::now()) {
+                        port.look();
+                        self.next_look = Some(Instant::now() + PORT_POLL);
+                    }
+                    port.is_ready() || !job.is_live()
+                }
+                None => job.is_done(),
+            },
             Want::Output => job.is_done() || job.output.waiting() > 0,
             Want::Status => !job.is_live(),
         };
@@ -65,7 +82,9 @@ impl Waiter {
         let job = jobs.table.require(&self.job)?;
         match self.want {
             Want::Report { cursor, view } => {
-                outbox.answer(self.asker, Ok(report::write(job, cursor, view)?));
+                let mut report = report::write(job, cursor, view)?;
+                report.notes.extend(jobs.obstacle(&self.job));
+                outbox.answer(self.asker, Ok(report));
                 jobs.delivered(&self.job);
             }
             Want::Output => {

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::outcome::{DEFAULT_WAIT, Outcome, RunStatus, ViewOptions, parse_cursor};
-use super::{Caller, Effect, Tool};
+use super::{Caller, Effect, Image, Tool};
 use crate::engine::Result;
 use crate::wire::{self, Control};
 
@@ -33,10 +33,14 @@ impl Tool for ReadJob {
     async fn call(self, caller: &Caller<'_>) -> Result<Outcome> {
         let cursor = self.cursor.as_deref().map(parse_cursor).transpose()?;
         let lease = caller.enter(&self.sandbox_id).await?;
-        Ok(lease
+        let run = lease
             .read_job(self.job_id, cursor, self.view.view(DEFAULT_WAIT), caller.cancel)
-            .await?
-            .into())
+            .await?;
+        Ok(Outcome::of(run, caller, &lease).await)
+    }
+
+    fn pictures(output: Outcome) -> Vec<Image> {
+        output.pictures
     }
 }
 
@@ -75,7 +79,7 @@ impl Tool for ControlJob {
     const DESCRIPTION: &str = "Send input or a signal to a job. Use it to interrupt a slow cell, stop a server, or \
         answer a background command that reads stdin. The sandbox and its other jobs go on; to destroy \
         everything, use killSandbox instead. Returns the job's status only; get its output with readJob.";
-    const EFFECT: Effect = Effect::Runs;
+    const EFFECT: Effect = Effect::Changes;
     type Output = Controlled;
 
     async fn call(self, caller: &Caller<'_>) -> Result<Controlled> {

@@ -77,8 +77,8 @@ impl Tool for ListSandboxFiles {
     const NAME: &str = "listSandboxFiles";
     const TITLE: &str = "List files in a sandbox";
     const DESCRIPTION: &str = "List what is at one or more paths in a sandbox. Use it to see what a run produced, \
-        or whether a path exists. It does not search or show contents: for those, use runCommand with find, grep \
-        or cat instead. Returns for each path its type and its entries' names, types and sizes, up to 1000 \
+        or whether a path exists. It does not search or show contents: for those, use runCommand with find or \
+        grep, or readSandboxFile. Returns for each path its type and its entries' names, types and sizes, up to 1000 \
         entries in all.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Listings;

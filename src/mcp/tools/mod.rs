@@ -2,11 +2,14 @@
 //! descriptions that models read.
 
 mod download;
+mod images;
 mod jobs;
 mod list_files;
 mod outcome;
+mod pictures;
 mod runs;
 mod sandboxes;
+mod text_files;
 mod upload;
 
 use std::fs::File;
@@ -23,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 pub use super::schema::Object;
 use super::{arguments, schema};
 use crate::engine::{Code, Engine, Error, Lease, Owner, Result};
+use pictures::Image;
 pub use runs::language_named;
 
 pub fn all() -> &'static [Entry] {
@@ -39,6 +43,9 @@ pub fn all() -> &'static [Entry] {
             Entry::of::<download::DownloadSandboxFiles>(),
             Entry::of::<jobs::ReadJob>(),
             Entry::of::<jobs::ControlJob>(),
+            Entry::of::<text_files::ReadSandboxFile>(),
+            Entry::of::<text_files::EditSandboxFile>(),
+            Entry::of::<images::ListImages>(),
         ]
     });
     &TABLE
@@ -96,6 +103,7 @@ pub enum LocalSource {
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
     pub value: Value,
+    pub pictures: Vec<Image>,
     pub links: Vec<Link>,
 }
 
@@ -114,8 +122,8 @@ enum Effect {
     Adds,
     /// Replaces or removes something, and doing it twice is the same as once.
     Replaces,
-    /// Runs the caller's code in a sandbox that holds earlier work.
-    Runs,
+    /// May change earlier work, and again if it is repeated.
+    Changes,
 }
 
 trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
@@ -130,6 +138,10 @@ trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     fn links(_: &Self::Output) -> Vec<Link> {
         Vec::new()
     }
+
+    fn pictures(_: Self::Output) -> Vec<Image> {
+        Vec::new()
+    }
 }
 
 pub struct Entry {
@@ -141,7 +153,7 @@ impl Entry {
     fn of<T: Tool>() -> Self {
         let annotations = ToolAnnotations::with_title(T::TITLE)
             .read_only(T::EFFECT == Effect::Reads)
-            .destructive(matches!(T::EFFECT, Effect::Replaces | Effect::Runs))
+            .destructive(matches!(T::EFFECT, Effect::Replaces | Effect::Changes))
             .idempotent(matches!(T::EFFECT, Effect::Reads | Effect::Replaces))
             .open_world(false);
         let definition = Definition::new(T::NAME, T::DESCRIPTION, schema::of_input::<T>())
@@ -169,7 +181,7 @@ async fn run<T: Tool>(arguments: Value, caller: &Caller<'_>) -> Result<Answer> {
     let output = tool.call(caller).await?;
     let mut value = serde_json::to_value(&output).map_err(Error::internal)?;
     show_all_nuls(&mut value);
-    Ok(Answer { value, links: T::links(&output) })
+    Ok(Answer { value, links: T::links(&output), pictures: T::pictures(output) })
 }
 
 /// A NUL in one result can break every later turn of a conversation.

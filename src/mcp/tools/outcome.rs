@@ -3,8 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_false;
-use crate::engine::{Code, Result, Run};
+use super::pictures::{self, Image};
+use super::{Caller, is_false};
+use crate::engine::{Code, Lease, Result, Run};
 use crate::wire::{Cursor, Status, View};
 
 /// Under the minute after which many clients give up.
@@ -77,6 +78,14 @@ pub struct Outcome {
     /// The exception with its traceback, or the signal that ended the code.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
+    /// The files of the pictures that the code showed, which follow as images.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    images: Vec<String>,
+    #[serde(skip)]
+    pub pictures: Vec<Image>,
+    /// With wait_for_port: whether the job has listened on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    port_ready: Option<bool>,
     /// The interpreter died, so earlier variables are gone. Files are not.
     #[serde(default, skip_serializing_if = "is_false")]
     state_lost: bool,
@@ -106,8 +115,9 @@ pub struct Outcome {
     stderr_path: Option<String>,
 }
 
-impl From<Run> for Outcome {
-    fn from(Run { job, report }: Run) -> Self {
+impl Outcome {
+    pub async fn of(Run { job, mut report }: Run, caller: &Caller<'_>, lease: &Lease) -> Self {
+        let pictures = pictures::fetch(caller, lease, &report.images, &mut report.notes).await;
         let truncation = report.truncation.as_ref();
         Self {
             status: report.status.into(),
@@ -121,6 +131,9 @@ impl From<Run> for Outcome {
             stderr_bytes: truncation.map(|whole| whole.stderr_bytes),
             stdout_path: truncation.and_then(|whole| whole.stdout_path.clone()),
             stderr_path: truncation.and_then(|whole| whole.stderr_path.clone()),
+            port_ready: report.port_ready,
+            images: report.images,
+            pictures,
             stdout: report.stdout,
             stderr: report.stderr,
             value: report.value,

@@ -8,51 +8,28 @@ use serde::{Deserialize, Serialize};
 use super::download::Download;
 use super::outcome::{DEFAULT_WAIT, Outcome, ViewOptions};
 use super::sandboxes::Network;
-use super::{Caller, Effect, Link, Tool};
-use crate::engine::{Code, Lease, NewSandbox, Result, Run, RunOptions};
-use crate::wire::{Cell, Command, Envs, Language, Report, Source, Work};
+use super::{Caller, Effect, Image, Link, Tool};
+use crate::engine::{Lease, NewSandbox, Result, RunOptions};
+use crate::wire::{Cell, Command, Envs, Language, Report, Source, Status, Work};
 
 const DEFAULT_TIMEOUT: f64 = 300.0;
 /// Added to a throwaway run's timeout, for the interpreter to start and to stop.
 const THROWAWAY_MARGIN: f64 = 90.0;
 
-/// Running these as Python would only give a baffling syntax error.
-const UNSUPPORTED: &[&str] = &[
-    "js",
-    "javascript",
-    "node",
-    "nodejs",
-    "ts",
-    "typescript",
-    "r",
-    "java",
-    "go",
-    "golang",
-    "rust",
-    "c",
-    "cpp",
-    "c++",
-];
-
 /// The language that a caller means, with a note if that is a guess.
-pub fn language_named(name: Option<&str>) -> Result<(Language, Option<String>)> {
-    let Some(name) = name else { return Ok((Language::Python, None)) };
-    if let Some(language) = Language::named(name) {
-        return Ok((language, None));
-    }
-    let known = Language::all().map(|language| language.to_string()).collect::<Vec<_>>().join(", ");
-    if UNSUPPORTED.contains(&name.trim().to_lowercase().as_str()) {
-        return Err(Code::InvalidArgument.because(format!(
-            "the language {name:?} is not supported; use one of {known}, or write a file and run it with runCommand"
-        )));
-    }
-    let name = format!("{name:.40}");
-    Ok((
-        Language::Python,
-        Some(format!(
-            "the language {name:?} is unknown, so the code ran as Python; the languages are {known}"
-        )),
-    ))
+pub fn language_named(name: Option<&str>) -> (Language, Option<String>) {
+    let Some(name) = name else { return (Language::PYTHON, None) };
+    let guess = || {
+        let known = Language::all().map(Language::name).collect::<Vec<_>>().join(", ");
+        let name = format!("{name:.40}");
+        (
+            Language::PYTHON,
+            Some(format!(
+                "the language {name:?} is unknown, so the code ran as Python; the languages are {known}"
+            )),
+        )
+    };
+    Language::named(name).map_or_else(guess, |language| (language, None))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -73,12 +50,19 @@ impl Options {
         caller: &Caller<'_>,
         sandbox: &str,
         work: Work,
-        background: bool,
-    ) -> Result<Run> {
+        note: Option<String>,
+    ) -> Result<Outcome> {
+        let (background, port) = match &work {
+            Work::Command(command) => (command.keep_stdin, command.port),
+            Work::Cell(_) => (false, None),
+        };
         let timeout = self.timeout.or((!background).then_some(DEFAULT_TIMEOUT));
         let options = RunOptions { envs: self.envs, timeout: timeout.map(Duration::from_secs_f64) };
-        let view = self.view.view(if background { 0.0 } else { DEFAULT_WAIT });
-        caller.engine.run(&caller.enter(sandbox).await?, work, options, view, caller.cancel).await
+        let view = self.view.view(if background && port.is_none() { 0.0 } else { DEFAULT_WAIT });
+        let lease = caller.enter(sandbox).await?;
+        let mut run = caller.engine.run(&lease, work, options, view, caller.cancel).await?;
+        run.report.notes.extend(note);
+        Ok(Outcome::of(run, caller, &lease).await)
     }
 }
 
@@ -88,7 +72,7 @@ pub struct RunCode {
     sandbox_id: String,
     /// The code. In Python, top-level await, %magics and !commands work as in a notebook.
     code: String,
-    /// "python" (the default) or "bash". Each keeps its own state.
+    /// python (the default), bash, js, ts, r and java each keep their own state. go, rust, c and cpp compile and run a whole program. The sandbox's image must have the language.
     language: Option<String>,
     /// Start a fresh interpreter first, ending any cell that is running. Files stay.
     #[serde(default)]
@@ -103,17 +87,19 @@ impl Tool for RunCode {
     const DESCRIPTION: &str = "Run a cell of code in a sandbox's interpreter, like a notebook: variables, imports \
         and the working folder carry over to the next call. Use it for analysis and step-by-step work. For \
         builds, tests and servers use runCommand instead, since cells of one language run one at a time. Stdin is \
-        empty. Returns status, stdout, stderr, the last expression's value, and any error with its traceback; \
+        empty. Returns status, stdout, stderr, the last expression's value, charts as images, and any error; \
         if the status is \"running\", follow the job with readJob.";
-    const EFFECT: Effect = Effect::Runs;
+    const EFFECT: Effect = Effect::Changes;
     type Output = Outcome;
 
     async fn call(self, caller: &Caller<'_>) -> Result<Outcome> {
-        let (language, note) = language_named(self.language.as_deref())?;
+        let (language, note) = language_named(self.language.as_deref());
         let work = Work::Cell(Cell { language, code: self.code, reset: self.reset });
-        let mut run = self.options.run(caller, &self.sandbox_id, work, false).await?;
-        run.report.notes.extend(note);
-        Ok(run.into())
+        self.options.run(caller, &self.sandbox_id, work, note).await
+    }
+
+    fn pictures(output: Outcome) -> Vec<Image> {
+        output.pictures
     }
 }
 
@@ -130,6 +116,8 @@ pub struct RunCommand {
     /// For servers and long jobs: return at once with a job_id. The job has no timeout unless you give one, and its stdin stays open for controlJob.
     #[serde(default)]
     background: bool,
+    /// To start a server: run in the background, and return once it listens on this TCP port, or with its log if it dies first.
+    wait_for_port: Option<u16>,
     #[serde(flatten)]
     options: Options,
 }
@@ -142,21 +130,15 @@ impl Tool for RunCommand {
         variables do not: for those, use runCode with language \"bash\" instead. There is no terminal, so nothing \
         prompts or pages. Returns status, exit_code, stdout and stderr; if the status is \"running\", follow the \
         job with readJob.";
-    const EFFECT: Effect = Effect::Runs;
+    const EFFECT: Effect = Effect::Changes;
     type Output = Outcome;
 
     async fn call(self, caller: &Caller<'_>) -> Result<Outcome> {
-        let command = Command {
-            line: self.cmd,
-            cwd: self.cwd,
-            stdin: self.stdin,
-            keep_stdin: self.background,
-        };
-        Ok(self
-            .options
-            .run(caller, &self.sandbox_id, Work::Command(command), self.background)
-            .await?
-            .into())
+        let (port, keep_stdin) =
+            (self.wait_for_port, self.background || self.wait_for_port.is_some());
+        let command =
+            Command { line: self.cmd, cwd: self.cwd, stdin: self.stdin, keep_stdin, port };
+        self.options.run(caller, &self.sandbox_id, Work::Command(command), None).await
     }
 }
 
@@ -164,7 +146,7 @@ impl Tool for RunCommand {
 pub struct DirectRunCode {
     /// The code.
     code: String,
-    /// "python" (the default) or "bash".
+    /// python (the default), bash, js, ts, r, java, go, rust, c or cpp.
     language: Option<String>,
     /// Environment variables for the code.
     #[serde(default)]
@@ -202,7 +184,7 @@ impl Tool for DirectRunCode {
     type Output = DirectOutcome;
 
     async fn call(self, caller: &Caller<'_>) -> Result<DirectOutcome> {
-        let (language, note) = language_named(self.language.as_deref())?;
+        let (language, note) = language_named(self.language.as_deref());
         let new = NewSandbox {
             envs: self.envs,
             image: self.image,
@@ -223,7 +205,7 @@ impl Tool for DirectRunCode {
             } else {
                 None
             };
-            Ok(DirectOutcome { outcome: run.into(), download })
+            Ok(DirectOutcome { outcome: Outcome::of(run, caller, &lease).await, download })
         });
         run.await
     }
@@ -231,11 +213,15 @@ impl Tool for DirectRunCode {
     fn links(output: &DirectOutcome) -> Vec<Link> {
         output.download.iter().map(Download::link).collect()
     }
+
+    fn pictures(output: DirectOutcome) -> Vec<Image> {
+        output.outcome.pictures
+    }
 }
 
 fn drop_references_to_the_sandbox(report: &mut Report) {
     report.cursor = None;
-    report.notes.clear();
+    report.notes.retain(|_| report.status == Status::OutOfMemory);
     if let Some(truncation) = &mut report.truncation {
         (truncation.stdout_path, truncation.stderr_path) = (None, None);
         report.notes.push("to get all of the output, use runCode in a sandbox, or write it to a file with is_download".into());

@@ -31,7 +31,7 @@ pub struct CreateSandbox {
     sandbox_name: Option<String>,
     /// If a live sandbox has this sandbox_name, return it unchanged instead of making another.
     reuse: bool,
-    /// The root file system: "python" (IPython, numpy, pandas, matplotlib, gcc, git), "base" (bash and the usual tools), or another that is installed. Default: the host's default, usually "python".
+    /// The root file system, which decides the languages: "full" has them all; others are "python", "node", "r", "java", "go", "rust" and "base". listImages shows which are installed. Default: "full", or else "python".
     image: Option<String>,
     /// CPU limit, in cores. Default 2.
     #[schemars(range(min = 0.1))]
@@ -39,6 +39,9 @@ pub struct CreateSandbox {
     /// Memory limit, in MiB. Default 2048.
     #[schemars(range(min = 128))]
     memory_mb: Option<u64>,
+    /// Space for the files that the sandbox writes, in MiB. Default 10240.
+    #[schemars(range(min = 16))]
+    disk_mb: Option<u64>,
     /// Network access. With "none", only the sandbox's own localhost is reachable.
     #[serde(rename = "network")]
     _network: Option<Network>,
@@ -74,6 +77,7 @@ impl Tool for CreateSandbox {
             language: None,
             cpus: self.cpus,
             memory_mb: self.memory_mb,
+            disk_mb: self.disk_mb,
         };
         let (sandbox, created) = caller.engine.create(caller.owner, new, caller.cancel).await?;
         Ok(Created { sandbox: sandbox.into(), created })
@@ -183,6 +187,15 @@ pub struct Sandbox {
     cpus: f64,
     /// Memory limit, in MiB.
     memory_mb: u64,
+    /// Disk limit, in MiB.
+    disk_mb: u64,
+    /// The memory that it uses now, in MiB.
+    memory_used_mb: u64,
+    /// The disk that it uses now, in MiB.
+    disk_used_mb: u64,
+    /// The CPU time that it has used, unless it has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cpu_seconds: Option<f64>,
     /// Its network access.
     network: String,
     /// Its labels.
@@ -225,7 +238,7 @@ struct Job {
 }
 
 impl From<Description> for Sandbox {
-    fn from(Description { record, state, jobs }: Description) -> Self {
+    fn from(Description { record, state, jobs, usage }: Description) -> Self {
         let ending = record.ending.as_ref();
         Self {
             expires_at: ending.map_or(engine::expires_at(&record), |ending| ending.at).as_second(),
@@ -249,6 +262,10 @@ impl From<Description> for Sandbox {
             languages: record.languages,
             cpus: record.cpus,
             memory_mb: record.memory_mb,
+            disk_mb: record.disk_mb,
+            memory_used_mb: usage.map_or(0, |usage| usage.memory_bytes >> 20),
+            disk_used_mb: usage.map_or(0, |usage| usage.disk_bytes >> 20),
+            cpu_seconds: usage.map(|usage| (usage.cpu_seconds * 100.0).round() / 100.0),
             network: record.network,
             metadata: record.metadata,
             created_at: record.created_at.as_second(),

@@ -1,0 +1,82 @@
+//! Stands in for the out-of-memory killer that gVisor lacks.
+//!
+//! If a sandbox reached its cgroup's limit, the host would kill all of it, files included. So the
+//! cgroup has headroom, and while the sandbox runs this watches it and has the agent kill the
+//! offender.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::channel::Channel;
+use crate::runtime::Meter;
+use crate::wire::Request;
+
+const QUICKEST: Duration = Duration::from_millis(5);
+const SLOWEST: Duration = Duration::from_millis(100);
+/// More than any guest can allocate, which makes it safe to look less often when far from the limit.
+const BYTES_PER_SECOND: f64 = 4e9;
+/// This far over the limit, even a small job is killed.
+const URGENT_EXCESS: u64 = 512 << 20;
+/// gVisor gives a dead process's memory back gradually. Until it stops falling, nobody else is blamed.
+const SETTLE: Duration = Duration::from_millis(300);
+
+/// Runs until it is dropped.
+pub async fn watch(meter: Arc<Meter>, channel: Arc<Channel>, limit: u64) {
+    // A short call is over before the first look, and pays nothing.
+    let mut pause = QUICKEST;
+    loop {
+        sleep(pause).await;
+        let used = meter.memory_bytes();
+        pause = Duration::from_secs_f64(limit.saturating_sub(used) as f64 / BYTES_PER_SECOND)
+            .clamp(QUICKEST, SLOWEST);
+        if used > limit {
+            let _stretch = Stretch::new(&meter, limit);
+            let freeing =
+                channel.ask(&Request::FreeMemory { urgent: used > limit + URGENT_EXCESS }).await;
+            if matches!(freeing, Ok(true)) {
+                settle(&meter, limit).await;
+            } else {
+                pause = SLOWEST / 2;
+            }
+        }
+    }
+}
+
+/// One huge system call can hold up the agent too, so that the offender starts a second before it
+/// is killed. While this lives, there is room for both.
+struct Stretch<'a> {
+    meter: &'a Meter,
+    limit: u64,
+}
+
+impl<'a> Stretch<'a> {
+    fn new(meter: &'a Meter, limit: u64) -> Self {
+        meter.stretch(limit >> 20, true);
+        Self { meter, limit }
+    }
+}
+
+impl Drop for Stretch<'_> {
+    fn drop(&mut self) {
+        // Lowering a limit below the use would be the very kill that all this avoids.
+        if self.meter.memory_bytes() < self.limit + URGENT_EXCESS {
+            self.meter.stretch(self.limit >> 20, false);
+        }
+    }
+}
+
+/// Waits until the use is under the limit, or has stopped falling.
+pub async fn settle(meter: &Meter, limit: u64) {
+    let (mut last, mut steady) = (u64::MAX, Duration::ZERO);
+    while steady < SETTLE {
+        let used = meter.memory_bytes();
+        if used <= limit {
+            return;
+        }
+        steady = if used < last { Duration::ZERO } else { steady + QUICKEST };
+        last = used;
+        sleep(QUICKEST).await;
+    }
+}

@@ -1,0 +1,97 @@
+//! Replaces text in a file, and leaves every other byte as it was.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use memchr::memmem;
+
+use super::{put, read};
+use crate::guest::{Result, environment, refuse};
+use crate::wire::{Edit, Refusal, RefusalKind};
+
+const MAX_BYTES: usize = 16 << 20;
+const LINES_NAMED: usize = 10;
+
+/// Returns the number of replacements.
+pub fn apply(edit: &Edit) -> Result<usize> {
+    // Models send several edits of one file at once, and each must see the last one's result.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+
+    let path = environment::resolve(&edit.path);
+    let failed = |error| refuse(format_args!("edit {path:?}"), error);
+    let mut bytes = Vec::new();
+    read::open(&path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(failed)?;
+    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+        return Err(RefusalKind::Invalid
+            .because(format!("{path:?} is in UTF-16; convert it with iconv first")));
+    }
+    let (old, new) = with_line_ends_of(&bytes, edit);
+    let places: Vec<usize> = memmem::find_iter(&bytes, &old).collect();
+    if bytes.len().max(bytes.len() + places.len() * new.len() - places.len() * old.len())
+        > MAX_BYTES
+    {
+        return Err(RefusalKind::Limit.because(format!(
+            "only files of up to {} MiB can be edited; use sed with runCommand",
+            MAX_BYTES >> 20
+        )));
+    }
+    check_matches(&path, &bytes, &places, edit)?;
+
+    let (mut edited, mut done) = (Vec::with_capacity(bytes.len()), 0);
+    for &place in &places {
+        edited.extend_from_slice(&bytes[done..place]);
+        edited.extend_from_slice(new.as_bytes());
+        done = place + old.len();
+    }
+    edited.extend_from_slice(&bytes[done..]);
+    put::replace(&put::follow_links(&path), &mut &edited[..], 0o644).map_err(failed)?;
+    Ok(places.len())
+}
+
+/// Models write `\n` whatever the file has.
+fn with_line_ends_of(bytes: &[u8], edit: &Edit) -> (String, String) {
+    let dos = |text: &str| text.replace("\r\n", "\n").replace('\n', "\r\n");
+    let dos_lines = memmem::find_iter(bytes, "\r\n").count();
+    let all_dos = dos_lines > 0 && dos_lines == memchr::memchr_iter(b'\n', bytes).count();
+    let matches_as_given = memmem::find(bytes, edit.old.as_bytes()).is_some();
+    if !edit.old.contains('\r') && (all_dos || dos_lines > 0 && !matches_as_given) {
+        return (dos(&edit.old), dos(&edit.new));
+    }
+    (edit.old.clone(), edit.new.clone())
+}
+
+fn check_matches(path: &Path, bytes: &[u8], places: &[usize], edit: &Edit) -> Result<()> {
+    if places.is_empty() {
+        return Err(no_match(path, bytes, &edit.old));
+    }
+    if places.len() > 1 && !edit.all {
+        let line_of = |&place: &usize| memchr::memchr_iter(b'\n', &bytes[..place]).count() + 1;
+        let lines: Vec<usize> = places.iter().take(LINES_NAMED).map(line_of).collect();
+        return Err(RefusalKind::Conflict.because(format!(
+            "old_text occurs {} times in {path:?}, first on lines {lines:?}; include more of the text around it, or set replace_all",
+            places.len()
+        )));
+    }
+    Ok(())
+}
+
+fn no_match(path: &Path, bytes: &[u8], old: &str) -> Refusal {
+    let start = |line: &str| format!("{:.200}", line.trim());
+    let wanted = start(old.lines().find(|line| !line.trim().is_empty()).unwrap_or_default());
+    let text = String::from_utf8_lossy(bytes);
+    let likeness = |line: &str| {
+        if line.contains(&wanted) { 2.0 } else { strsim::sorensen_dice(&start(line), &wanted) }
+    };
+    let lines =
+        text.lines().zip(1..).map(|(line, number): (_, u64)| (likeness(line), number, line));
+    let nearest = lines.min_by(|a, b| b.0.total_cmp(&a.0));
+    let hint = nearest.map(|(_, number, line)| {
+        format!(", and the nearest to its start is line {number}: {:?}", format!("{line:.200}"))
+    });
+    RefusalKind::NotFound.because(format!(
+        "old_text does not occur in {path:?}{}; copy it exactly, with its spaces and tabs, from readSandboxFile",
+        hint.unwrap_or_default()
+    ))
+}

@@ -1,0 +1,81 @@
+//! Chooses what dies when the sandbox is over its memory limit.
+//!
+//! The blame goes to whatever has grown most since the last job started, so that a command which
+//! runs away does not cost an idle interpreter its variables. A whole job is killed at once:
+//! killing its biggest process only makes room for its others.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Jobs;
+use crate::guest::group::Group;
+use crate::wire::Status;
+
+/// 16 MiB. Killing less than this frees nothing worth having, and would stop even an `rm`.
+const SIGNIFICANT_PAGES: u64 = 4096;
+/// Keeps the cost of measuring off calls that come in quick succession.
+const REMEASURE_AFTER: Duration = Duration::from_millis(250);
+
+/// The size of each process tree, by its group's name, as of a job's start.
+#[derive(Default)]
+pub struct Baseline {
+    pages: HashMap<String, u64>,
+    taken: Option<Instant>,
+}
+
+impl Jobs {
+    pub(super) fn note_memory(&mut self) {
+        if self.baseline.taken.is_none_or(|taken| taken.elapsed() >= REMEASURE_AFTER)
+            || self.has_unmeasured_interpreter()
+        {
+            let pages =
+                self.groups().map(|group| (group.name().into(), group.resident_pages())).collect();
+            self.baseline = Baseline { pages, taken: Some(Instant::now()) };
+        }
+    }
+
+    /// Kills the process tree that is to blame. Returns whether memory is on its way back.
+    pub fn free_memory(&mut self, urgent: bool) -> bool {
+        if self.table.0.iter().any(|job| job.is_dying_of(Status::OutOfMemory)) {
+            return true;
+        }
+        let blame = |group: &Arc<Group>| {
+            let pages = group.resident_pages();
+            let growth =
+                pages.saturating_sub(self.baseline.pages.get(group.name()).copied().unwrap_or(0));
+            let growth = if growth >= SIGNIFICANT_PAGES || urgent { growth } else { 0 };
+            (pages >= SIGNIFICANT_PAGES || urgent && pages > 0)
+                .then(|| ((growth, pages), group.clone()))
+        };
+        let Some((_, victim)) = self.groups().filter_map(blame).max_by_key(|&(rank, _)| rank)
+        else {
+            return false;
+        };
+        let is_victim =
+            |group: Option<&Arc<Group>>| group.is_some_and(|group| Arc::ptr_eq(group, &victim));
+        if let Some(session) = self.sessions.values_mut().find(|session| is_victim(session.group()))
+        {
+            session.starve(&mut self.table);
+        } else if let Some(job) = self.table.0.iter_mut().find(|job| is_victim(job.group.as_ref()))
+        {
+            if job.is_done() {
+                job.notes.push("the processes that this job left behind were killed, because the sandbox ran out of memory".into());
+            }
+            job.kill(Status::OutOfMemory);
+        }
+        victim.kill();
+        true
+    }
+
+    fn has_unmeasured_interpreter(&self) -> bool {
+        let mut groups = self.sessions.values().filter_map(|session| session.group());
+        groups.any(|group| self.baseline.pages.get(group.name()).is_none())
+    }
+
+    /// A running cell's group comes twice: as the job's, and as its interpreter's.
+    fn groups(&self) -> impl Iterator<Item = &Arc<Group>> {
+        let jobs = self.table.0.iter().filter_map(|job| job.group.as_ref());
+        jobs.chain(self.sessions.values().filter_map(|session| session.group()))
+    }
+}

@@ -1,0 +1,138 @@
+//! A sandbox's disk: a file system of its own, in a sparse file, for gVisor's overlay.
+//!
+//! Older versions of runsc cannot cap the overlay, but any gives a clean "no space left" when the
+//! file system under it is full. That file system is never attached to a folder. It lives for as
+//! long as a descriptor refers to it, so there is no mount or loop device to clear up, even after
+//! a crash.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use linux_raw_sys::loop_device::{
+    LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, loop_config,
+};
+use nix::errno::Errno;
+use nix::sys::statvfs::fstatvfs;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsmount, fsopen,
+};
+
+use super::process::Reaper;
+use super::{SYSTEM_PATH, blocking};
+
+const BLOCK_BYTES: u32 = 4096;
+const LOOP_CONTROL: &str = "/dev/loop-control";
+
+pub struct Disk {
+    root: OwnedFd,
+    used_when_empty: u64,
+}
+
+impl Disk {
+    pub fn check_host() -> Result<()> {
+        ensure!(
+            Path::new(LOOP_CONTROL).exists(),
+            "disk limits need loop devices; run `modprobe loop`, or use a privileged container"
+        );
+        let found =
+            std::env::split_paths(SYSTEM_PATH).any(|folder| folder.join("mkfs.ext4").exists());
+        ensure!(found, "disk limits need mkfs.ext4; install e2fsprogs");
+        Ok(())
+    }
+
+    pub async fn create(image: PathBuf, megabytes: u64, reaper: &Reaper) -> Result<Self> {
+        let file = File::options().read(true).write(true).create_new(true).open(&image)?;
+        file.set_len(megabytes << 20)?;
+        // It holds one file, which means nothing after a reboot: no journal, and few inodes.
+        let mut mkfs = Command::new("mkfs.ext4");
+        mkfs.env_clear()
+            .env("PATH", SYSTEM_PATH)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        mkfs.args([
+            "-q",
+            "-F",
+            "-b",
+            "4096",
+            "-m",
+            "0",
+            "-N",
+            "16",
+            "-O",
+            "^has_journal,^resize_inode,sparse_super2",
+        ]);
+        mkfs.args(["-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0"]).arg(&image);
+        let status = reaper.run(mkfs, Duration::from_secs(60)).await?;
+        ensure!(status.success(), "mkfs.ext4 failed ({status})");
+        let root = blocking(move || mount(&file)).await?;
+        let mut disk = Self { root, used_when_empty: 0 };
+        disk.used_when_empty = disk.used();
+        Ok(disk)
+    }
+
+    /// A path to the file system's root, for as long as this value lives.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.root.as_raw_fd()).into()
+    }
+
+    pub fn used(&self) -> u64 {
+        let used = fstatvfs(&self.root)
+            .map_or(0, |disk| (disk.blocks() - disk.blocks_free()) * disk.fragment_size());
+        used.saturating_sub(self.used_when_empty)
+    }
+}
+
+fn mount(image: &File) -> Result<OwnedFd> {
+    let (path, _device) = attach(image).context("attaching a loop device")?;
+    let context = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&context, "source", path)?;
+    // `discard` gives the space of deleted files back to the host.
+    for flag in ["discard", "nobarrier", "noinit_itable"] {
+        fsconfig_set_flag(&context, flag)?;
+    }
+    fsconfig_create(&context).context("mounting the disk")?;
+    Ok(fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID,
+    )?)
+}
+
+/// The device detaches itself when its last user has gone.
+fn attach(image: &File) -> io::Result<(String, File)> {
+    let control = File::open(LOOP_CONTROL)?;
+    // SAFETY: the structure is plain numbers, for which zero is the kernel's default.
+    let mut config: loop_config = unsafe { std::mem::zeroed() };
+    (config.fd, config.block_size) = (image.as_raw_fd() as u32, BLOCK_BYTES);
+    config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32 | LO_FLAGS_DIRECT_IO as u32;
+    for _ in 0..1000 {
+        // SAFETY: this request takes no argument.
+        let number =
+            Errno::result(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) })?;
+        let path = format!("/dev/loop{number}");
+        // SAFETY: this request reads one `loop_config`, and is given the address of one.
+        let configure = |device: &File| {
+            Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &config) })
+        };
+        match File::options()
+            .read(true)
+            .write(true)
+            .open(&path)
+            .and_then(|device| Ok((configure(&device)?, device)))
+        {
+            // Somebody else took it first, or is just letting it go.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::ENXIO)) => {
+                std::thread::sleep(Duration::from_millis(1))
+            }
+            result => return Ok((path, result?.1)),
+        }
+    }
+    Err(Errno::EBUSY.into())
+}

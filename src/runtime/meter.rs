@@ -1,0 +1,38 @@
+//! What an instance uses, and the room that it has.
+
+use super::cgroup::Cgroup;
+use super::disk::Disk;
+
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub memory_bytes: u64,
+    pub cpu_seconds: f64,
+    pub disk_bytes: u64,
+}
+
+/// Reading wakes nothing. Holding one keeps the disk alive.
+pub struct Meter {
+    pub(super) cgroup: Cgroup,
+    pub(super) disk: Disk,
+}
+
+impl Meter {
+    pub fn memory_bytes(&self) -> u64 {
+        self.cgroup.memory_bytes()
+    }
+
+    /// Doubles the room above the memory limit, or puts it back.
+    pub fn stretch(&self, memory_mb: u64, stretched: bool) {
+        if let Err(error) = self.cgroup.set_headroom(memory_mb, 1 + u64::from(stretched)) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            memory_bytes: self.memory_bytes(),
+            cpu_seconds: self.cgroup.cpu_seconds(),
+            disk_bytes: self.disk.used(),
+        }
+    }
+}
