@@ -7,18 +7,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::channel::Channel;
 use crate::runtime::Meter;
-use crate::wire::Request;
+use crate::wire::{Pressure, Request};
 
 const QUICKEST: Duration = Duration::from_millis(5);
 const SLOWEST: Duration = Duration::from_millis(100);
 /// More than any guest can allocate, which makes it safe to look less often when far from the limit.
 const BYTES_PER_SECOND: f64 = 4e9;
-/// This far over the limit, even a small job is killed.
-const URGENT_EXCESS: u64 = 512 << 20;
+const RUNAWAY_BYTES: u64 = 512 << 20;
+const LASTING: Duration = Duration::from_secs(3);
 /// gVisor gives a dead process's memory back gradually. Until it stops falling, nobody else is blamed.
 const SETTLE: Duration = Duration::from_millis(300);
 
@@ -32,14 +32,30 @@ pub async fn watch(meter: Arc<Meter>, channel: Arc<Channel>, limit: u64) {
         pause = Duration::from_secs_f64(limit.saturating_sub(used) as f64 / BYTES_PER_SECOND)
             .clamp(QUICKEST, SLOWEST);
         if used > limit {
-            let _stretch = Stretch::new(&meter, limit);
-            let freeing =
-                channel.ask(&Request::FreeMemory { urgent: used > limit + URGENT_EXCESS }).await;
-            if matches!(freeing, Ok(true)) {
-                settle(&meter, limit).await;
-            } else {
-                pause = SLOWEST / 2;
-            }
+            relieve(&meter, &channel, limit).await;
+        }
+    }
+}
+
+/// Returns when the use is under the limit.
+async fn relieve(meter: &Meter, channel: &Channel, limit: u64) {
+    let _stretch = Stretch::new(meter, limit);
+    let (mut lowest, mut last_fall) = (u64::MAX, Instant::now());
+    while let Some(used) = Some(meter.memory_bytes()).filter(|&used| used > limit) {
+        if used < lowest {
+            (lowest, last_fall) = (used, Instant::now());
+        }
+        let pressure = match used - lowest {
+            RUNAWAY_BYTES.. => Pressure::Runaway,
+            rise if rise > limit / 4 && last_fall.elapsed() > LASTING => Pressure::Runaway,
+            _ if last_fall.elapsed() > LASTING => Pressure::Lasting,
+            _ => Pressure::Fresh,
+        };
+        if matches!(channel.ask(&Request::FreeMemory { pressure }).await, Ok(true)) {
+            settle(meter, limit).await;
+            lowest = u64::MAX;
+        } else {
+            sleep(4 * QUICKEST).await;
         }
     }
 }
@@ -61,7 +77,7 @@ impl<'a> Stretch<'a> {
 impl Drop for Stretch<'_> {
     fn drop(&mut self) {
         // Lowering a limit below the use would be the very kill that all this avoids.
-        if self.meter.memory_bytes() < self.limit + URGENT_EXCESS {
+        if self.meter.memory_bytes() < self.limit + RUNAWAY_BYTES {
             self.meter.stretch(self.limit >> 20, false);
         }
     }

@@ -21,6 +21,13 @@ pub struct RunOptions {
     pub timeout: Option<Duration>,
 }
 
+impl RunOptions {
+    /// For the only cell of a throwaway sandbox.
+    pub fn last_cell(timeout: Option<Duration>) -> Self {
+        Self { envs: Envs::from([(crate::wire::LAST_CELL.into(), "1".into())]), timeout }
+    }
+}
+
 pub struct Run {
     pub job: String,
     pub report: Report,

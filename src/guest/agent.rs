@@ -114,8 +114,8 @@ impl Agent {
                 self.outbox.answer(asker, Ok(()));
             }
             Request::Jobs => self.outbox.answer(asker, Ok(self.jobs.list_live())),
-            Request::FreeMemory { urgent } => {
-                self.outbox.answer(asker, Ok(self.jobs.free_memory(urgent)))
+            Request::FreeMemory { pressure } => {
+                self.outbox.answer(asker, Ok(self.jobs.free_memory(pressure)))
             }
             Request::ReadLines { path, offset, limit } => {
                 self.files.read(asker, path, offset, limit)

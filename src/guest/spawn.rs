@@ -51,7 +51,7 @@ impl Program<'_> {
                 libc::posix_spawn_file_actions_init(actions);
                 libc::posix_spawnattr_init(attributes);
                 let mut errno = libc::posix_spawn_file_actions_addchdir_np(actions, cwd.as_ptr());
-                for &(from, to) in &moves {
+                for &[from, to] in &moves {
                     errno = errno.max(libc::posix_spawn_file_actions_adddup2(actions, from, to));
                 }
                 libc::posix_spawnattr_setsigmask(attributes, SigSet::empty().as_ref());
@@ -78,7 +78,7 @@ impl Program<'_> {
     }
 
     /// The `dup2` calls to make. A source that one of them would overwrite is copied first.
-    fn moves(&self) -> io::Result<(Vec<(RawFd, RawFd)>, Vec<OwnedFd>)> {
+    fn moves(&self) -> io::Result<(Vec<[RawFd; 2]>, Vec<OwnedFd>)> {
         let targets: Vec<RawFd> = self.fds.iter().map(|&(_, target)| target).collect();
         let clear = targets.iter().max().map_or(0, |highest| highest + 1);
         let (mut moves, mut copies) = (Vec::new(), Vec::new());
@@ -89,7 +89,7 @@ impl Program<'_> {
                 // SAFETY: `fcntl` has just made this descriptor, and nothing else owns it.
                 copies.push(unsafe { OwnedFd::from_raw_fd(source) });
             }
-            moves.push((source, target));
+            moves.push([source, target]);
         }
         Ok((moves, copies))
     }

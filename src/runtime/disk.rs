@@ -117,8 +117,8 @@ fn attach(image: &File) -> io::Result<(String, File)> {
         let number =
             Errno::result(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) })?;
         let path = format!("/dev/loop{number}");
-        // SAFETY: this request reads one `loop_config`, and is given the address of one.
         let configure = |device: &File| {
+            // SAFETY: this request reads one `loop_config`, and is given the address of one.
             Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &config) })
         };
         match File::options()

@@ -37,6 +37,9 @@ pub const HOME: &str = "/home/user";
 pub const PATH: &str =
     "/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// A variable that tells a driver that its sandbox ends with this cell.
+pub const LAST_CELL: &str = "CRYOBOX_LAST_CELL";
+
 /// Environment variables, by name.
 pub type Envs = BTreeMap<String, String>;
 
@@ -63,8 +66,8 @@ pub enum Request {
     /// Answered by a `Vec<LiveJob>`.
     Jobs,
     /// The sandbox is over its memory limit: kill the job that is to blame. Answered by whether
-    /// there was one. Unless it is `urgent`, a job that holds little is spared.
-    FreeMemory { urgent: bool },
+    /// there was one.
+    FreeMemory { pressure: Pressure },
     /// Answered by an `Option<Lines>`, which is not set for a picture.
     ReadLines { path: String, offset: u64, limit: u64 },
     /// Answered by the number of replacements.

@@ -89,6 +89,8 @@ pub struct Report {
     pub images: Vec<String>,
     pub state_lost: bool,
     pub port_ready: Option<bool>,
+    /// How many of its processes have outlived the code.
+    pub left_behind: usize,
     /// Set if the agent keeps the job for later reads.
     pub cursor: Option<Cursor>,
     pub truncation: Option<Truncation>,
@@ -102,6 +104,8 @@ pub struct Truncation {
     pub stderr_bytes: u64,
     pub stdout_path: Option<String>,
     pub stderr_path: Option<String>,
+    /// The files stop short of the streams.
+    pub files_cut: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -133,4 +137,16 @@ pub struct LiveJob {
     pub id: String,
     pub summary: String,
     pub status: Status,
+}
+
+/// How a sandbox is over its memory limit, which decides what may be killed for it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pressure {
+    /// The excess may be a dead process's, on its way back. Only what has grown may die.
+    Fresh,
+    /// It has not fallen for a while. Anything large may die.
+    Lasting,
+    /// It is rising fast, in a way that no process's size shows. Anything may die.
+    Runaway,
 }

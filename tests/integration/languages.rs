@@ -203,8 +203,11 @@ fn compiled_languages_run_a_program_or_show_the_compilers_errors() {
         has(text(&broken["stderr"]), place);
     }
     check(
-        &sandbox.cell("c", "int main() { *(volatile int *)0 = 1; }"),
-        json!({"error": "ended by signal SIGSEGV"}),
+        &sandbox.cell(
+            "c",
+            "#include <stdio.h>\nint main() { puts(\"before\"); *(volatile int *)0 = 1; }",
+        ),
+        json!({"stdout": "before\n", "error": "ended by signal SIGSEGV"}),
     );
     check(
         &sandbox.call(
@@ -239,4 +242,53 @@ fn images_are_listed_with_their_languages_and_versions() {
     assert!(
         text(&versions["python"]).starts_with("3.") && text(&versions["js"]).starts_with("24.")
     );
+}
+
+#[test]
+fn a_throwaway_run_ends_as_a_script_would() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    for (language, code, exit_code) in [
+        (
+            "js",
+            "setTimeout(() => { console.log('end'); process.exitCode = 3 }, 3500); undefined",
+            3,
+        ),
+        (
+            "python",
+            "import threading, time\nthreading.Thread(target=lambda: (time.sleep(.3), print('end'))).start()",
+            0,
+        ),
+        (
+            "java",
+            "// void main(\nclass A { /* void main() */ }\nnew Thread(() -> { try { Thread.sleep(3500); } catch (Exception e) {} System.out.println(\"end\"); }).start();",
+            0,
+        ),
+    ] {
+        let run = client.call("directRunCode", json!({"language": language, "code": code}));
+        check(&run, json!({"stdout": "end\n", "exit_code": exit_code, "notes": null}));
+    }
+}
+
+#[test]
+fn ordinary_code_neither_breaks_a_driver_nor_fails_in_silence() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.full_sandbox();
+    check(&sandbox.cell("js", "function process() {}; const Buffer = 5; 1"), json!({"value": "1"}));
+    check(&sandbox.cell("js", "Buffer"), json!({"value": "5"}));
+    has(text(&sandbox.cell("js", "let Buffer = 6")["error"]), "same keyword");
+    has(
+        sandbox.cell("js", "void require('http').createServer().listen(8124)")["notes"].to_string(),
+        "only while the sandbox is awake",
+    );
+    check(
+        &sandbox.cell("r", "k <- 7; closeAllConnections(); k"),
+        json!({"value": "[1] 7", "state_lost": null}),
+    );
+    has(
+        text(&sandbox.cell("java", "\nclass Q { Strng s; }")["error"]),
+        "<cell 1>:2: error: Q needs [class Strng]",
+    );
+    check(&sandbox.python("%pip install --no-index absent"), json!({"status": "failed"}));
+    has(sandbox.python("!exit 3")["notes"].to_string(), "exited with code 3");
 }

@@ -69,6 +69,16 @@ fn the_blame_goes_to_what_grew_and_not_to_what_is_biggest() {
 }
 
 #[test]
+fn memory_that_no_process_maps_is_blamed_on_its_writer() {
+    let daemon = Daemon::start();
+    let sandbox = limited(&daemon, 256, json!({}));
+    sandbox.python("k = 7");
+    let hog = "python3 -Sc 'import os; f = os.memfd_create(\"m\")\nwhile True: os.write(f, b\"x\" * (1 << 20))'";
+    check(&sandbox.command(hog), json!({"status": "out_of_memory"}));
+    check(&sandbox.python("k"), json!({"value": "7"}));
+}
+
+#[test]
 fn forks_fail_at_the_limit_and_nobody_else_notices() {
     let daemon = Daemon::start();
     let (sandbox, neighbour) = (limited(&daemon, 2048, json!({"cpus": 1})), daemon.sandbox());

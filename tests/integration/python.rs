@@ -242,7 +242,7 @@ fn envs_are_the_same_bytes_everywhere_and_a_calls_own_do_not_last() {
     let sandbox = daemon.sandbox_with(json!({"image": "full", "envs": {"A": value}}));
     let cell =
         |language: &str, code: &str| ("runCode", json!({"language": language, "code": code}));
-    let shell = r#"printf '%s|%s' "$A" "$(printenv B || echo unset)""#;
+    let shell = r#"cd .; printf '%s|%s' "$(printenv A)" "$(printenv B || echo unset)""#;
     for (tool, arguments) in [
         (
             "runCode",

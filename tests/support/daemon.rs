@@ -210,7 +210,7 @@ impl Drop for Daemon {
             "{stopped:?} {exit:?}"
         );
         assert_eq!(self.traces(), [""; 0]);
-        assert_eq!(host::cgroups(&self.cgroup_name()), [Path::new(""); 0]);
+        assert_eq!(host::cgroups(&self.cgroup_name()), Vec::<PathBuf>::new());
         assert_eq!(host::mounts(&self.state), [""; 0]);
         eventually("no loop device is left", || host::loop_devices(&self.state).is_empty());
         for file in ["cryobox.sock", "control.sock", "daemon.pid"] {

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Event, Link, Received, Remark, Request, RunOnce};
 use crate::engine::{Code, Engine, Error, Lease, NewSandbox, Owner, Result, RunOptions};
 use crate::mcp::tools::{self, Caller, LocalFiles, LocalSource};
-use crate::wire::{Cell, Envs, Report, Work};
+use crate::wire::{Cell, Report, Work};
 
 type Opened = Result<(LocalSource, File)>;
 
@@ -104,12 +104,14 @@ impl Session<'_> {
         let new =
             NewSandbox { image: run.image, language: Some(language), ..NewSandbox::default() };
         let work = Work::Cell(Cell { language, code: run.code, reset: false });
-        let options = RunOptions { envs: Envs::new(), timeout: run.timeout };
+        let options = RunOptions::last_cell(run.timeout);
         let streamed = self.engine.with_throwaway(&self.owner, new, |lease| async move {
             let job = self.engine.run_piped(&lease, work, options, &self.cancel).await?;
             self.stream(&lease, &job).await
         });
-        Ok(Report { notes: note.into_iter().collect(), ..streamed.await? })
+        let mut report = streamed.await?;
+        report.notes.extend(note);
+        Ok(report)
     }
 
     async fn stream(&self, lease: &Lease, job: &str) -> Result<Report> {

@@ -9,11 +9,15 @@ import java.lang.reflect.Proxy;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.HashMap;
+import java.util.HashSet;
 import java.util.HexFormat;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
+import java.util.Set;
 import java.util.regex.Pattern;
 import jdk.jshell.DeclarationSnippet;
 import jdk.jshell.Diag;
@@ -28,6 +32,9 @@ import jdk.jshell.UnresolvedReferenceException;
 
 public class Driver {
     private static final int MAX_TEXT = 2 << 20;
+    private static final long LINGER_MS = 3000;
+    private static final String THREADS_NOTE =
+            "threads run only while the sandbox is awake; for work between calls, start a process";
     private static final Pattern MAIN = Pattern.compile("\\bvoid\\s+main\\s*\\(\\s*(\\))?");
     private static final List<String> IMPORTS = List.of(
             "io", "math", "net", "nio.file", "time", "util", "util.concurrent", "util.function",
@@ -84,11 +91,14 @@ public class Driver {
             environment.put(parts[0], new String(HexFormat.of().parseHex(parts[1]), StandardCharsets.UTF_8));
         }
         String error = null;
+        String notes = "";
         interrupted = false;
         value = null;
         events.print("{\"cell\":" + words[0] + "}\n");
         try {
+            Set<Thread> threads = threads();
             run("<cell " + words[0] + ">", Files.readString(Path.of("/proc/self/fd/61")));
+            notes = await(threads, environment.containsKey("CRYOBOX_LAST_CELL")) ? "" : json(THREADS_NOTE);
         } catch (Failure | RuntimeException failure) {
             error = failure instanceof Failure ? failure.getMessage() : failure.toString();
             value = null;
@@ -98,7 +108,27 @@ public class Driver {
         System.out.flush();
         System.err.flush();
         events.print("{\"cell\":" + words[0] + ",\"finished\":{\"exit_code\":" + (error == null ? 0 : 1)
-                + ",\"value\":" + json(value) + ",\"error\":" + json(error) + "}}\n");
+                + ",\"value\":" + json(value) + ",\"error\":" + json(error) + ",\"notes\":[" + notes + "]}}\n");
+    }
+
+    /** The threads that would keep a program from ending. */
+    private static Set<Thread> threads() {
+        Thread[] all = new Thread[Thread.activeCount() + 16];
+        Set<Thread> threads = new HashSet<>(Arrays.asList(all).subList(0, Thread.enumerate(all)));
+        threads.removeIf(Thread::isDaemon);
+        return threads;
+    }
+
+    /** Waits for the threads that the cell started. Returns whether they have ended. */
+    private boolean await(Set<Thread> earlier, boolean isLast) throws InterruptedException {
+        long until = isLast ? Long.MAX_VALUE : System.currentTimeMillis() + LINGER_MS;
+        while (!earlier.containsAll(threads())) {
+            if (interrupted || System.currentTimeMillis() > until) {
+                return false;
+            }
+            Thread.sleep(1);
+        }
+        return true;
     }
 
     /** The map behind System.getenv, which Java gives no way to change. */
@@ -113,6 +143,7 @@ public class Driver {
     private void run(String cell, String source) throws Failure {
         String code = source.replaceFirst("(?m)^package [\\w.]+;", "");
         String main = null;
+        List<Snippet> declarations = new ArrayList<>();
         boolean onlyDeclares = true;
         for (String rest = code.stripLeading(); !rest.isEmpty(); ) {
             CompletionInfo next = shell.sourceCodeAnalysis().analyzeCompletion(rest);
@@ -124,9 +155,16 @@ public class Driver {
             Snippet snippet = evaluate(whole ? next.source() : rest, origin);
             rest = whole ? next.remaining().stripLeading() : "";
             if (snippet instanceof DeclarationSnippet declared) {
+                declarations.add(declared);
                 main = callOfMain(declared) == null ? main : callOfMain(declared);
             }
             onlyDeclares &= snippet == null || snippet.kind().isPersistent();
+        }
+        // JShell lets a declaration wait for names that it lacks, which would hide a misspelling.
+        for (Snippet declared : declarations) {
+            if (shell.status(declared).name().startsWith("RECOVERABLE")) {
+                throw new Failure(diagnose(declared));
+            }
         }
         if (main != null && onlyDeclares) {
             evaluate(main, null);
@@ -134,7 +172,7 @@ public class Driver {
     }
 
     private static String callOfMain(DeclarationSnippet declared) {
-        var found = MAIN.matcher(declared.source());
+        var found = MAIN.matcher(declared.source().replaceAll("(?s)\"[^\"\n]*\"|//[^\n]*|/\\*.*?\\*/", ""));
         if (!found.find()) {
             return null;
         }
@@ -182,7 +220,7 @@ public class Driver {
             snippet.source().lines().skip(line).limit(1).forEach(shown -> text.append("    ").append(shown.strip()).append('\n'));
         }
         if (text.isEmpty() && snippet instanceof DeclarationSnippet declared) {
-            text.append("error: cannot find ").append(shell.unresolvedDependencies(declared).toList());
+            text.append(place(origins.get(snippet.id()), 0)).append(": error: " + declared.name() + " needs ").append(shell.unresolvedDependencies(declared).toList());
         }
         return text.toString().strip();
     }

@@ -8,10 +8,20 @@
 exec 60<&- 63>&1 >/dev/null
 set +m +o history
 unset HISTFILE MAILCHECK TMOUT
-__cryobox_cell=
+__cryobox_cell='' __cryobox_undo=''
 
+# Takes the cell's number, then NAME=VALUE for each variable that lasts for this cell.
 __cryobox_begin() {
+    local __cryobox_variable __cryobox_name
     __cryobox_cell=$1
+    for __cryobox_variable in "${@:2}"; do
+        __cryobox_name=${__cryobox_variable%%=*}
+        __cryobox_undo+="unset $__cryobox_name;"
+        if [[ -v $__cryobox_name ]]; then
+            __cryobox_undo+="declare -g -${!__cryobox_name@a}g $__cryobox_name=${!__cryobox_name@Q};"
+        fi
+        export "${__cryobox_variable?}"
+    done
     builtin printf '{"cell":%d}\n' "$1" >&62
 }
 
@@ -32,10 +42,11 @@ __cryobox_end() {
     # `set -e` and a user's own ERR trap last for one cell: at the prompt they would end the shell.
     set +e
     __cryobox_guard
+    eval "$__cryobox_undo"
     if [[ -n $__cryobox_cell ]]; then
         builtin printf '{"cell":%d,"finished":{"exit_code":%d}}\n' "$__cryobox_cell" "$status" >&62
     fi
-    __cryobox_cell=
+    __cryobox_cell='' __cryobox_undo=''
 }
 
 # Read-only, so that sourcing a profile cannot silence the driver.

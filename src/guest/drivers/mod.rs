@@ -10,7 +10,8 @@
 //!   would reach the cell, and one when the cell has ended and its output is written.
 //!
 //! SIGINT must end the running cell and leave the interpreter alive. Between cells it does nothing.
-//! Pictures and other rich output go to new files in `/tmp/outputs`.
+//! A cell that gets the variable [`LAST_CELL`](crate::wire::LAST_CELL) ends as a script would, when
+//! its threads and timers have. Pictures and other rich output go to new files in `/tmp/outputs`.
 
 use std::os::fd::RawFd;
 
@@ -106,12 +107,12 @@ const BASH: Driver = Driver {
 
 impl Compiler {
     /// A command line that builds the code on its stdin, then becomes the program, so that the
-    /// program's end is the job's.
+    /// program's end is the job's. Its output is written line by line, or a crash would lose it.
     pub fn command_line(&self) -> String {
         let Self { file, build } = self;
         format!(
             r#"d=$(mktemp -d) && trap 'rm -rf "$d"' EXIT && cd "$d" && cat >{file} && {build} &&
-            exec 8<main && cd "$OLDPWD" && rm -r "$d" && exec /proc/self/fd/8"#
+            exec 8<main && cd "$OLDPWD" && rm -r "$d" && exec stdbuf -oL /proc/self/fd/8"#
         )
     }
 }
@@ -124,10 +125,10 @@ fn request(cell: u64, envs: &Envs) -> String {
 
 /// Sourced at the top level, not in a function, so that `declare` makes lasting variables.
 fn bash_request(cell: u64, envs: &Envs) -> String {
-    let assignments: String =
-        envs.iter().map(|(name, value)| format!("{name}={} ", quote(value))).collect();
+    let variables: String =
+        envs.iter().map(|(name, value)| format!(" {name}={}", quote(value))).collect();
     format!(
-        "__cryobox_begin {cell};{assignments}\\builtin . /dev/fd/61 </dev/null >&63 2>&64 62>&- 63>&- 64>&-\n"
+        "__cryobox_begin {cell}{variables};\\builtin . /dev/fd/61 </dev/null >&63 2>&64 62>&- 63>&- 64>&-\n"
     )
 }
 

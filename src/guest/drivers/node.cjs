@@ -10,11 +10,15 @@ const { setImmediate: nextTurn, setTimeout: sleep } = require("node:timers/promi
 const util = require("node:util");
 const vm = require("node:vm");
 
+// Cells share our globals, and may well call something of their own `process`.
+const { Buffer, console, process } = globalThis;
+
 const [EVENTS_FD, REQUESTS_FD] = [62, 63];
 const CODE = "/proc/self/fd/61";
 const MAX_TEXT = 2 << 20;
 // How long a cell waits for timers and I/O that it started and did not await.
 const LINGER_MS = 3000;
+const [ANY, BRIEF, SERVER] = [/./, /Timeout|Immediate|Req|Process|Job/, /Server/];
 const IS_TYPESCRIPT = process.argv[2] === "ts";
 
 /** @typedef {{ error?: string, interrupted?: boolean, wake: () => void }} Cell */
@@ -183,10 +187,11 @@ function evaluate(cell, number) {
   const name = `cell-${number}`;
   return new Promise((resolve, reject) => {
     cell.wake = () => resolve(undefined);
+    // Before the cell starts, since an interrupt would leave the transpiler half loaded.
+    const code = withoutModuleSyntax(fs.readFileSync(CODE, "utf8"));
+    const expression = `${IS_TYPESCRIPT ? transpile(code, name) : code}\n//# sourceURL=${name}`;
     const start = () => {
       emit({ cell: number });
-      const code = withoutModuleSyntax(fs.readFileSync(CODE, "utf8"));
-      const expression = `${IS_TYPESCRIPT ? transpile(code, name) : code}\n//# sourceURL=${name}`;
       const request = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
       session.post("Runtime.evaluate", request, (failure, answer) => {
         const reply = /** @type {inspector.Runtime.EvaluateReturnType} */ (answer);
@@ -195,6 +200,10 @@ function evaluate(cell, number) {
         const { value } = unwrap(details.exception ?? reply.result);
         if (value instanceof SyntaxError && !value.stack?.includes("cell-")) {
           value.stack = `${value}\n    at ${name}:${details.lineNumber + 1}:${details.columnNumber + 1}`;
+        }
+        if (value instanceof SyntaxError && value.message.includes("already been declared")) {
+          value.stack +=
+            "\nDeclare it with the same keyword as before, or run the cell with reset.";
         }
         reject(value);
       });
@@ -217,30 +226,30 @@ function countActive(kinds) {
  * @param {number} number
  */
 async function complete(cell, number) {
-  const [everything, brief] = [/./, /Timeout|Immediate|Req|Process|Job/];
-  const [before, briefBefore] = [countActive(everything), countActive(brief)];
+  const isLast = process.env.CRYOBOX_LAST_CELL !== undefined;
+  const [before, briefBefore, serversBefore] = [ANY, BRIEF, SERVER].map(countActive);
   let value = (await evaluate(cell, number))?.value;
   let pending = util.types.isPromise(value);
   if (util.types.isPromise(value)) {
-    const settled = value.then((result) => {
+    const keep = (/** @type {unknown} */ result) => {
       value = result;
-    }, fail);
-    settled.then(() => {
+    };
+    value.then(keep, fail).then(() => {
       pending = false;
     });
   }
   await nextTurn();
   const until = Date.now() + LINGER_MS;
-  const lingers = () => countActive(brief) > briefBefore;
-  while (
-    !cell.interrupted &&
-    (pending ? countActive(everything) > before : lingers() && Date.now() < until)
-  ) {
-    await sleep(2);
-  }
-  const note = "timers and callbacks that are still pending run only while the sandbox is awake";
+  const lingers = () => countActive(BRIEF) > briefBefore;
+  const waits = () =>
+    pending || isLast ? countActive(ANY) > before : lingers() && Date.now() < until;
+  while (!cell.interrupted && !(isLast && cell.error) && waits()) await sleep(2);
+
+  const remains = !cell.error && (lingers() || countActive(SERVER) > serversBefore);
+  const note =
+    "this cell's timers and servers run only while the sandbox is awake; for work between calls, start a process";
   const shown = value === undefined || cell.error ? undefined : util.inspect(value, { depth: 4 });
-  return { value: shown, notes: lingers() && !cell.error ? [note] : [] };
+  return { value: shown, notes: remains ? [note] : [] };
 }
 
 /** @param {unknown} thrown */
@@ -278,10 +287,9 @@ async function serve(line) {
     if (value === undefined) delete process.env[name];
     else process.env[name] = value;
   }
-  emit({
-    cell: Number(number),
-    finished: { ...result, error: cell.error, exit_code: cell.error ? 1 : 0 },
-  });
+  const exitCode = cell.error ? 1 : Number(process.exitCode ?? 0) & 0xff;
+  process.exitCode = undefined;
+  emit({ cell: Number(number), finished: { ...result, error: cell.error, exit_code: exitCode } });
 }
 
 async function main() {

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import types
 from collections.abc import Coroutine, Iterator
@@ -267,7 +268,10 @@ class Rich:
                 import subprocess
 
                 line = self.var_expand(command, depth=1)
-                self.user_ns["_exit_code"] = subprocess.call(line, shell=True, executable=bash)
+                code = subprocess.call(line, shell=True, executable=bash)
+                self.user_ns["_exit_code"] = code
+                if code != 0:
+                    rich.cell.notes.append(f"the command {line[:60]!r} exited with code {code}")
 
             def ask_exit(self) -> None:
                 raise SystemExit
@@ -291,10 +295,7 @@ class Rich:
         formatter = self.shell.display_formatter.ipython_display_formatter
         formatter.for_type_by_name("matplotlib.figure", "Figure", show_figure)
         # IPython would advise the user to restart it after an install, and on how to quit it.
-        pip = f"{sys.executable} -m pip "
-        self.shell.register_magic_function(
-            lambda line: self.shell.system(pip + line), "line", "pip"
-        )
+        self.shell.register_magic_function(self.pip, "line", "pip")
         importlib.import_module("IPython.core.interactiveshell").warn = lambda *_, **__: None  # type: ignore[attr-defined]
         for name in ("exit", "quit"):
             self.shell.user_ns[name] = sys.exit
@@ -303,6 +304,11 @@ class Rich:
     def run(self, cell: Cell, code: str) -> None:
         self.cell, self.code, self.parts = cell, code, 0
         self.shell.run_cell(code, store_history=False)
+
+    def pip(self, line: str) -> None:
+        self.shell.system(f"{sys.executable} -m pip {line}")
+        if self.shell.user_ns["_exit_code"] != 0:
+            raise RuntimeError("pip failed; see stderr")
 
     def show(self, value: object) -> str | None:
         if type(value) in (bool, int, str):
@@ -386,6 +392,8 @@ def execute(shell: Plain | Rich, number: int, envs: dict[str, str]) -> dict[str,
                 Cell.running = cell
                 emit({"cell": number})
                 shell.run(cell, code)
+                while "CRYOBOX_LAST_CELL" in envs and any(not t.daemon for t in users_threads()):
+                    time.sleep(0.005)
                 show_open_figures()
             finally:
                 Cell.running = None

@@ -2,14 +2,20 @@
 
 # Its parent is the base environment, so nothing that a cell defines can hide a function from it.
 local(envir = new.env(parent = baseenv()), {
-  requests <- file("/proc/self/fd/63", "r", raw = TRUE)
-  events <- file("/proc/self/fd/62", "w", raw = TRUE)
   outputs <- "/tmp/outputs"
   plots <- list()
 
+  # The pipes are opened for each use, because a cell may call closeAllConnections.
   emit <- function(...) {
+    events <- file("/proc/self/fd/62", "w", raw = TRUE)
+    on.exit(close(events))
     writeLines(paste0(...), events, useBytes = TRUE)
-    flush(events)
+  }
+
+  next_request <- function() {
+    requests <- file("/proc/self/fd/63", "r", raw = TRUE)
+    on.exit(close(requests))
+    readLines(requests, 1)
   }
 
   json <- function(lines) {
@@ -114,5 +120,5 @@ local(envir = new.env(parent = baseenv()), {
   }
 
   options(device = open_plot, width = 120)
-  suspendInterrupts(while (length(line <- readLines(requests, 1))) serve(line))
+  suspendInterrupts(while (length(line <- next_request())) serve(line))
 })

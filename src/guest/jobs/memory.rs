@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::Jobs;
 use crate::guest::group::Group;
-use crate::wire::Status;
+use crate::wire::{Pressure, Status};
 
 /// 16 MiB. Killing less than this frees nothing worth having, and would stop even an `rm`.
 const SIGNIFICANT_PAGES: u64 = 4096;
@@ -36,7 +36,7 @@ impl Jobs {
     }
 
     /// Kills the process tree that is to blame. Returns whether memory is on its way back.
-    pub fn free_memory(&mut self, urgent: bool) -> bool {
+    pub fn free_memory(&mut self, pressure: Pressure) -> bool {
         if self.table.0.iter().any(|job| job.is_dying_of(Status::OutOfMemory)) {
             return true;
         }
@@ -44,9 +44,15 @@ impl Jobs {
             let pages = group.resident_pages();
             let growth =
                 pages.saturating_sub(self.baseline.pages.get(group.name()).copied().unwrap_or(0));
-            let growth = if growth >= SIGNIFICANT_PAGES || urgent { growth } else { 0 };
-            (pages >= SIGNIFICANT_PAGES || urgent && pages > 0)
-                .then(|| ((growth, pages), group.clone()))
+            let rank = match pressure {
+                Pressure::Fresh | Pressure::Lasting if growth >= SIGNIFICANT_PAGES => {
+                    (growth, pages)
+                }
+                Pressure::Lasting if pages >= SIGNIFICANT_PAGES => (0, pages),
+                Pressure::Runaway if pages > 0 => (growth, pages),
+                _ => return None,
+            };
+            Some((rank, group.clone()))
         };
         let Some((_, victim)) = self.groups().filter_map(blame).max_by_key(|&(rank, _)| rank)
         else {
@@ -70,7 +76,7 @@ impl Jobs {
 
     fn has_unmeasured_interpreter(&self) -> bool {
         let mut groups = self.sessions.values().filter_map(|session| session.group());
-        groups.any(|group| self.baseline.pages.get(group.name()).is_none())
+        groups.any(|group| !self.baseline.pages.contains_key(group.name()))
     }
 
     /// A running cell's group comes twice: as the job's, and as its interpreter's.

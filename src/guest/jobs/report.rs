@@ -5,7 +5,7 @@ use super::port::Port;
 use super::spool::Spool;
 use super::text::{self, Gapped};
 use crate::guest::Result;
-use crate::wire::{Cursor, OUTPUT_FILE_BYTES, RefusalKind, Report, Truncation, View};
+use crate::wire::{Cursor, RefusalKind, Report, Truncation, View};
 
 /// Redraws can shrink to nothing, so this much is looked at from each end whatever the budget.
 const MIN_WINDOW: usize = 1 << 20;
@@ -51,20 +51,14 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
             .cloned()
             .collect(),
         state_lost: job.state_lost,
+        left_behind: job.left_behind(),
         port_ready: job.port.as_ref().map(Port::is_ready),
         notes: job.notes.clone(),
         ..Report::default()
     };
     report.notes.extend(job.port.as_ref().and_then(Port::note));
-    if job.left_behind() > 0 {
-        report.notes.push(format!(
-            "{} of this job's processes are still running, and keep the sandbox awake; readJob \
-             shows their output and controlJob ends them",
-            job.left_behind()
-        ));
-    }
     if cut {
-        report.truncation = Some(truncation(job, &mut report.notes));
+        report.truncation = Some(truncation(job));
     }
     job.named |= cut || job.is_live();
     report.cursor = job.named.then_some(job.cursor);
@@ -109,18 +103,19 @@ fn size_in_message(text: &str) -> usize {
     text.bytes().map(size).sum()
 }
 
-fn truncation(job: &mut Job, notes: &mut Vec<String>) -> Truncation {
+fn truncation(job: &mut Job) -> Truncation {
     let end = job.output.end();
     let [stdout_path, stderr_path] = job
         .output
         .spools
         .each_mut()
         .map(|spool| spool.save().map(|path| path.display().to_string()));
-    if job.output.spools.iter().any(|spool| spool.disk() < spool.len()) {
-        notes.push(format!(
-            "the output files are incomplete: each stops at {} MiB, or when the disk is full",
-            OUTPUT_FILE_BYTES >> 20
-        ));
+    let files_cut = job.output.spools.iter().any(|spool| spool.disk() < spool.len());
+    Truncation {
+        stdout_bytes: end.stdout,
+        stderr_bytes: end.stderr,
+        stdout_path,
+        stderr_path,
+        files_cut,
     }
-    Truncation { stdout_bytes: end.stdout, stderr_bytes: end.stderr, stdout_path, stderr_path }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::pictures::{self, Image};
 use super::{Caller, is_false};
 use crate::engine::{Code, Lease, Result, Run};
-use crate::wire::{Cursor, Status, View};
+use crate::wire::{Cursor, OUTPUT_FILE_BYTES, Report, Status, View};
 
 /// Under the minute after which many clients give up.
 pub const DEFAULT_WAIT: f64 = 50.0;
@@ -118,6 +118,7 @@ pub struct Outcome {
 impl Outcome {
     pub async fn of(Run { job, mut report }: Run, caller: &Caller<'_>, lease: &Lease) -> Self {
         let pictures = pictures::fetch(caller, lease, &report.images, &mut report.notes).await;
+        report.notes.extend(advice(&report));
         let truncation = report.truncation.as_ref();
         Self {
             status: report.status.into(),
@@ -141,6 +142,24 @@ impl Outcome {
             notes: report.notes,
         }
     }
+}
+
+fn advice(report: &Report) -> Vec<String> {
+    let mut notes = Vec::new();
+    if report.left_behind > 0 {
+        notes.push(format!(
+            "{} of this job's processes are still running, and keep the sandbox awake; readJob \
+             shows their output and controlJob ends them",
+            report.left_behind
+        ));
+    }
+    if report.truncation.as_ref().is_some_and(|truncation| truncation.files_cut) {
+        let cap = OUTPUT_FILE_BYTES >> 20;
+        notes.push(format!(
+            "the output files are incomplete: each stops at {cap} MiB, or when the disk is full"
+        ));
+    }
+    notes
 }
 
 pub fn parse_cursor(text: &str) -> Result<Cursor> {

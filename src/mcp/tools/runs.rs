@@ -10,7 +10,7 @@ use super::outcome::{DEFAULT_WAIT, Outcome, ViewOptions};
 use super::sandboxes::Network;
 use super::{Caller, Effect, Image, Link, Tool};
 use crate::engine::{Lease, NewSandbox, Result, RunOptions};
-use crate::wire::{Cell, Command, Envs, Language, Report, Source, Status, Work};
+use crate::wire::{Cell, Command, Envs, Language, Report, Source, Work};
 
 const DEFAULT_TIMEOUT: f64 = 300.0;
 /// Added to a throwaway run's timeout, for the interpreter to start and to stop.
@@ -193,8 +193,7 @@ impl Tool for DirectRunCode {
         };
         let work = Work::Cell(Cell { language, code: self.code, reset: false });
         let timeout = self.timeout.unwrap_or(DEFAULT_WAIT);
-        let options =
-            RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs_f64(timeout)) };
+        let options = RunOptions::last_cell(Some(Duration::from_secs_f64(timeout)));
         let view = ViewOptions::default().view(timeout + THROWAWAY_MARGIN);
         let run = caller.engine.with_throwaway(caller.owner, new, |lease| async move {
             let mut run = caller.engine.run(&lease, work, options, view, caller.cancel).await?;
@@ -220,10 +219,10 @@ impl Tool for DirectRunCode {
 }
 
 fn drop_references_to_the_sandbox(report: &mut Report) {
-    report.cursor = None;
-    report.notes.retain(|_| report.status == Status::OutOfMemory);
+    (report.cursor, report.left_behind) = (None, 0);
     if let Some(truncation) = &mut report.truncation {
-        (truncation.stdout_path, truncation.stderr_path) = (None, None);
+        (truncation.stdout_path, truncation.stderr_path, truncation.files_cut) =
+            (None, None, false);
         report.notes.push("to get all of the output, use runCode in a sandbox, or write it to a file with is_download".into());
     }
 }
