@@ -22,5 +22,8 @@ git config --system safe.directory '*'
 printf '#!/bin/sh\nexit 101\n' > /usr/sbin/policy-rc.d
 chmod 0755 /usr/sbin/policy-rc.d
 
+# Every program loads the locale, and one archive opens much faster than a dozen files.
+localedef --add-to-archive /usr/lib/locale/C.utf8 >/dev/null
+
 # mmdebstrap copies these from the machine that builds the image.
 rm -f /etc/hostname /etc/resolv.conf

@@ -42,21 +42,23 @@ async fn relieve(meter: &Meter, channel: &Channel, limit: u64) {
     let _stretch = Stretch::new(meter, limit);
     let (mut lowest, mut last_fall) = (u64::MAX, Instant::now());
     while let Some(used) = Some(meter.memory_bytes()).filter(|&used| used > limit) {
-        if used < lowest {
-            (lowest, last_fall) = (used, Instant::now());
-        }
-        let pressure = match used - lowest {
+        let pressure = match used.saturating_sub(lowest) {
             RUNAWAY_BYTES.. => Pressure::Runaway,
-            rise if rise > limit / 4 && last_fall.elapsed() > LASTING => Pressure::Runaway,
-            _ if last_fall.elapsed() > LASTING => Pressure::Lasting,
-            _ => Pressure::Fresh,
+            _ if last_fall.elapsed() < LASTING || lowest == u64::MAX => Pressure::Fresh,
+            rise if rise > limit / 4 => Pressure::Runaway,
+            _ => Pressure::Lasting,
         };
         if matches!(channel.ask(&Request::FreeMemory { pressure }).await, Ok(true)) {
             settle(meter, limit).await;
             lowest = u64::MAX;
-        } else {
-            sleep(4 * QUICKEST).await;
+            continue;
         }
+        // Measured after the answer: until then, a dying process's last call may have been adding.
+        let unexplained = meter.memory_bytes();
+        if unexplained < lowest {
+            (lowest, last_fall) = (unexplained, Instant::now());
+        }
+        sleep(4 * QUICKEST).await;
     }
 }
 

@@ -25,7 +25,10 @@ const DEFAULTS: &[(&str, &str)] = &[
 ];
 
 pub fn defaults() -> Envs {
-    DEFAULTS.iter().map(|&(name, value)| (name.into(), value.into())).collect()
+    // Without SHELL, bash looks up the user each time that it starts.
+    let shell = find_program("bash").or_else(|| find_program("sh"));
+    let shell = shell.map(|path| ("SHELL".into(), path.display().to_string()));
+    DEFAULTS.iter().map(|&(name, value)| (name.into(), value.into())).chain(shell).collect()
 }
 
 /// Finds a program on the standard path, whatever `envs` did to `PATH`.

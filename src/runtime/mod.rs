@@ -179,9 +179,9 @@ impl Runtime {
 
     /// Removes what all instances shared. They must all have been destroyed.
     pub fn close(&self) {
-        // Newer versions of runsc keep an empty network namespace mounted here.
+        // Newer versions of runsc mount an empty network namespace here, more than once if they race.
         let namespace = self.settings.live.join("runsc/null-netns");
-        let _ = umount2(&namespace, MntFlags::MNT_DETACH);
+        while umount2(&namespace, MntFlags::MNT_DETACH).is_ok() {}
         let _ = fs::remove_file(namespace);
         if let Err(error) = self.cgroups.close(&self.settings.live) {
             tracing::warn!("{error:#}");

@@ -33,7 +33,7 @@ fn a_sandbox_pauses_after_creation_and_after_each_call() {
     let sandbox = daemon.sandbox();
     check(
         &sandbox.describe(),
-        json!({"state": "paused", "image": "python", "memory_mb": 2048, "network": "none", "languages": ["python", "bash"]}),
+        json!({"state": "paused", "image": "python", "memory_mb": 2048, "network": "none", "languages": ["python", "bash", "c", "cpp"]}),
     );
     check_gains_no_cpu_time(&sandbox.id);
 
@@ -102,7 +102,7 @@ fn a_kill_leaves_a_tombstone_and_nothing_else() {
 fn a_sandbox_expires_whether_paused_or_busy() {
     let daemon = Daemon::start();
     let (paused, busy) = (
-        daemon.sandbox_with(json!({"max_alive_time": 0.5})),
+        daemon.sandbox_with(json!({"max_alive_time": 3.5})),
         daemon.sandbox_with(json!({"max_alive_time": 8})),
     );
     has(busy.command("true")["notes"].to_string(), "max_alive_time");

@@ -55,6 +55,7 @@ public class Driver {
     // In this process, so that the cell's stdio, variables and exit are ours.
     private final JShell shell = JShell.builder().executionEngine("local").build();
     private final Map<String, Origin> origins = new HashMap<>();
+    private volatile boolean running;
     private volatile boolean interrupted;
     private String value;
 
@@ -77,7 +78,11 @@ public class Driver {
         Class<?> handler = Class.forName("sun.misc.SignalHandler");
         Object stop = Proxy.newProxyInstance(null, new Class<?>[] {handler}, (proxy, method, given) -> {
             interrupted = true;
-            shell.stop();
+            // A stop that comes while the snippet is being compiled has no effect.
+            while (running && interrupted) {
+                shell.stop();
+                Thread.sleep(20);
+            }
             return null;
         });
         signal.getMethod("handle", signal, handler).invoke(null, signal.getConstructor(String.class).newInstance("INT"), stop);
@@ -93,6 +98,7 @@ public class Driver {
         String error = null;
         String notes = "";
         interrupted = false;
+        running = true;
         value = null;
         events.print("{\"cell\":" + words[0] + "}\n");
         try {
@@ -103,6 +109,7 @@ public class Driver {
             error = failure instanceof Failure ? failure.getMessage() : failure.toString();
             value = null;
         }
+        running = false;
         environment.keySet().retainAll(earlier.keySet());
         environment.putAll(earlier);
         System.out.flush();
