@@ -91,15 +91,20 @@ pub async fn connect(layout: &Layout) -> Result<Option<Link>> {
         Ok(stream) => Ok(Some(Link(stream))),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Code::Forbidden.because(format!(
-            "you may not use the daemon at {socket:?}; join the group that socket_group names in its configuration, or use sudo"
+            "you may not use the daemon at {socket:?}; join the group that socket_group names in \
+             its configuration, or use sudo"
         ))),
-        Err(error) => Err(unavailable(format_args!("cannot reach the daemon at {socket:?}: {error}; try again"))),
+        Err(error) => Err(unavailable(format_args!("cannot reach the daemon at {socket:?}: \
+         {error}; try again"))),
     }
 }
 
 pub async fn next(link: &Link) -> Result<Received<Event>> {
     link.receive().await.map_err(|_| {
-        Code::Interrupted.because("the daemon went away, and the call may have run; check with listSandboxes before you repeat it")
+        Code::Interrupted.because(
+            "the daemon went away, and the call may have run; check with \
+         listSandboxes before you repeat it",
+        )
     })
 }
 

@@ -64,7 +64,8 @@ impl Shares {
             .any(|folder| nearest.starts_with(folder))
         {
             return Err(Code::Forbidden.because(format!(
-                "{path:?} is not under a shared folder (those are {:?}); start cryobox with --share DIR, or send the data as base64",
+                "{path:?} is not under a shared folder (those are {:?}); start cryobox with \
+                 --share DIR, or send the data as base64",
                 self.0
             )));
         }

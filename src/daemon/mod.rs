@@ -36,7 +36,8 @@ pub struct Options {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "another daemon is using this state folder; stop it with `cryobox stop`, or choose another folder"
+    "another daemon is using this state folder; stop it with `cryobox stop`, or choose another \
+     folder"
 )]
 pub struct AlreadyRunning;
 

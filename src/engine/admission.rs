@@ -41,7 +41,8 @@ impl Engine {
 fn check_budget(what: &str, budget_mb: Option<u64>, used: impl FnOnce() -> u64) -> Result<()> {
     match budget_mb.map(|budget| (used() >> 20, budget)) {
         Some((used, budget)) if used >= budget => Err(Code::LimitExceeded.because(format!(
-            "your sandboxes use {used} MiB of {what}, and your budget is {budget} MiB; end one with killSandbox, or free some in it"
+            "your sandboxes use {used} MiB of {what}, and your budget is {budget} MiB; end one \
+             with killSandbox, or free some in it"
         ))),
         _ => Ok(()),
     }

@@ -107,7 +107,10 @@ impl Engine {
                     .filter(|(_, image)| has_language(image))
                     .min_by_key(|(_, image)| image.size);
                 best.cloned().or(default).or(installed.into_iter().next()).ok_or_else(|| {
-                    Code::Unavailable.because("no image is installed; run scripts/fetch-images.sh, or `cryobox image import`")
+                    Code::Unavailable.because(
+                        "no image is installed; run \
+                     scripts/fetch-images.sh, or `cryobox image import`",
+                    )
                 })
             }
         }
@@ -133,7 +136,8 @@ impl Engine {
         let names: Vec<String> =
             self.images.list().unwrap_or_default().into_iter().map(|(name, _)| name).collect();
         Code::NotFound.because(format!(
-            "there is no image {:?}; use one of {names:?}, or install it with scripts/fetch-images.sh",
+            "there is no image {:?}; use one of {names:?}, or install it with \
+             scripts/fetch-images.sh",
             &name[..name.floor_char_boundary(200)]
         ))
     }

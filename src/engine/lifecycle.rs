@@ -135,7 +135,8 @@ mod tests {
                                 Step::Admit => (waiting, inside) = (waiting - 1, inside + 1),
                             }
                             life.done(step);
-                            prop_assert!(pauses == 0 || pauses == 1, "pauses must alternate with resumes");
+                            prop_assert!(pauses == 0 || pauses == 1, "pauses must alternate with \
+                             resumes");
                         }
                         prop_assert_eq!(waiting, 0);
                         prop_assert_eq!(pauses == 0, inside > 0 || busy);

@@ -107,7 +107,8 @@ pub fn check_envs(envs: &Envs) -> Result<()> {
             let shown: String =
                 name.split('=').next().unwrap_or_default().chars().take(64).collect();
             return Err(Code::InvalidArgument.because(format!(
-                "envs has a key that starts {shown:?} and is not a variable name; use letters, digits and _, not starting with a digit"
+                "envs has a key that starts {shown:?} and is not a variable name; use letters, \
+                 digits and _, not starting with a digit"
             )));
         }
         let what = format!("envs.{name:.64}");

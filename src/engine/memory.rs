@@ -15,11 +15,13 @@ use crate::wire::{Pressure, Request};
 
 const QUICKEST: Duration = Duration::from_millis(5);
 const SLOWEST: Duration = Duration::from_millis(100);
-/// More than any guest can allocate, which makes it safe to look less often when far from the limit.
+/// More than any guest can allocate, which makes it safe to look less often when far from the
+/// limit.
 const BYTES_PER_SECOND: f64 = 4e9;
 const RUNAWAY_BYTES: u64 = 512 << 20;
 const LASTING: Duration = Duration::from_secs(3);
-/// gVisor gives a dead process's memory back gradually. Until it stops falling, nobody else is blamed.
+/// gVisor gives a dead process's memory back gradually. Until it stops falling, nobody else is
+/// blamed.
 const SETTLE: Duration = Duration::from_millis(300);
 
 /// Runs until it is dropped.

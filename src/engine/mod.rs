@@ -176,7 +176,8 @@ impl Engine {
         found.ok_or_else(|| match self.tombstone(owner, id_or_name) {
             Ok(Some(record)) => Error::ended(&record),
             Ok(None) => Code::NotFound.because(format!(
-                "you have no sandbox with the id or name {:?}; see listSandboxes, or make one with createSandbox",
+                "you have no sandbox with the id or name {:?}; see listSandboxes, or make one \
+                 with createSandbox",
                 &id_or_name[..id_or_name.floor_char_boundary(200)]
             )),
             Err(error) => error,

@@ -47,7 +47,8 @@ impl Live {
             >= max_for_owner
         {
             return Err(Code::LimitExceeded.because(format!(
-                "you have {max_for_owner} sandboxes, the most that this host allows; end some with killSandbox"
+                "you have {max_for_owner} sandboxes, the most that this host allows; end some \
+                 with killSandbox"
             )));
         }
         self.sandboxes.insert(sandbox.id.clone(), sandbox);

@@ -156,9 +156,11 @@ impl Lease {
         if report.status == Status::OutOfMemory {
             let limit = self.sandbox.record().memory_mb;
             report.notes.push(format!(
-                "the run took the sandbox over its {limit} MiB of memory, and was killed; files are intact. Use less at a time, or a sandbox with a larger memory_mb"
+                "the run took the sandbox over its {limit} MiB of memory, and was killed; files \
+                 are intact. Use less at a time, or a sandbox with a larger memory_mb"
             ));
-            // Paused now, the sandbox would hold on to that memory, and the next run be blamed for it.
+            // Paused now, the sandbox would hold on to that memory, and the next run be blamed for
+            // it.
             if let Some(meter) = self.sandbox.meter.get().and_then(Weak::upgrade) {
                 memory::settle(&meter, limit << 20).await;
             }

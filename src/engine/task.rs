@@ -97,7 +97,8 @@ async fn boot(
     };
     let introduced = tokio::select! {
         result = introduce => result,
-        () = instance.exited() => Err(Error::internal(format_args!("the sandbox died as it started: {}", cause_of_death(&instance, resources.memory_mb)))),
+        () = instance.exited() => Err(Error::internal(format_args!("the sandbox died as it \
+         started: {}", cause_of_death(&instance, resources.memory_mb)))),
     };
     introduced.inspect_err(|error| channel.close(error.clone()))?;
     tracing::info!(sandbox = sandbox.id, owner = %sandbox.owner, "started");

@@ -123,7 +123,8 @@ pub enum Exit {
     Signal(i32),
 }
 
-/// Collects one dead child. `nix` cannot report a death by a real-time signal, and would lose that child.
+/// Collects one dead child. `nix` cannot report a death by a real-time signal, and would lose that
+/// child.
 pub fn next_exit(wait: bool) -> Option<(Pid, Exit)> {
     let mut status = 0;
     // SAFETY: `waitpid` stores one int, and is given the address of one.

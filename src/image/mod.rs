@@ -197,7 +197,8 @@ fn check_name(name: &str) -> Result<()> {
         return Ok(());
     }
     Err(Error::Invalid(format!(
-        "{name:?} is not an image name; use up to {MAX_NAME} letters, digits and ._-:/, starting with a letter or digit"
+        "{name:?} is not an image name; use up to {MAX_NAME} letters, digits and ._-:/, starting \
+         with a letter or digit"
     )))
 }
 

@@ -64,7 +64,8 @@ fn unpack_tar(input: impl Read, root: &Root, max_bytes: u64) -> Result<u64> {
         (size, count) = (size.saturating_add(entry.size()), count + 1);
         if size > max_bytes || count > MAX_ENTRIES {
             return Err(Error::TooLarge(format!(
-                "the image holds more than {} MiB or {MAX_ENTRIES} files; make it smaller, or raise limits.image_mb",
+                "the image holds more than {} MiB or {MAX_ENTRIES} files; make it smaller, or \
+                 raise limits.image_mb",
                 max_bytes >> 20
             )));
         }

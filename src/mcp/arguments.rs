@@ -226,7 +226,8 @@ mod tests {
             json!({"sandbox_id": "s", "cmd": "[1]", "wait": 0})
         );
 
-        let given = json!({"sandbox_id": "s", "file_list": "[{\"save_path\": \"a\", \"content\": \"\", \"file\": \"\"}]"});
+        let given = json!({"sandbox_id": "s", "file_list": "[{\"save_path\": \"a\", \"content\": \
+         \"\", \"file\": \"\"}]"});
         let meant = json!({"sandbox_id": "s", "file_list": [{"save_path": "a", "content": ""}]});
         assert_eq!(read_for("writeSandboxFiles", given).unwrap(), meant);
     }

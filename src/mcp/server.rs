@@ -18,10 +18,12 @@ use super::tools::{self, Answer, Entry, Link};
 use super::transport::{Cancelled, Lines};
 use crate::engine::{Error, Result};
 
-const INSTRUCTIONS: &str = "Runs code in isolated Linux sandboxes on the user's own machine. For a single \
-    snippet use directRunCode. For anything with several steps, call createSandbox once and pass its \
-    sandbox_id to the other tools: variables, files and processes last between calls, and an idle sandbox \
-    uses no CPU. A run that is still going after `wait` seconds comes back as a job; follow it with readJob.";
+const INSTRUCTIONS: &str = "\
+    Runs code in isolated Linux sandboxes on the user's own machine. For a single snippet use \
+    directRunCode. For anything with several steps, call createSandbox once and pass its \
+    sandbox_id to the other tools: variables, files and processes last between calls, and an \
+    idle sandbox uses no CPU. A run that is still going after `wait` seconds comes back as a \
+    job; follow it with readJob.";
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// Some clients close the connection on a message over 10 MiB.

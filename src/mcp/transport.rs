@@ -136,7 +136,8 @@ impl Replies {
                     "a request with this id is still in progress; give each its own id".into()
                 } else if in_progress.len() >= MAX_REQUESTS {
                     format!(
-                        "unavailable: this connection has {MAX_REQUESTS} requests in progress; wait for one to end"
+                        "unavailable: this connection has {MAX_REQUESTS} requests in progress; \
+                         wait for one to end"
                     )
                 } else {
                     let token = CancellationToken::new();
@@ -243,7 +244,8 @@ impl Line {
     fn parse(&self) -> Option<Result<ClientJsonRpcMessage, ErrorData>> {
         if self.length > MAX_LINE_BYTES || self.outline.values() > MAX_VALUES {
             let message = format!(
-                "limit_exceeded: a message may hold at most {} MiB and {MAX_VALUES} values; send less at \
+                "limit_exceeded: a message may hold at most {} MiB and {MAX_VALUES} values; send \
+                 less at \
                  once, or upload large files by file:// with `cryobox mcp --share`",
                 MAX_LINE_BYTES >> 20
             );

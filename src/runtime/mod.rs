@@ -88,7 +88,8 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Destroys whatever instances an earlier daemon left. The caller holds the state folder's lock.
+    /// Destroys whatever instances an earlier daemon left. The caller holds the state folder's
+    /// lock.
     pub async fn open(settings: Settings) -> Result<Self> {
         for folder in [settings.state.join("sandboxes"), settings.live.join("runsc")] {
             fs::create_dir_all(&folder).with_context(|| format!("creating {folder:?}"))?;
@@ -179,7 +180,8 @@ impl Runtime {
 
     /// Removes what all instances shared. They must all have been destroyed.
     pub fn close(&self) {
-        // Newer versions of runsc mount an empty network namespace here, more than once if they race.
+        // Newer versions of runsc mount an empty network namespace here, more than once if they
+        // race.
         let namespace = self.settings.live.join("runsc/null-netns");
         while umount2(&namespace, MntFlags::MNT_DETACH).is_ok() {}
         let _ = fs::remove_file(namespace);

@@ -17,8 +17,9 @@ use super::process::Reaper;
 use super::{SYSTEM_PATH, Settings};
 
 const LIMIT: Duration = Duration::from_secs(60);
-const REMEDY: &str = "run scripts/quickstart.sh, or install gVisor from mid-2024 or later \
-                      (https://gvisor.dev/docs/user_guide/install/) and set CRYOBOX_RUNSC if it is not on the path";
+const REMEDY: &str = "\
+    run scripts/quickstart.sh, or install gVisor from mid-2024 or later \
+    (https://gvisor.dev/docs/user_guide/install/) and set CRYOBOX_RUNSC if it is not on the path";
 
 /// Versions differ too much in how they name themselves, so they are told apart by their flags.
 const NEEDED_FLAGS: &[&str] =

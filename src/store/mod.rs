@@ -85,7 +85,10 @@ impl Store {
         let values =
             params![record.id, record.owner, record.name, ended_at, serde_json::to_string(record)?];
         self.connection()
-            .prepare_cached("INSERT OR REPLACE INTO sandboxes (id, owner, name, ended_at, record) VALUES (?, ?, ?, ?, ?)")?
+            .prepare_cached(
+                "INSERT OR REPLACE INTO sandboxes (id, owner, name, ended_at, record) \
+             VALUES (?, ?, ?, ?, ?)",
+            )?
             .execute(values)
             .context("saving the sandbox's record")?;
         Ok(())
@@ -103,7 +106,8 @@ impl Store {
     pub fn tombstone(&self, owner: &str, id_or_name: &str) -> Result<Option<Record>> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            "SELECT record FROM sandboxes WHERE owner = ?1 AND (id = ?2 OR name = ?2) AND ended_at IS NOT NULL
+            "SELECT record FROM sandboxes WHERE owner = ?1 AND (id = ?2 OR name = ?2) AND \
+             ended_at IS NOT NULL
              ORDER BY ended_at DESC LIMIT 1",
         )?;
         query.query_row([owner, id_or_name], |row| row.get(0)).optional()?.map(parse).transpose()

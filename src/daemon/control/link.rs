@@ -98,7 +98,8 @@ impl Link {
         for control in read.cmsgs()? {
             let ControlMessageOwned::ScmRights(fds) = control else { continue };
             for fd in fds {
-                // SAFETY: the kernel has just made this descriptor for us, and nothing else owns it.
+                // SAFETY: the kernel has just made this descriptor for us, and nothing else owns
+                // it.
                 *file = Some(unsafe { File::from_raw_fd(fd) });
             }
         }

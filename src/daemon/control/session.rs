@@ -25,7 +25,14 @@ pub async fn serve(stream: UnixStream, engine: Arc<Engine>, owner: Owner, stop: 
     let result = match link.receive().await {
         Ok(Received { message, file, .. }) => {
             let (opened, answers) = mpsc::channel(1);
-            let session = Session { link: &link, engine, owner, stop, cancel: CancellationToken::new(), opened: Mutex::new(answers) };
+            let session = Session {
+                link: &link,
+                engine,
+                owner,
+                stop,
+                cancel: CancellationToken::new(),
+                opened: Mutex::new(answers),
+            };
             let ends_with_connection = matches!(message, Request::Run(_));
             tokio::select! {
                 biased;
@@ -35,8 +42,12 @@ pub async fn serve(stream: UnixStream, engine: Arc<Engine>, owner: Owner, stop: 
                 never = session.listen(opened, ends_with_connection) => match never {},
             }
         }
-        Err(error) if error.kind() == ErrorKind::InvalidData => Err(Code::InvalidArgument
-            .because(format!("the daemon cannot read the request ({error}); if it is an older version, run `cryobox stop`"))),
+        Err(error) if error.kind() == ErrorKind::InvalidData => {
+            Err(Code::InvalidArgument.because(format!(
+                "the daemon cannot read the request ({error}); if it is an older \
+             version, run `cryobox stop`"
+            )))
+        }
         Err(_) => return,
     };
     let _ = link.send(&Event::Done(result), &[], None).await;

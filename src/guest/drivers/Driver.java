@@ -85,7 +85,8 @@ public class Driver {
             }
             return null;
         });
-        signal.getMethod("handle", signal, handler).invoke(null, signal.getConstructor(String.class).newInstance("INT"), stop);
+        signal.getMethod("handle", signal, handler)
+                .invoke(null, signal.getConstructor(String.class).newInstance("INT"), stop);
     }
 
     private void serve(String[] words, PrintStream events) throws Exception {
@@ -224,10 +225,12 @@ public class Driver {
             long line = breaks(snippet.source(), (int) Math.max(0, problem.getStartPosition()));
             text.append(place(origins.get(snippet.id()), line)).append(": error: ");
             text.append(problem.getMessage(Locale.ROOT)).append('\n');
-            snippet.source().lines().skip(line).limit(1).forEach(shown -> text.append("    ").append(shown.strip()).append('\n'));
+            snippet.source().lines().skip(line).limit(1)
+                    .forEach(shown -> text.append("    ").append(shown.strip()).append('\n'));
         }
         if (text.isEmpty() && snippet instanceof DeclarationSnippet declared) {
-            text.append(place(origins.get(snippet.id()), 0)).append(": error: " + declared.name() + " needs ").append(shell.unresolvedDependencies(declared).toList());
+            text.append(place(origins.get(snippet.id()), 0)).append(": error: " + declared.name() + " needs ")
+                    .append(shell.unresolvedDependencies(declared).toList());
         }
         return text.toString().strip();
     }
@@ -240,7 +243,8 @@ public class Driver {
         for (StackTraceElement frame : thrown.getStackTrace()) {
             Origin origin = origins.get(String.valueOf(frame.getFileName()).substring(1));
             if (origin != null) {
-                text.append("\n    at ").append((frame.getMethodName() + " " + place(origin, frame.getLineNumber() - 1)).strip());
+                text.append("\n    at ")
+                        .append((frame.getMethodName() + " " + place(origin, frame.getLineNumber() - 1)).strip());
             }
         }
         return thrown.getCause() == null ? text.toString() : text + "\nCaused by: " + describe(thrown.getCause());

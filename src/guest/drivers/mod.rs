@@ -73,19 +73,28 @@ pub fn of(language: Language) -> Option<Runner> {
     let driver = |source, command| Runner::Interpreter(Driver { source, command, greeting: "", request });
     let compiler = |file, build| Runner::Compiler(Compiler { file, build });
     Some(match language.name() {
-        "python" => driver(include_str!("python.py"), &["python3", SOURCE]),
+        "python" => driver(PYTHON, &["python3", "-c", include_str!("python/loader.py")]),
         "js" => driver(include_str!("node.cjs"), &["node", "--preserve-symlinks-main", SOURCE]),
         "ts" => driver(include_str!("node.cjs"), &["node", "--preserve-symlinks-main", SOURCE, "ts"]),
         "r" => driver(include_str!("r.R"), &["Rscript", SOURCE]),
         "java" => driver(include_str!("Driver.java"), JAVA),
         "bash" => Runner::Interpreter(BASH),
         "go" => compiler("main.go", "go build -o main main.go"),
-        "rust" => compiler("main.rs", "rustc --edition 2021 -C opt-level=1 -C overflow-checks main.rs"),
+        "rust" => compiler("main.rs", "rustc --edition 2021 -C opt-level=1 -C overflow-checks \
+         main.rs"),
         "c" => compiler("main.c", r#"gcc -O2 -iquote "$OLDPWD" -o main main.c -lm"#),
         "cpp" => compiler("main.cpp", r#"g++ -std=c++20 -O2 -iquote "$OLDPWD" -o main main.cpp"#),
         _ => return None,
     })
 }
+
+#[rustfmt::skip]
+const PYTHON: &str = concat!(
+    "\x0ccryobox_cell\n", include_str!("python/cryobox_cell.py"),
+    "\x0ccryobox_display\n", include_str!("python/cryobox_display.py"),
+    "\x0ccryobox_shells\n", include_str!("python/cryobox_shells.py"),
+    "\x0ccryobox_main\n", include_str!("python/cryobox_main.py"),
+);
 
 #[rustfmt::skip]
 const JAVA: &[&str] = &[

@@ -70,7 +70,8 @@ fn check_matches(path: &Path, bytes: &[u8], places: &[usize], edit: &Edit) -> Re
         let line_of = |&place: &usize| memchr::memchr_iter(b'\n', &bytes[..place]).count() + 1;
         let lines: Vec<usize> = places.iter().take(LINES_NAMED).map(line_of).collect();
         return Err(RefusalKind::Conflict.because(format!(
-            "old_text occurs {} times in {path:?}, first on lines {lines:?}; include more of the text around it, or set replace_all",
+            "old_text occurs {} times in {path:?}, first on lines {lines:?}; include more of the \
+             text around it, or set replace_all",
             places.len()
         )));
     }
@@ -91,7 +92,8 @@ fn no_match(path: &Path, bytes: &[u8], old: &str) -> Refusal {
         format!(", and the nearest to its start is line {number}: {:?}", format!("{line:.200}"))
     });
     RefusalKind::NotFound.because(format!(
-        "old_text does not occur in {path:?}{}; copy it exactly, with its spaces and tabs, from readSandboxFile",
+        "old_text does not occur in {path:?}{}; copy it exactly, with its spaces and tabs, from \
+         readSandboxFile",
         hint.unwrap_or_default()
     ))
 }

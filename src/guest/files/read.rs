@@ -30,7 +30,8 @@ pub fn lines(path: &str, offset: u64, limit: u64) -> Result<Option<Lines>> {
     }
     if start.contains(&0) {
         return Err(RefusalKind::Invalid.because(format!(
-            "{path:?} is neither text nor a picture; inspect it with runCommand, or use downloadSandboxFiles"
+            "{path:?} is neither text nor a picture; inspect it with runCommand, or use \
+             downloadSandboxFiles"
         )));
     }
     take_lines(start.chain(text), offset, limit).map(Some).map_err(failed)

@@ -66,7 +66,11 @@ impl Jobs {
         } else if let Some(job) = self.table.0.iter_mut().find(|job| is_victim(job.group.as_ref()))
         {
             if job.is_done() {
-                job.notes.push("the processes that this job left behind were killed, because the sandbox ran out of memory".into());
+                job.notes.push(
+                    "the processes that this job left behind were killed, because the \
+                 sandbox ran out of memory"
+                        .into(),
+                );
             }
             job.kill(Status::OutOfMemory);
         }

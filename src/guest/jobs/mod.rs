@@ -145,7 +145,8 @@ impl Jobs {
         let ahead = self.table.get(session.current_job()?)?;
         ahead.named = true;
         Some(format!(
-            "this cell has not started: it waits for {} ({:?}); interrupt that with controlJob, or run the cell again with reset",
+            "this cell has not started: it waits for {} ({:?}); interrupt that with controlJob, \
+             or run the cell again with reset",
             ahead.id, ahead.summary
         ))
     }

@@ -24,6 +24,8 @@ use crate::guest::spawn::Exit;
 use crate::guest::{Result, environment, refuse};
 use crate::wire::{Cell, Envs, GRACE_MS, Language, Status};
 
+const STARVED: &str =
+    "the interpreter was killed since its last cell, because the sandbox ran out of memory";
 const MAX_NOTES: usize = 20;
 const START_LIMIT: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_millis(GRACE_MS);
@@ -102,8 +104,9 @@ impl Session {
             let Some(cell) = self.queue.pop_front() else { break };
             let Some(job) = table.get(&cell.job) else { continue };
             job.state_lost |= self.lost;
-            job.notes.extend(self.starved.then(|| "the interpreter was killed since its last cell, because the sandbox ran out of memory".into()));
-            self.starved = false;
+            if std::mem::take(&mut self.starved) {
+                job.notes.push(STARVED.into());
+            }
             match self.dispatch(&cell, launcher) {
                 Ok(()) => {
                     self.interlude.move_to(&mut job.output);

@@ -65,10 +65,11 @@ impl Download {
 impl Tool for DownloadSandboxFiles {
     const NAME: &str = "downloadSandboxFiles";
     const TITLE: &str = "Download files from a sandbox";
-    const DESCRIPTION: &str = "Copy files out of a sandbox to the host, where they stay for 24 hours; a folder \
-        comes as a zip. Use it to hand results to the user, and before the sandbox ends. It does not return the \
-        contents: to read a file yourself, use readSandboxFile instead. Returns each copy's host_path, URL, \
-        size and SHA-256.";
+    const DESCRIPTION: &str = "\
+        Copy files out of a sandbox to the host, where they stay for 24 hours; a folder comes as \
+        a zip. Use it to hand results to the user, and before the sandbox ends. It does not \
+        return the contents: to read a file yourself, use readSandboxFile instead. Returns each \
+        copy's host_path, URL, size and SHA-256.";
     const EFFECT: Effect = Effect::Adds;
     type Output = Downloads;
 

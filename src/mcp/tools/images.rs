@@ -33,10 +33,11 @@ struct Image {
 impl Tool for ListImages {
     const NAME: &str = "listImages";
     const TITLE: &str = "List images";
-    const DESCRIPTION: &str = "List the root file systems that a sandbox can start from. Use it before \
-        createSandbox when you need a language other than Python or bash, or a certain version. It does not \
-        list sandboxes or pictures; for sandboxes, use listSandboxes instead. Returns each image's name, \
-        languages and versions, and which is the default.";
+    const DESCRIPTION: &str = "\
+        List the root file systems that a sandbox can start from. Use it before createSandbox \
+        when you need a language other than Python or bash, or a certain version. It does not \
+        list sandboxes or pictures; for sandboxes, use listSandboxes instead. Returns each \
+        image's name, languages and versions, and which is the default.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Images;
 

@@ -14,7 +14,8 @@ pub struct ReadJob {
     sandbox_id: String,
     /// The job_id from a run's result, or from listSandboxes.
     job_id: String,
-    /// Where to read from: a cursor from an earlier result, or "0" for the start. Default: where the last read ended.
+    /// Where to read from: a cursor from an earlier result, or "0" for the start. Default: where
+    /// the last read ended.
     cursor: Option<String>,
     #[serde(flatten)]
     view: ViewOptions,
@@ -23,10 +24,12 @@ pub struct ReadJob {
 impl Tool for ReadJob {
     const NAME: &str = "readJob";
     const TITLE: &str = "Read a job's output";
-    const DESCRIPTION: &str = "Wait for a job to end, and get the output that you have not seen yet. Use it after \
-        runCode or runCommand returned a job_id, and again for as long as the status is \"running\"; for a server \
-        that never ends, set wait to 0. It never stops the job: use controlJob for that. Returns the same fields \
-        as the run itself, with the exit code or value once it has ended.";
+    const DESCRIPTION: &str = "\
+        Wait for a job to end, and get the output that you have not seen yet. Use it after \
+        runCode or runCommand returned a job_id, and again for as long as the status is \
+        \"running\"; for a server that never ends, set wait to 0. It never stops the job: use \
+        controlJob for that. Returns the same fields as the run itself, with the exit code or \
+        value once it has ended.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Outcome;
 
@@ -55,7 +58,9 @@ pub struct ControlJob {
     /// Close its standard input, after any text.
     #[serde(default)]
     close_stdin: bool,
-    /// Sent to all of the job's processes. "interrupt" is Ctrl-C, and keeps a cell's variables. "terminate" asks the job to exit. "kill" ends it at once, and loses a running cell's variables.
+    /// Sent to all of the job's processes. "interrupt" is Ctrl-C, and keeps a cell's variables.
+    /// "terminate" asks the job to exit. "kill" ends it at once, and loses a running cell's
+    /// variables.
     signal: Option<Signal>,
 }
 
@@ -76,9 +81,11 @@ pub struct Controlled {
 impl Tool for ControlJob {
     const NAME: &str = "controlJob";
     const TITLE: &str = "Signal a job or send it input";
-    const DESCRIPTION: &str = "Send input or a signal to a job. Use it to interrupt a slow cell, stop a server, or \
-        answer a background command that reads stdin. The sandbox and its other jobs go on; to destroy \
-        everything, use killSandbox instead. Returns the job's status only; get its output with readJob.";
+    const DESCRIPTION: &str = "\
+        Send input or a signal to a job. Use it to interrupt a slow cell, stop a server, or \
+        answer a background command that reads stdin. The sandbox and its other jobs go on; to \
+        destroy everything, use killSandbox instead. Returns the job's status only; get its \
+        output with readJob.";
     const EFFECT: Effect = Effect::Changes;
     type Output = Controlled;
 

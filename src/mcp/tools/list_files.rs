@@ -76,10 +76,11 @@ enum EntryType {
 impl Tool for ListSandboxFiles {
     const NAME: &str = "listSandboxFiles";
     const TITLE: &str = "List files in a sandbox";
-    const DESCRIPTION: &str = "List what is at one or more paths in a sandbox. Use it to see what a run produced, \
-        or whether a path exists. It does not search or show contents: for those, use runCommand with find or \
-        grep, or readSandboxFile. Returns for each path its type and its entries' names, types and sizes, up to 1000 \
-        entries in all.";
+    const DESCRIPTION: &str = "\
+        List what is at one or more paths in a sandbox. Use it to see what a run produced, or \
+        whether a path exists. It does not search or show contents: for those, use runCommand \
+        with find or grep, or readSandboxFile. Returns for each path its type and its entries' \
+        names, types and sizes, up to 1000 entries in all.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Listings;
 
@@ -94,7 +95,8 @@ impl Tool for ListSandboxFiles {
             paths.push(Listing::from(listing));
         }
         let note = format!(
-            "the listing stops at {MAX_ENTRIES} entries; list a smaller folder, or use runCommand with find"
+            "the listing stops at {MAX_ENTRIES} entries; list a smaller folder, or use runCommand \
+             with find"
         );
         let notes =
             paths.iter().any(|listing| listing.truncated).then_some(note).into_iter().collect();

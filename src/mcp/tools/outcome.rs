@@ -15,7 +15,8 @@ const DEFAULT_OUTPUT_BYTES: usize = 10240;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ViewOptions {
-    /// Seconds for which this call blocks. After that the run goes on, and the result has status "running" and a job_id. Default 50.
+    /// Seconds for which this call blocks. After that the run goes on, and the result has status
+    /// "running" and a job_id. Default 50.
     #[schemars(range(min = 0, max = 86400))]
     wait: Option<f64>,
     /// The most output to return; the middle of anything longer is left out. Default 10240.
@@ -167,5 +168,10 @@ pub fn parse_cursor(text: &str) -> Result<Cursor> {
     let cursor = offsets.and_then(|(out, err)| {
         Some(Cursor { stdout: out.parse().ok()?, stderr: err.parse().ok()? })
     });
-    cursor.ok_or_else(|| Code::InvalidArgument.because("the cursor is not one of ours; pass one that this job returned, or \"0\" to start over"))
+    cursor.ok_or_else(|| {
+        Code::InvalidArgument.because(
+            "the cursor is not one of ours; pass one \
+     that this job returned, or \"0\" to start over",
+        )
+    })
 }

@@ -25,7 +25,8 @@ pub fn language_named(name: Option<&str>) -> (Language, Option<String>) {
         (
             Language::PYTHON,
             Some(format!(
-                "the language {name:?} is unknown, so the code ran as Python; the languages are {known}"
+                "the language {name:?} is unknown, so the code ran as Python; the languages are \
+                 {known}"
             )),
         )
     };
@@ -37,7 +38,8 @@ pub fn language_named(name: Option<&str>) -> (Language, Option<String>) {
 struct Options {
     /// Environment variables for this call only.
     envs: Envs,
-    /// Seconds that the code may run before it is ended, with every process that it started. Default 300.
+    /// Seconds that the code may run before it is ended, with every process that it started.
+    /// Default 300.
     #[schemars(range(min = 0, max = 2592000))]
     timeout: Option<f64>,
     #[serde(flatten)]
@@ -72,7 +74,8 @@ pub struct RunCode {
     sandbox_id: String,
     /// The code. In Python, top-level await, %magics and !commands work as in a notebook.
     code: String,
-    /// python (the default), bash, js, ts, r and java each keep their own state. go, rust, c and cpp compile and run a whole program. The sandbox's image must have the language.
+    /// python (the default), bash, js, ts, r and java each keep their own state. go, rust, c and
+    /// cpp compile and run a whole program. The sandbox's image must have the language.
     language: Option<String>,
     /// Start a fresh interpreter first, ending any cell that is running. Files stay.
     #[serde(default)]
@@ -84,11 +87,13 @@ pub struct RunCode {
 impl Tool for RunCode {
     const NAME: &str = "runCode";
     const TITLE: &str = "Run code in a sandbox";
-    const DESCRIPTION: &str = "Run a cell of code in a sandbox's interpreter, like a notebook: variables, imports \
-        and the working folder carry over to the next call. Use it for analysis and step-by-step work. For \
-        builds, tests and servers use runCommand instead, since cells of one language run one at a time. Stdin is \
-        empty. Returns status, stdout, stderr, the last expression's value, charts as images, and any error; \
-        if the status is \"running\", follow the job with readJob.";
+    const DESCRIPTION: &str = "\
+        Run a cell of code in a sandbox's interpreter, like a notebook: variables, imports and \
+        the working folder carry over to the next call. Use it for analysis and step-by-step \
+        work. For builds, tests and servers use runCommand instead, since cells of one language \
+        run one at a time. Stdin is empty. Returns status, stdout, stderr, the last expression's \
+        value, charts as images, and any error; if the status is \"running\", follow the job \
+        with readJob.";
     const EFFECT: Effect = Effect::Changes;
     type Output = Outcome;
 
@@ -113,10 +118,12 @@ pub struct RunCommand {
     cwd: Option<String>,
     /// Text for the command's standard input. Default: none.
     stdin: Option<String>,
-    /// For servers and long jobs: return at once with a job_id. The job has no timeout unless you give one, and its stdin stays open for controlJob.
+    /// For servers and long jobs: return at once with a job_id. The job has no timeout unless you
+    /// give one, and its stdin stays open for controlJob.
     #[serde(default)]
     background: bool,
-    /// To start a server: run in the background, and return once it listens on this TCP port, or with its log if it dies first.
+    /// To start a server: run in the background, and return once it listens on this TCP port, or
+    /// with its log if it dies first.
     wait_for_port: Option<u16>,
     #[serde(flatten)]
     options: Options,
@@ -125,11 +132,12 @@ pub struct RunCommand {
 impl Tool for RunCommand {
     const NAME: &str = "runCommand";
     const TITLE: &str = "Run a shell command in a sandbox";
-    const DESCRIPTION: &str = "Run a command line in a fresh bash in a sandbox, as root. Use it for builds, tests, \
-        git, installs and servers; several can run at once. Files and background processes last, but `cd` and \
-        variables do not: for those, use runCode with language \"bash\" instead. There is no terminal, so nothing \
-        prompts or pages. Returns status, exit_code, stdout and stderr; if the status is \"running\", follow the \
-        job with readJob.";
+    const DESCRIPTION: &str = "\
+        Run a command line in a fresh bash in a sandbox, as root. Use it for builds, tests, git, \
+        installs and servers; several can run at once. Files and background processes last, but \
+        `cd` and variables do not: for those, use runCode with language \"bash\" instead. There \
+        is no terminal, so nothing prompts or pages. Returns status, exit_code, stdout and \
+        stderr; if the status is \"running\", follow the job with readJob.";
     const EFFECT: Effect = Effect::Changes;
     type Output = Outcome;
 
@@ -154,7 +162,8 @@ pub struct DirectRunCode {
     /// Seconds that the code may run. Default 50.
     #[schemars(range(min = 0, max = 86400))]
     timeout: Option<f64>,
-    /// Save to the host the files that the code creates under /home/user: one as it is, several as a zip.
+    /// Save to the host the files that the code creates under /home/user: one as it is, several as
+    /// a zip.
     #[serde(default)]
     is_download: bool,
     /// The root file system, as for createSandbox. Default: one that has the language.
@@ -176,10 +185,12 @@ pub struct DirectOutcome {
 impl Tool for DirectRunCode {
     const NAME: &str = "directRunCode";
     const TITLE: &str = "Run code once";
-    const DESCRIPTION: &str = "Run one piece of code in a new sandbox that is destroyed straight afterwards. Use \
-        it for a calculation or a quick check that needs no earlier state. Nothing carries over, so for work in \
-        several steps use createSandbox and runCode instead. Returns status, stdout, stderr, the last \
-        expression's value and any error, and with is_download the host path of the files that it created.";
+    const DESCRIPTION: &str = "\
+        Run one piece of code in a new sandbox that is destroyed straight afterwards. Use it for \
+        a calculation or a quick check that needs no earlier state. Nothing carries over, so for \
+        work in several steps use createSandbox and runCode instead. Returns status, stdout, \
+        stderr, the last expression's value and any error, and with is_download the host path of \
+        the files that it created.";
     const EFFECT: Effect = Effect::Adds;
     type Output = DirectOutcome;
 
@@ -223,7 +234,11 @@ fn drop_references_to_the_sandbox(report: &mut Report) {
     if let Some(truncation) = &mut report.truncation {
         (truncation.stdout_path, truncation.stderr_path, truncation.files_cut) =
             (None, None, false);
-        report.notes.push("to get all of the output, use runCode in a sandbox, or write it to a file with is_download".into());
+        report.notes.push(
+            "to get all of the output, use runCode in a sandbox, or write it to a \
+         file with is_download"
+                .into(),
+        );
     }
 }
 

@@ -20,10 +20,12 @@ pub enum Network {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CreateSandbox {
-    /// Seconds until the sandbox is destroyed with its files, whatever it is doing. Default: it ends 24 hours after its last use.
+    /// Seconds until the sandbox is destroyed with its files, whatever it is doing. Default: it
+    /// ends 24 hours after its last use.
     #[schemars(range(min = 0))]
     max_alive_time: Option<f64>,
-    /// Environment variables for everything that runs in the sandbox. Their values are never shown again.
+    /// Environment variables for everything that runs in the sandbox. Their values are never shown
+    /// again.
     envs: Envs,
     /// Labels of your own, to find or kill the sandbox by later.
     metadata: BTreeMap<String, String>,
@@ -31,7 +33,9 @@ pub struct CreateSandbox {
     sandbox_name: Option<String>,
     /// If a live sandbox has this sandbox_name, return it unchanged instead of making another.
     reuse: bool,
-    /// The root file system, which decides the languages: "full" has them all; others are "python", "node", "r", "java", "go", "rust" and "base". listImages shows which are installed. Default: "full", or else "python".
+    /// The root file system, which decides the languages: "full" has them all; others are "python",
+    /// "node", "r", "java", "go", "rust" and "base". listImages shows which are installed. Default:
+    /// "full", or else "python".
     image: Option<String>,
     /// CPU limit, in cores. Default 2.
     #[schemars(range(min = 0.1))]
@@ -58,11 +62,12 @@ pub struct Created {
 impl Tool for CreateSandbox {
     const NAME: &str = "createSandbox";
     const TITLE: &str = "Create a sandbox";
-    const DESCRIPTION: &str = "Create an isolated Linux sandbox whose files, variables and processes last \
-        between calls. Use it once at the start of work that has several steps, then pass its sandbox_id to \
-        runCode, runCommand and the file tools; for one snippet, use directRunCode instead. Code runs as root \
-        in /home/user, with no network. The sandbox pauses by itself when idle and any call resumes it. \
-        Returns the sandbox, with its sandbox_id, languages and expiry.";
+    const DESCRIPTION: &str = "\
+        Create an isolated Linux sandbox whose files, variables and processes last between \
+        calls. Use it once at the start of work that has several steps, then pass its sandbox_id \
+        to runCode, runCommand and the file tools; for one snippet, use directRunCode instead. \
+        Code runs as root in /home/user, with no network. The sandbox pauses by itself when idle \
+        and any call resumes it. Returns the sandbox, with its sandbox_id, languages and expiry.";
     const EFFECT: Effect = Effect::Adds;
     type Output = Created;
 
@@ -109,10 +114,11 @@ pub struct Listed {
 impl Tool for ListSandboxes {
     const NAME: &str = "listSandboxes";
     const TITLE: &str = "List sandboxes";
-    const DESCRIPTION: &str = "List your live sandboxes, without waking any. Use it to find a sandbox from an \
-        earlier conversation, to see which jobs are still running, or, with sandbox_id, to learn why one ended. \
-        It does not show files; use listSandboxFiles for that. Returns each sandbox's id, name, state, limits, \
-        expiry and live jobs, a page at a time.";
+    const DESCRIPTION: &str = "\
+        List your live sandboxes, without waking any. Use it to find a sandbox from an earlier \
+        conversation, to see which jobs are still running, or, with sandbox_id, to learn why one \
+        ended. It does not show files; use listSandboxFiles for that. Returns each sandbox's id, \
+        name, state, limits, expiry and live jobs, a page at a time.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Listed;
 
@@ -147,9 +153,11 @@ pub struct Killed {
 impl Tool for KillSandbox {
     const NAME: &str = "killSandbox";
     const TITLE: &str = "Destroy a sandbox";
-    const DESCRIPTION: &str = "Destroy a sandbox for good, with its files, variables and processes. Use it when \
-        the work is over and you have saved what you need with downloadSandboxFiles. To stop just one running \
-        command or cell, use controlJob instead. Give either sandbox_id or metadata. Returns the ids destroyed.";
+    const DESCRIPTION: &str = "\
+        Destroy a sandbox for good, with its files, variables and processes. Use it when the \
+        work is over and you have saved what you need with downloadSandboxFiles. To stop just \
+        one running command or cell, use controlJob instead. Give either sandbox_id or metadata. \
+        Returns the ids destroyed.";
     const EFFECT: Effect = Effect::Replaces;
     type Output = Killed;
 

@@ -39,10 +39,11 @@ pub struct Page {
 impl Tool for ReadSandboxFile {
     const NAME: &str = "readSandboxFile";
     const TITLE: &str = "Read a file in a sandbox";
-    const DESCRIPTION: &str = "Read a text file in a sandbox, a page of lines at a time, or look at a PNG, JPEG, \
-        GIF or WebP picture. Use it to see source code, logs and saved charts. To search, use runCommand with \
-        grep; to hand a file to the user, use downloadSandboxFiles instead. Returns the lines and where the \
-        next page starts, or the picture as an image.";
+    const DESCRIPTION: &str = "\
+        Read a text file in a sandbox, a page of lines at a time, or look at a PNG, JPEG, GIF or \
+        WebP picture. Use it to see source code, logs and saved charts. To search, use \
+        runCommand with grep; to hand a file to the user, use downloadSandboxFiles instead. \
+        Returns the lines and where the next page starts, or the picture as an image.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Page;
 
@@ -75,7 +76,8 @@ pub struct EditSandboxFile {
     sandbox_id: String,
     /// The file. Relative paths and ~ mean /home/user.
     path: String,
-    /// The exact text to replace, with its spaces and tabs. It must occur once, unless replace_all is set.
+    /// The exact text to replace, with its spaces and tabs. It must occur once, unless replace_all
+    /// is set.
     old_text: String,
     /// What to put in its place. May be empty.
     new_text: String,
@@ -93,10 +95,11 @@ pub struct Edited {
 impl Tool for EditSandboxFile {
     const NAME: &str = "editSandboxFile";
     const TITLE: &str = "Edit a file in a sandbox";
-    const DESCRIPTION: &str = "Replace exact text in a file in a sandbox, keeping every other byte, its line endings \
-        and its mode. Use it for a small change to a file that you have read. To create a file or rewrite all \
-        of it, use writeSandboxFiles instead. Returns the number of replacements; with no match or several, it \
-        changes nothing and the error names the lines.";
+    const DESCRIPTION: &str = "\
+        Replace exact text in a file in a sandbox, keeping every other byte, its line endings \
+        and its mode. Use it for a small change to a file that you have read. To create a file \
+        or rewrite all of it, use writeSandboxFiles instead. Returns the number of replacements; \
+        with no match or several, it changes nothing and the error names the lines.";
     const EFFECT: Effect = Effect::Changes;
     type Output = Edited;
 

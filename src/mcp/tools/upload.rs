@@ -33,7 +33,8 @@ struct Item {
     save_path: String,
     /// The file's text.
     content: Option<String>,
-    /// Instead of content: a data: URI, bare base64, or the file:// URL of a file or folder that the user shares with `cryobox mcp --share`.
+    /// Instead of content: a data: URI, bare base64, or the file:// URL of a file or folder that
+    /// the user shares with `cryobox mcp --share`.
     file: Option<String>,
 }
 
@@ -63,10 +64,11 @@ struct WrittenFile {
 impl Tool for WriteSandboxFiles {
     const NAME: &str = "writeSandboxFiles";
     const TITLE: &str = "Write files into a sandbox";
-    const DESCRIPTION: &str = "Create or overwrite files in a sandbox, from text, base64, or a file or folder \
-        that the user shares from the host. Use it for source code and data, rather than quoting them in a \
-        runCommand. A folder's contents merge into save_path. To get files out, use downloadSandboxFiles \
-        instead. Returns each file's absolute path, size and SHA-256.";
+    const DESCRIPTION: &str = "\
+        Create or overwrite files in a sandbox, from text, base64, or a file or folder that the \
+        user shares from the host. Use it for source code and data, rather than quoting them in \
+        a runCommand. A folder's contents merge into save_path. To get files out, use \
+        downloadSandboxFiles instead. Returns each file's absolute path, size and SHA-256.";
     const EFFECT: Effect = Effect::Replaces;
     type Output = Written;
 
@@ -120,8 +122,14 @@ async fn open(
     match scheme.to_lowercase().as_str() {
         "data" => decode_data_uri(rest).map(inline),
         "file" => open_local(file, include_ignored, caller, notes).await,
-        "http" | "https" => Err(Code::Forbidden.because("sandboxes have no network, so URLs are not fetched; send the data as content or base64")),
-        _ if is_like_a_path(&file) => Err(Code::InvalidArgument.because("file looks like a path; for a file on the host, give its file:// URL")),
+        "http" | "https" => Err(Code::Forbidden.because(
+            "sandboxes have no network, so URLs are \
+         not fetched; send the data as content or base64",
+        )),
+        _ if is_like_a_path(&file) => Err(Code::InvalidArgument.because(
+            "file looks like a path; \
+         for a file on the host, give its file:// URL",
+        )),
         _ => decode_base64(file.as_bytes()).map(inline),
     }
 }
@@ -150,7 +158,10 @@ async fn open_local(
     notes: &mut Vec<String>,
 ) -> Result<Upload> {
     let files = caller.files.ok_or_else(|| {
-        Code::Forbidden.because("the daemon opens no host files; connect with `cryobox mcp --share DIR`, or send the data as base64")
+        Code::Forbidden.because(
+            "the daemon opens no host files; connect with `cryobox mcp \
+         --share DIR`, or send the data as base64",
+        )
     })?;
     let (source, file) = files.open(url, include_ignored).await?;
     let kind = match source {

@@ -1,0 +1,90 @@
+"""Pictures and other rich output, from IPython, matplotlib and Pillow."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import importlib.machinery
+import io
+import json
+import sys
+import types
+from typing import Any
+
+from cryobox_cell import DOCUMENTS, PICTURES, Cell
+
+
+def publish(bundle: dict[str, Any]) -> str | None:
+    """Saves the best form of a rich output. Returns its text, unless a picture says it better."""
+    text: str | None = bundle.get("text/plain")
+    # A table has an HTML form too, but its text is what a model reads best.
+    wanted = {**PICTURES, **(DOCUMENTS if text is None or text.startswith("<") else {})}
+    kind = next((kind for kind in wanted if bundle.get(kind) is not None), None)
+    if kind is None or Cell.running is None:
+        return text
+    data = bundle[kind]
+    if isinstance(data, str) and (kind in PICTURES or kind == "application/pdf"):
+        data = binascii.a2b_base64(data)
+    elif not isinstance(data, bytes):
+        data = (data if isinstance(data, str) else json.dumps(data)).encode(errors="replace")
+    Cell.running.save(kind, data)
+    return None
+
+
+def show_figure(figure: Any) -> None:
+    """Closes the figure too, so that it is shown once."""
+    try:
+        if figure.axes or figure.images or figure.texts:
+            png = io.BytesIO()
+            figure.savefig(png, format="png", bbox_inches="tight")
+            publish({"image/png": png.getvalue()})
+    finally:
+        if "matplotlib.pyplot" in sys.modules:
+            sys.modules["matplotlib.pyplot"].close(figure)
+
+
+def show_open_figures() -> None:
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot is not None:
+        for number in pyplot.get_fignums():
+            show_figure(pyplot.figure(number))
+
+
+def adapt_matplotlib(module: Any) -> None:
+    module.FigureManagerBase.show = lambda manager: show_figure(manager.canvas.figure)
+
+
+def adapt_pillow(module: Any) -> None:
+    module.show = lambda image, *_, **__: publish({"image/png": image._repr_png_()})
+
+
+def adapt_pandas(module: Any) -> None:
+    # Left alone, it fits tables to an 80-column terminal by leaving out columns.
+    module.options.display.max_columns = 30
+    module.options.display.width = 200
+
+
+class Adapter:
+    """Adjusts a library when the user imports it, so that nobody else pays for the import."""
+
+    def __init__(self) -> None:
+        self.waiting = {
+            "matplotlib.backend_bases": adapt_matplotlib,
+            "PIL.ImageShow": adapt_pillow,
+            "pandas": adapt_pandas,
+        }
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        adapt = self.waiting.get(name)
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if adapt else None
+        if adapt is None or spec is None or spec.loader is None:
+            return None
+        load = spec.loader.exec_module
+
+        def load_and_adapt(module: types.ModuleType) -> None:
+            load(module)
+            with contextlib.suppress(AttributeError):
+                adapt(module)
+
+        spec.loader.exec_module = load_and_adapt  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,148 @@
+"""The Python driver. The protocol is described in ../mod.rs."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from cryobox_cell import Cell, is_users
+from cryobox_display import Adapter, show_open_figures
+from cryobox_shells import Plain, Rich
+
+SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD = 60, 61, 62, 63
+MAX_TEXT = 2 << 20
+
+
+def helpers() -> list[int]:
+    """The processes that only wait for more work from this one."""
+    found: list[int | None] = []
+    modules = sys.modules
+    if "multiprocessing.process" in modules:
+        for child in modules["multiprocessing.process"].active_children():
+            if "PoolWorker" in child.name or "LokyProcess" in child.name:
+                found.append(child.pid)
+    for manager in list(getattr(modules.get("concurrent.futures.process"), "_threads_wakeups", ())):
+        if not manager.pending_work_items:
+            found.extend(manager.processes or ())
+    for name, module in list(modules.items()) if "multiprocessing" in modules else ():
+        if name.endswith(".resource_tracker"):
+            found.append(getattr(getattr(module, "_resource_tracker", None), "_pid", None))
+        elif name == "multiprocessing.forkserver":
+            found.append(module._forkserver._forkserver_pid)
+    return sorted({pid for pid in found if pid})
+
+
+def users_threads() -> set[threading.Thread]:
+    return {thread for thread in threading.enumerate() if is_users(source_of(thread))}
+
+
+def source_of(thread: threading.Thread) -> str:
+    target = getattr(thread, "_target", None) or type(thread).run
+    return str(getattr(getattr(target, "__code__", None), "co_filename", "<cryobox>"))
+
+
+@contextlib.contextmanager
+def variables(envs: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in envs}
+    os.environ.update(envs)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def interrupt(_signal: int, _frame: object) -> None:
+    if Cell.running is not None:
+        raise KeyboardInterrupt
+
+
+def emit(event: dict[str, Any]) -> None:
+    line = (json.dumps(event, ensure_ascii=False) + "\n").encode(errors="replace")
+    while line:
+        line = line[os.write(EVENTS_FD, line) :]
+
+
+def clip(text: str | None) -> str | None:
+    if text is None or len(text) <= MAX_TEXT:
+        return text
+    half = MAX_TEXT // 2
+    return f"{text[:half]}\n[... {len(text) - MAX_TEXT} characters omitted ...]\n{text[-half:]}"
+
+
+def execute(shell: Plain | Rich, number: int, envs: dict[str, str]) -> dict[str, Any]:
+    cell, threads, pid = Cell(number), users_threads(), os.getpid()
+    code = os.pread(CODE_FD, os.fstat(CODE_FD).st_size, 0).decode()
+    # An earlier call may have installed a package.
+    importlib.invalidate_caches()
+    with variables(envs):
+        try:
+            try:
+                Cell.running = cell
+                emit({"cell": number})
+                shell.run(cell, code)
+                while "CRYOBOX_LAST_CELL" in envs and any(not t.daemon for t in users_threads()):
+                    time.sleep(0.005)
+                show_open_figures()
+            finally:
+                Cell.running = None
+        except BaseException as error:
+            cell.fail(error)
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    if os.getpid() != pid:
+        # The cell forked, and this is the child.
+        os._exit(cell.exit_code)
+    idle: list[int] = []
+    with contextlib.suppress(Exception):
+        idle = helpers()
+        if users_threads() - threads:
+            cell.notes.append(
+                "threads run only while the sandbox is awake; "
+                "for work between calls, start a process"
+            )
+    return {
+        "exit_code": cell.exit_code,
+        "value": clip(cell.value),
+        "error": clip(cell.error),
+        "images": cell.images,
+        "helpers": idle,
+        "notes": cell.notes,
+    }
+
+
+def main() -> None:
+    for fd in (SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD):
+        os.set_inheritable(fd, False)
+    sys.meta_path.insert(0, Adapter())
+    signal.signal(signal.SIGINT, interrupt)
+
+    shell: Plain | Rich
+    try:
+        shell = Rich()
+    except ImportError:
+        shell = Plain()
+    # Only now, so that a user's random.py cannot break the imports above.
+    sys.path.insert(0, "")
+    sys.argv[:] = [""]
+
+    for line in os.fdopen(REQUESTS_FD):
+        number, *words = line.split()
+        pairs = (word.split("=") for word in words)
+        envs = {name: bytes.fromhex(value).decode() for name, value in pairs}
+        emit({"cell": int(number), "finished": execute(shell, int(number), envs)})
+
+
+main()
