@@ -48,7 +48,7 @@ ensure_tools() {
 lint() {
     say "Linting"
     cargo fmt --check
-    cargo clippy --locked --all-targets -- -D warnings
+    cargo clippy --release --locked --all-targets -- -D warnings
     git ls-files -z --cached --others --exclude-standard '*.sh' .ci/run | xargs -0 shellcheck -x
     "$VENV/bin/ruff" check --no-cache .
     "$VENV/bin/ruff" format --no-cache --check .
