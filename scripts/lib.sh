@@ -87,7 +87,7 @@ ensure_rust() {
 }
 
 has_usable_runsc() {
-    [[ $("${CRYOBOX_RUNSC:-runsc}" flags 2>&1) == *-net-disconnect-ok* ]]
+    [[ $("${CRYOBOX_RUNSC:-runsc}" flags 2>&1) =~ -net-disconnect-ok|-allow-live-tcp-migration ]]
 }
 
 # Fails only if the release cannot be reached. A bad checksum ends the script.
@@ -104,11 +104,12 @@ install_upstream_runsc() {
         die "gVisor's release does not match its checksum; try again, or pass --debian-runsc"
     fi
     has bzip2 || ensure_packages bzip2
-    # The archive holds runsc and the gvisor-bin folder that must stay beside it.
+    # The archive holds runsc and the gvisor-bin folder that must stay beside it. Its shim for
+    # containerd could displace the user's own.
     if can_be_root; then
-        as_root tar -xjf "$folder/$file" -C /usr/local/bin --no-same-owner
+        as_root tar -xjf "$folder/$file" -C /usr/local/bin --no-same-owner --exclude='containerd-shim*'
     else
-        mkdir -p "$OWN_PROGRAMS" && tar -xjf "$folder/$file" -C "$OWN_PROGRAMS"
+        mkdir -p "$OWN_PROGRAMS" && tar -xjf "$folder/$file" -C "$OWN_PROGRAMS" --exclude='containerd-shim*'
     fi || die "cannot unpack gVisor's release"
     rm -r "$folder"
 }

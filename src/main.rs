@@ -1,24 +1,5 @@
-//! cryobox: gVisor sandboxes for AI agents, served over MCP.
-//!
-//! One program is the daemon, its clients, and the agent inside each sandbox.
-//! `docs/architecture.md` says how the modules fit together.
-
-mod cli;
-mod daemon;
-mod engine;
-mod guest;
-mod image;
-mod mcp;
-mod namespace;
-mod network;
-mod procfs;
-mod runtime;
-mod shelf;
-mod store;
-#[cfg(test)]
-mod testing;
-mod wire;
+//! The program. Its code is a library only so that the fuzz targets can link to it.
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    cryobox::main()
 }

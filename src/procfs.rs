@@ -1,9 +1,14 @@
 //! Reads the formats of `/proc`, which are the same in a guest and on the host.
 
+use std::time::Duration;
+
+const MS_PER_TICK: u64 = 10;
+
 /// A process's user and system time, with that of its dead children.
-pub fn cpu_ticks(stat: &str) -> u64 {
+pub fn cpu_time(stat: &str) -> Duration {
     let after_name = stat.rsplit_once(") ").unwrap_or_default().1;
-    after_name.split(' ').skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum()
+    let ticks = after_name.split(' ').skip(11).take(4).filter_map(|it| it.parse::<u64>().ok());
+    Duration::from_millis(ticks.sum::<u64>() * MS_PER_TICK)
 }
 
 /// A line such as `MemTotal: 1024 kB`, in bytes.

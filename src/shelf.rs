@@ -7,7 +7,9 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::locked::Locked;
 
 pub type Hold = Arc<Item>;
 
@@ -20,7 +22,7 @@ pub struct Item {
 
 impl Drop for Item {
     fn drop(&mut self) {
-        lock(&self.released).insert(std::mem::take(&mut self.name));
+        self.released.locked().insert(std::mem::take(&mut self.name));
     }
 }
 
@@ -44,7 +46,7 @@ impl Shelf {
     }
 
     pub fn hold(&self, name: &str) -> Hold {
-        self.hold_in(&mut lock(&self.held), name)
+        self.hold_in(&mut self.held.locked(), name)
     }
 
     /// Holds a name that nothing has.
@@ -72,7 +74,7 @@ impl Shelf {
 
     /// Removes what has been let go since the last time, but for what `keep` says.
     pub fn collect(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
-        let names = std::mem::take(&mut *lock(&self.released));
+        let names = std::mem::take(&mut *self.released.locked());
         let removals: Vec<_> = names.iter().map(|name| self.remove(name, &keep)).collect();
         removals.into_iter().collect()
     }
@@ -81,13 +83,13 @@ impl Shelf {
     pub fn sweep(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
         for entry in fs::read_dir(&self.folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
-            lock(&self.released).insert(name);
+            self.released.locked().insert(name);
         }
         self.collect(keep)
     }
 
     fn remove(&self, name: &str, keep: impl Fn(&str) -> bool) -> io::Result<()> {
-        let mut held = lock(&self.held);
+        let mut held = self.held.locked();
         if held.get(name).is_some_and(|item| item.strong_count() > 0) {
             return Ok(());
         }
@@ -132,10 +134,6 @@ pub fn sync(folder: &Path) -> io::Result<()> {
 
 fn new_name() -> String {
     hex::encode(rand::random::<[u8; 10]>())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -34,7 +34,7 @@ pub async fn doctor(client: &Client) -> Result<ExitCode> {
 
 pub async fn stop(client: &Client) -> Result<()> {
     let Some(link) = client.connect().await? else { return print("no daemon is running\n") };
-    let pid = link.0.peer_cred()?.pid().map(Pid::from_raw);
+    let pid = link.socket.peer_cred()?.pid().map(Pid::from_raw);
     let daemon = pid.and_then(|pid| Process::open(pid).ok());
     link.send(&Request::Stop, &[], None).await?;
     let answer = client::next(&link).await.and_then(|event| client::result::<()>(event.message));

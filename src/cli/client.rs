@@ -102,7 +102,7 @@ impl Client {
         loop {
             let Some(event) = latest else {
                 let _ = link.send(&Remark::Cancel, &[], None).await;
-                return Err(Code::Interrupted.because("the call was cancelled"));
+                return Err(Error::cancelled());
             };
             let (url, include_ignored) = match event?.message {
                 Event::Open { url, include_ignored } => (url, include_ignored),
@@ -127,7 +127,7 @@ impl Client {
 pub async fn connect(layout: &Layout) -> Result<Option<Link>> {
     let socket = layout.control_socket();
     let error = match UnixStream::connect(&socket).await {
-        Ok(stream) => return Ok(Some(Link::new(stream))),
+        Ok(stream) => return Ok(Some(Link::to_daemon(stream))),
         Err(error) => error,
     };
     match error.kind() {

@@ -1,12 +1,12 @@
 //! `cryobox exec` and `shell`: a program in a sandbox, as if it ran here.
 
 use std::io::{self, IsTerminal};
-use std::os::fd::AsRawFd;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use rustix::termios::tcgetwinsize;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
@@ -114,15 +114,9 @@ async fn pass_input(
 }
 
 fn size() -> Size {
-    let of = |fd| {
-        let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: this request stores one `winsize`, and is given the address of one.
-        unsafe { libc::ioctl(fd, libc::TIOCGWINSZ, &mut size) };
-        (size.ws_col > 0).then_some(Size { rows: size.ws_row, columns: size.ws_col })
-    };
-    of(io::stdout().as_raw_fd())
-        .or(of(io::stdin().as_raw_fd()))
-        .unwrap_or(Size { rows: 24, columns: 80 })
+    let known = [tcgetwinsize(io::stdout()), tcgetwinsize(io::stdin())].into_iter().flatten();
+    let mut sizes = known.map(|size| Size { rows: size.ws_row, columns: size.ws_col });
+    sizes.find(|size| size.columns > 0).unwrap_or(Size { rows: 24, columns: 80 })
 }
 
 /// While this lives, our terminal passes every key on, Ctrl-C too.

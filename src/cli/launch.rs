@@ -3,7 +3,7 @@
 //! Several clients may do so at once. The state folder's lock picks the winner, and every client
 //! then uses that one.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
@@ -23,7 +23,6 @@ const LIMIT: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(3);
 /// A daemon that holds the lock and has no socket is starting, or is stopping and must be replaced.
 const RETRY: Duration = Duration::from_millis(200);
-const MAX_LOG_BYTES: u64 = 10 << 20;
 
 pub async fn launch(options: &Options, layout: &Layout) -> Result<Link> {
     if layout.is_service() {
@@ -70,9 +69,6 @@ struct Attempt {
 impl Attempt {
     fn start(options: &Options, layout: &Layout, by_systemd: bool) -> anyhow::Result<Self> {
         layout.create().context("no daemon is running")?;
-        if fs::metadata(layout.log()).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
-            fs::rename(layout.log(), layout.log().with_extension("log.old"))?;
-        }
         let stderr = File::options().append(true).create(true).mode(0o600).open(layout.log())?;
         let mut log = File::open(layout.log())?;
         log.seek(SeekFrom::End(0))?;

@@ -40,6 +40,9 @@ const EXIT_ALREADY_RUNNING: u8 = 3;
 /// What `run` exits with when the code could not be run, as `docker run` and `timeout` do.
 const EXIT_NOT_RUN: u8 = 125;
 
+/// Enough that uploads, fetches and a mass teardown leave some for the records.
+const BLOCKING_THREADS: usize = 4096;
+
 #[derive(Debug, thiserror::Error)]
 #[error("ended by signal {0}")]
 struct Interrupted(i32);
@@ -73,7 +76,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Serve { .. } => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    let runtime = runtime.enable_all().build()?;
+    let runtime = runtime.enable_all().max_blocking_threads(BLOCKING_THREADS).build()?;
     let result = runtime.block_on(execute(cli.command, options));
     // A read of stdin may still be waiting, and cannot be cancelled.
     runtime.shutdown_background();

@@ -11,7 +11,6 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::{MultiProgress, ProgressBar};
 use oci_client::client::{Client, ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError as Failure, OciErrorCode};
-use oci_client::manifest as media;
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Reference, RegistryOperation};
 use oci_spec::image::{Descriptor, MediaType};
@@ -21,12 +20,6 @@ use tokio::io::AsyncWriteExt;
 use super::progress;
 use crate::image::layout::{self, Document};
 
-const MANIFESTS: &[&str] = &[
-    media::OCI_IMAGE_INDEX_MEDIA_TYPE,
-    media::OCI_IMAGE_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_MEDIA_TYPE,
-];
 const PATIENCE: Duration = Duration::from_secs(30);
 const PAUSES_MS: [u64; 4] = [200, 1000, 3000, 8000];
 const AT_ONCE: usize = 3;
@@ -60,7 +53,7 @@ pub async fn pull(source: &Source, folder: &Path) -> Result<()> {
     for _ in 0..3 {
         let ask = async || {
             registry.log_in().await?;
-            registry.client.pull_manifest_raw(&image, &registry.auth, MANIFESTS).await
+            registry.client.pull_manifest_raw(&image, &registry.auth, layout::DOCUMENTS).await
         };
         let (bytes, digest) = with_retries(ask).await?;
         let (config, mut blobs) = match Document::parse(&bytes)? {
@@ -70,6 +63,7 @@ pub async fn pull(source: &Source, folder: &Path) -> Result<()> {
                 continue;
             }
         };
+        layout::check_manifest(&config, &blobs)?;
         let digest: oci_spec::image::Digest = digest.parse()?;
         let manifest = Descriptor::new(MediaType::ImageManifest, bytes.len() as u64, digest);
         fs::write(folder.join(layout::path_of(&manifest)?), bytes)?;
@@ -109,14 +103,13 @@ impl Registry {
             user_agent: concat!("cryobox/", env!("CARGO_PKG_VERSION")),
             ..ClientConfig::default()
         };
-        let auth = match (&source.username, saved_login(host)) {
-            (Some(user), _) => {
+        let auth = match &source.username {
+            Some(user) => {
                 ensure!(source.password_stdin, "--username needs --password-stdin");
                 let password = std::io::read_to_string(std::io::stdin())?;
                 RegistryAuth::Basic(user.clone(), password.trim_end_matches(['\r', '\n']).into())
             }
-            (_, Some((user, password))) => RegistryAuth::Basic(user, password),
-            _ => RegistryAuth::Anonymous,
+            None => saved_login(host).unwrap_or(RegistryAuth::Anonymous),
         };
         Ok(Self { client: config.try_into()?, auth, image })
     }
@@ -153,10 +146,13 @@ impl Registry {
 }
 
 /// Docker keeps the login for its own registry under a URL.
-fn saved_login(host: &str) -> Option<(String, String)> {
+fn saved_login(host: &str) -> Option<RegistryAuth> {
     let ask = |key: &str| docker_credential::get_credential(key);
-    match ask(host).or_else(|_| ask(&format!("https://{host}/v1/"))).ok()? {
-        DockerCredential::UsernamePassword(user, password) => Some((user, password)),
+    let saved = ask(host).or_else(|_| ask(&format!("https://{host}/v1/")));
+    match saved.or_else(|_| docker_credential::get_podman_credential(host)).ok()? {
+        DockerCredential::UsernamePassword(user, password) => {
+            Some(RegistryAuth::Basic(user, password))
+        }
         DockerCredential::IdentityToken(_) => {
             super::remark(
                 "the saved login is an identity token, which cannot be used; pass --username",

@@ -19,6 +19,7 @@ use super::share::Shares;
 use crate::engine::Result;
 use crate::mcp::tools::{Answer, Entry, Object};
 use crate::mcp::{self, Backend};
+use crate::quota::Room;
 
 struct Relay {
     client: Client,
@@ -43,7 +44,7 @@ pub async fn serve(client: Client, shares: Shares, plain: bool) {
         pollable(io::stdout()).and_then(|fd| pipe::Sender::from_owned_fd_unchecked(fd).ok());
     let input = input.map_or_else(|| Either::Left(tokio::io::stdin()), Either::Right);
     let output = output.map_or_else(|| Either::Left(tokio::io::stdout()), Either::Right);
-    mcp::serve(Relay { client, shares }, plain, input, output).await;
+    mcp::serve(Relay { client, shares }, plain, Room::default(), input, output).await;
 }
 
 /// Tokio's own stdio hands every read and write to another thread, which would be a large part of

@@ -11,7 +11,7 @@ use nix::unistd::{Gid, Group};
 use serde::Deserialize;
 use toml::de::DeTable;
 
-use crate::engine::{Limits, PoolSettings, check_envs};
+use crate::engine::{LEAST, Limits, PoolSettings, check_envs};
 use crate::network::{self, Mode};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -90,40 +90,35 @@ impl Config {
     }
 
     /// The first key whose value cannot be used, and the rule that it breaks.
-    fn fault(&self, as_root: bool) -> Option<(&'static str, &'static str)> {
-        let (limits, network, shared) = (&self.limits, &self.network, self.socket_group.is_some());
-        let seconds = |least: f64, value: f64| (least..=TEN_YEARS).contains(&value);
+    fn fault(&self, as_root: bool) -> Option<(&'static str, String)> {
+        self.out_of_range().or_else(|| self.misuse(as_root).map(|(key, rule)| (key, rule.into())))
+    }
+
+    fn out_of_range(&self) -> Option<(&'static str, String)> {
+        let (limits, size) = (&self.limits, |size: Option<u64>| size.map(|size| size as f64));
+        let (memory, disk, any) = (LEAST.memory_mb as f64, LEAST.disk_mb as f64, f64::INFINITY);
+        let ranges = [
+            ("hibernate_after", Some(self.hibernate_after), 0.0, TEN_YEARS),
+            ("pool_size", Some(self.pool_size as f64), 0.0, 1000.0),
+            ("spares", Some(self.spares as f64), 0.0, 16.0),
+            ("limits.max_alive_time", Some(limits.max_alive_time), 1.0, TEN_YEARS),
+            ("limits.cpus", limits.cpus, LEAST.cpus, any),
+            ("limits.memory_mb", size(limits.memory_mb), memory, any),
+            ("limits.owner_memory_mb", size(limits.owner_memory_mb), memory, any),
+            ("limits.disk_mb", Some(limits.disk_mb as f64), disk, any),
+            ("limits.owner_disk_mb", size(limits.owner_disk_mb), disk, any),
+        ];
+        ranges.into_iter().find_map(|(key, value, least, most)| match value? {
+            value if (least..=most).contains(&value) => None,
+            _ if most == any => Some((key, format!("must be at least {least}"))),
+            _ => Some((key, format!("must be from {least} to {most}"))),
+        })
+    }
+
+    fn misuse(&self, as_root: bool) -> Option<(&'static str, &'static str)> {
+        let (network, shared) = (&self.network, self.socket_group.is_some());
         let root_only = "needs a daemon that runs as root; remove it";
         let rules = [
-            (
-                seconds(0.0, self.hibernate_after),
-                "hibernate_after",
-                "must be from 0 to 315360000 seconds",
-            ),
-            (
-                seconds(1.0, limits.max_alive_time),
-                "limits.max_alive_time",
-                "must be from 1 to 315360000 seconds",
-            ),
-            (self.pool_size <= 1000, "pool_size", "must be at most 1000"),
-            (self.spares <= 16, "spares", "must be at most 16"),
-            (limits.cpus.is_none_or(|cpus| cpus >= 0.1), "limits.cpus", "must be at least 0.1"),
-            (
-                limits.memory_mb.is_none_or(|size| size >= 128),
-                "limits.memory_mb",
-                "must be at least 128",
-            ),
-            (
-                limits.owner_memory_mb.is_none_or(|size| size >= 128),
-                "limits.owner_memory_mb",
-                "must be at least 128",
-            ),
-            (limits.disk_mb >= 16, "limits.disk_mb", "must be at least 16"),
-            (
-                limits.owner_disk_mb.is_none_or(|size| size >= 16),
-                "limits.owner_disk_mb",
-                "must be at least 16",
-            ),
             (
                 network.allow_hosts.is_empty() || network.ceiling == Mode::Allowlist,
                 "network.allow_hosts",

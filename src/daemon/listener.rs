@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,9 +14,9 @@ use nix::sys::socket::{
 };
 use nix::unistd::Gid;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
 
-use crate::engine::Owner;
+use crate::engine::{Code, Error, Owner};
+use crate::quota::{Quotas, Room};
 
 /// For each user, so that one cannot use up the daemon's descriptors.
 const MAX_CONNECTIONS: usize = 2048;
@@ -50,12 +50,17 @@ impl Listener {
         Ok(Self { socket: open().with_context(|| format!("cannot listen on {path:?}"))?, path })
     }
 
-    /// Gives each connection a task. The kernel says whose it is.
+    /// Gives each connection a task. The kernel says whose it is. One too many is sent what
+    /// `refusal` gives.
     pub async fn serve<F: Future<Output = ()> + Send + 'static>(
         self,
-        handle: impl Fn(UnixStream, Owner) -> F,
+        handle: impl Fn(UnixStream, Owner, Room) -> F,
+        refusal: fn(&Error) -> Vec<u8>,
     ) {
-        let mut allowances = HashMap::new();
+        let (places, mut rooms) = (Quotas::new(MAX_CONNECTIONS), HashMap::<_, Room>::new());
+        let refusal = refusal(&Code::Unavailable.because(format!(
+            "you have {MAX_CONNECTIONS} connections to this socket; close some, and try again"
+        )));
         loop {
             let accepted = self.socket.accept().await;
             let (uid, stream) =
@@ -67,15 +72,12 @@ impl Listener {
                         continue;
                     }
                 };
-            let allowance: &Arc<_> =
-                allowances.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-            if let Ok(permit) = allowance.clone().try_acquire_owned() {
-                let connection = handle(stream, Owner::Uid(uid));
-                tokio::spawn(async move {
-                    connection.await;
-                    drop(permit);
-                });
-            }
+            let Ok(place) = places.of(&uid).try_acquire_owned() else {
+                let _ = stream.into_std().and_then(|mut stream| stream.write(&refusal));
+                continue;
+            };
+            let connection = handle(stream, Owner::Uid(uid), rooms.entry(uid).or_default().clone());
+            tokio::spawn(async move { drop((connection.await, place)) });
         }
     }
 }

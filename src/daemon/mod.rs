@@ -5,6 +5,7 @@ pub mod control;
 mod http;
 mod layout;
 mod listener;
+mod log;
 mod scope;
 
 use std::fs::{self, File, TryLockError};
@@ -17,6 +18,7 @@ use futures_util::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use sd_notify::NotifyState;
+use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -60,7 +62,7 @@ pub struct AlreadyRunning;
 /// Serves until SIGTERM, SIGINT or `cryobox stop`.
 pub async fn serve(options: Options, http_address: Option<String>) -> Result<()> {
     umask(Mode::from_bits_truncate(0o022));
-    crate::wire::message::keep_buffers();
+    crate::allocator::keep_buffers();
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let layout = Layout::new(options.state_dir.as_deref())?;
@@ -83,12 +85,15 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
     tracing::info!(socket = %layout.mcp_socket().display(), version = env!("CARGO_PKG_VERSION"), "serving");
     notify(NotifyState::Ready);
 
-    let serve_mcp = mcp.serve(|stream, owner| {
+    let speak_mcp = |stream: UnixStream, owner, room| {
         let (input, output) = stream.into_split();
-        mcp::serve(Local { engine: engine.clone(), owner }, false, input, output)
-    });
-    let serve_control =
-        control.serve(|stream, owner| control::serve(stream, engine.clone(), owner, stop.clone()));
+        mcp::serve(Local { engine: engine.clone(), owner }, false, room, input, output)
+    };
+    let take_orders =
+        |stream, owner, room| control::serve(stream, room, engine.clone(), owner, stop.clone());
+    let serve_mcp = mcp.serve(speak_mcp, mcp::refusal);
+    let serve_control = control.serve(take_orders, control::refusal);
+    tokio::spawn(log::keep_short(layout.log()));
     let serve_http = OptionFuture::from(web.map(|web| http::serve(web, engine.clone(), site)));
     stop.run_until_cancelled(async { tokio::join!(serve_mcp, serve_control, serve_http) }).await;
 

@@ -1,13 +1,7 @@
-//! Turns what a caller asks of a sandbox's network into a policy, and fetches URLs under it.
+//! Turns what a caller asks of a sandbox's network into a policy.
 
-use std::io::{self, Read};
-use std::sync::Arc;
-
-use percent_encoding::percent_decode_str;
-use url::Url;
-
-use super::{Code, Engine, Error, Lease, Result, Upload, UploadKind};
-use crate::network::{Failure, Fetched, Gateway, Mode, Policy, Rule};
+use super::{Code, Engine, Error, Result};
+use crate::network::{Mode, Policy, Rule};
 use crate::store::Machine;
 
 const MAX_RULES: usize = 256;
@@ -92,52 +86,5 @@ impl Engine {
     pub(super) fn next_policy(&self, machine: &Machine, asked: &Access) -> Result<Policy> {
         let next = asked.apply(policy(machine), self.network.settings.ceiling)?;
         if machine.linked || next.mode == Mode::None { Ok(next) } else { Err(unlinked()) }
-    }
-
-    /// Something to upload, which is fetched as it is read.
-    pub fn fetch(&self, lease: &Lease, url: &str) -> Result<Upload> {
-        let url = Url::parse(url).map_err(|error| {
-            Code::InvalidArgument.because(format!("file is not a valid URL ({error}); correct it"))
-        })?;
-        let last =
-            url.path_segments().and_then(|mut segments| segments.next_back()).unwrap_or_default();
-        let name = percent_decode_str(last).decode_utf8_lossy().replace(['/', '\0'], "_");
-        let name = if name.trim_matches('.').is_empty() { "download".into() } else { name };
-        let max_mb = self.limits.download_mb.min(lease.sandbox.record().machine.disk_mb);
-        let gateway = lease.sandbox.gateway.clone();
-        let data = Box::new(Lazy { gateway, url, max_bytes: max_mb << 20, fetched: None });
-        Ok(Upload { kind: UploadKind::File { name, executable: false }, data })
-    }
-}
-
-/// Connects at the first read, so that a list of URLs has one connection at a time.
-struct Lazy {
-    gateway: Arc<Gateway>,
-    url: Url,
-    max_bytes: u64,
-    fetched: Option<Fetched>,
-}
-
-impl Read for Lazy {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match &mut self.fetched {
-            Some(fetched) => fetched.read(buffer),
-            absent => {
-                let fetched = self.gateway.fetch(&self.url, self.max_bytes);
-                absent.insert(fetched.map_err(io::Error::other)?).read(buffer)
-            }
-        }
-    }
-}
-
-impl From<&Failure> for Error {
-    fn from(failure: &Failure) -> Self {
-        let code = match failure {
-            Failure::Denied(_) => Code::Forbidden,
-            Failure::NotFound(_) => Code::NotFound,
-            Failure::TooLarge(_) => Code::LimitExceeded,
-            Failure::Other(_) => Code::Unavailable,
-        };
-        code.because(failure.to_string())
     }
 }

@@ -11,13 +11,14 @@ use crate::runtime::{Memory, Usage};
 use crate::store::Checkpoint;
 
 /// With less than this free, a boot would endanger the sandboxes that there are.
-const MIN_FREE_MB: u64 = 256;
+pub const MIN_FREE_MB: u64 = 256;
 /// What is left of the disk for the records, when more than that would cost someone their work.
 const LAST_DISK_MB: u64 = 32;
 const EVICTION_LIMIT: Duration = Duration::from_secs(40);
 const EVICTION_POLL: Duration = Duration::from_millis(10);
 
 /// What an instance needs, with a margin.
+#[derive(Clone, Copy)]
 pub struct Room {
     memory_mb: u64,
     disk_mb: u64,
@@ -40,7 +41,7 @@ impl Engine {
     /// Sees to it that the host, and the owner's budget, can take one more instance now.
     pub(super) async fn make_room(&self, owner: &Owner, room: Room) -> Result<()> {
         self.registry.lock().check_open()?;
-        check_free("disk", self.runtime.free_disk_mb()?, room.disk_mb)?;
+        check_free("disk", self.runtime.disk.free_mb()?, room.disk_mb)?;
         if room.within_disk_budget {
             self.check_disk_budget(owner)?;
         }
@@ -66,7 +67,7 @@ impl Engine {
     pub(super) fn check_space_to_save(&self, usage: Usage, last_chance: bool) -> Result<()> {
         let reserve = if last_chance { LAST_DISK_MB } else { MIN_FREE_MB };
         let size = usage.state_bytes() >> 20;
-        check_free("disk", self.runtime.free_disk_mb()?, size + reserve)
+        check_free("disk", self.runtime.disk.free_mb()?, size + reserve)
     }
 
     pub(super) fn check_disk_budget(&self, owner: &Owner) -> Result<()> {
@@ -100,8 +101,8 @@ impl Engine {
         if check().is_ok() {
             return Ok(());
         }
-        let _one_at_a_time = self.evicting.lock().await;
         let evict = async {
+            let _one_at_a_time = self.evicting.lock().await;
             while check().is_err() {
                 let mut sandboxes = self.registry.lock().all();
                 sandboxes.retain(|sandbox| owner.is_none_or(|owner| sandbox.owner == *owner));

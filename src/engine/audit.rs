@@ -6,13 +6,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::{Engine, Owner, Result};
+use crate::locked::Locked;
 
 /// Then it is renamed, and takes the place of the one before.
 const MAX_BYTES: u64 = 64 << 20;
@@ -25,7 +26,6 @@ pub struct Audit {
 }
 
 /// A call that has begun.
-#[derive(Clone)]
 pub struct Deed<'a> {
     owner: &'a Owner,
     action: &'a str,
@@ -41,7 +41,7 @@ impl Audit {
     }
 
     fn append(&self, line: &str) -> io::Result<()> {
-        let mut slot = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = self.file.locked();
         if slot.take_if(|(_, size)| *size > MAX_BYTES).is_some() {
             fs::rename(&self.path, self.path.with_extension("log.old"))?;
         }
@@ -66,18 +66,25 @@ impl Engine {
         Deed { owner, action, began: Instant::now(), sandbox: sandbox.map(identify), subject: None }
     }
 
-    /// `status` is that of a run, if the call gave one. `sandbox` is one that it made.
+    /// `status` is that of a run, if the call gave one. Each of `sandboxes`, which it has made or
+    /// ended, gets a line.
     pub fn conclude<T>(
         &self,
         deed: Deed,
         result: &Result<T>,
         status: Option<&str>,
-        sandbox: Option<&str>,
+        sandboxes: &[&str],
     ) {
         let outcome =
             result.as_ref().map_or_else(|error| error.code.name(), |_| status.unwrap_or("ok"));
-        let took = deed.began.elapsed();
-        self.metrics.count_call(deed.action, outcome, took);
+        self.metrics.count_call(deed.action, outcome, deed.began.elapsed());
+        if sandboxes.is_empty() {
+            self.record(&deed, outcome, None);
+        }
+        sandboxes.iter().for_each(|id| self.record(&deed, outcome, Some(id)));
+    }
+
+    pub(super) fn record(&self, deed: &Deed, outcome: &str, sandbox: Option<&str>) {
         let clip = |text: &str| text[..text.floor_char_boundary(MAX_SUBJECT_BYTES)].to_owned();
         let line = json!({
             "time": format!("{:.3}", Timestamp::now()),
@@ -86,7 +93,7 @@ impl Engine {
             "sandbox": deed.sandbox.as_deref().or(sandbox).map(clip),
             "subject": deed.subject.as_deref().map(clip),
             "outcome": outcome,
-            "ms": took.as_millis() as u64,
+            "ms": deed.began.elapsed().as_millis() as u64,
         });
         if let Err(error) = self.audit.append(&format!("{line}\n")) {
             tracing::warn!("cannot write the audit log ({error}), which lacks {line}");

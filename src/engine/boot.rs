@@ -107,6 +107,7 @@ impl Engine {
     }
 
     pub(super) async fn destroy_on_error<T>(&self, instance: &str, result: Result<T>) -> Result<T> {
+        let result = result.map_err(|error| self.blame_disk(error));
         if result.is_err() {
             self.destroy(instance).await;
         }

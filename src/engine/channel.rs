@@ -1,27 +1,34 @@
 //! The daemon's end of the channel to one agent.
 //!
 //! The agent is not trusted: an answer is read only if it was asked for, only up to a size and
-//! only until a deadline, and anything that is not a frame breaks the channel.
+//! only until a deadline, and anything that is not a frame breaks the channel. What nobody
+//! asked for is read slowly, once there has been much of it.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::collections::hash_map::{Entry, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Error, Result};
+use super::{Code, Error, Result};
+use crate::clock::Clock;
+use crate::locked::Locked;
+use crate::outline;
 use crate::runtime::Pipes;
 use crate::wire::frame::{self, Decoder, Frame, Header};
 use crate::wire::{self, Hello, Refusal, Request, RequestId, message};
 
 /// How long the agent may take over anything, beyond a wait that it was asked for.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-const MAX_ANSWER_BYTES: usize = 12 << 20;
+/// Answers that nobody waits for any more are no fault. Beyond this many bytes in a row, each read
+/// is followed by a pause, and the FIFO holds the agent back.
+const MAX_STRAY_BYTES: usize = 32 << 20;
+const STRAY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Health {
@@ -44,11 +51,16 @@ pub struct Channel {
 #[derive(Default)]
 struct Calls {
     last_id: RequestId,
-    open: HashMap<RequestId, (Vec<u8>, oneshot::Sender<Vec<u8>>)>,
+    open: HashMap<RequestId, Awaited>,
     closed_by: Option<Error>,
-    /// Deadlines are on a clock that stands still while the sandbox is being saved.
-    stopped_at: Option<Instant>,
-    lag: Duration,
+    /// For deadlines.
+    clock: Clock,
+}
+
+struct Awaited {
+    so_far: Vec<u8>,
+    max_bytes: usize,
+    reply: oneshot::Sender<Result<Vec<u8>>>,
 }
 
 impl Channel {
@@ -96,13 +108,11 @@ impl Channel {
     }
 
     pub fn stop_clock(&self) {
-        self.calls().stopped_at.get_or_insert_with(Instant::now);
+        self.calls().clock.stop();
     }
 
     pub fn start_clock(&self) {
-        let mut calls = self.calls();
-        let stood = calls.stopped_at.take().map(|since| since.elapsed());
-        calls.lag += stood.unwrap_or_default();
+        self.calls().clock.start();
     }
 
     /// For a request whose answer does not matter.
@@ -117,13 +127,13 @@ impl Channel {
 
     /// Returns once the request is on its way, ahead of any that is sent later.
     pub async fn send(&self, request: &Request, body: &[u8], wait: Duration) -> Result<Call<'_>> {
-        let (sender, receiver) = oneshot::channel();
+        let ((reply, receiver), max_bytes) = (oneshot::channel(), request.max_answer_bytes());
         let id = {
             let mut calls = self.calls();
             calls.closed_by.clone().map_or(Ok(()), Err)?;
             let id = calls.last_id.checked_add(1).unwrap_or(1);
             calls.last_id = id;
-            calls.open.insert(id, (Vec::new(), sender));
+            calls.open.insert(id, Awaited { so_far: Vec::new(), max_bytes, reply });
             id
         };
         let call = Call { channel: self, id, receiver, deadline: self.now() + wait + PATIENCE };
@@ -138,8 +148,7 @@ impl Channel {
     }
 
     fn now(&self) -> Instant {
-        let calls = self.calls();
-        calls.stopped_at.unwrap_or_else(Instant::now) - calls.lag
+        self.calls().clock.now()
     }
 
     async fn until<T>(&self, deadline: Instant, work: impl Future<Output = T>) -> Result<T> {
@@ -164,7 +173,7 @@ impl Channel {
     async fn read_frames(&self, pipe: pipe::Receiver) -> Option<()> {
         let mut decoder = Decoder::for_session(self.session);
         // What comes before our session's first frame is an earlier daemon's.
-        let mut skipped_at_start = None;
+        let (mut skipped_at_start, mut stray) = (None, 0usize);
         loop {
             pipe.readable().await.ok()?;
             let mut bytes = Vec::with_capacity(4 * frame::MAX_FRAME);
@@ -173,34 +182,41 @@ impl Channel {
                 result => result.ok().filter(|&count| count > 0)?,
             };
             decoder.feed(&bytes);
+            stray = stray.saturating_add(bytes.len());
             while let Some(frame) = decoder.next_frame() {
-                self.accept(frame)?;
+                if self.accept(frame) {
+                    stray = 0;
+                }
                 skipped_at_start.get_or_insert(decoder.skipped());
             }
             if skipped_at_start.is_some_and(|skipped| skipped != decoder.skipped()) {
                 return None;
             }
+            if stray > MAX_STRAY_BYTES {
+                sleep(STRAY_PAUSE).await;
+            }
             tokio::task::consume_budget().await;
         }
     }
 
-    fn accept(&self, Frame { header, payload }: Frame<&[u8]>) -> Option<()> {
+    /// Returns whether the frame adds to an answer.
+    fn accept(&self, Frame { header, payload }: Frame<&[u8]>) -> bool {
         // The flag goes first, so that whoever gets this answer cannot pause a sandbox at work.
         self.health.send_if_modified(|health| {
             let new = Health { busy: header.busy, silent: false, ..*health };
             std::mem::replace(health, new) != new
         });
         let mut calls = self.calls();
-        let Some((answer, _)) = calls.open.get_mut(&header.id) else { return Some(()) };
-        message::append(answer, payload, header.more);
-        if answer.len() > MAX_ANSWER_BYTES {
-            return None;
+        let Entry::Occupied(mut entry) = calls.open.entry(header.id) else { return false };
+        let Awaited { so_far, max_bytes, .. } = entry.get_mut();
+        message::append(so_far, payload, header.more);
+        if so_far.len() > *max_bytes {
+            let _ = entry.remove().reply.send(Err(too_large()));
+        } else if !header.more {
+            let Awaited { so_far, reply, .. } = entry.remove();
+            let _ = reply.send(Ok(so_far));
         }
-        if !header.more {
-            let (answer, sender) = calls.open.remove(&header.id)?;
-            let _ = sender.send(answer);
-        }
-        Some(())
+        !payload.is_empty()
     }
 
     fn why_closed(&self) -> Error {
@@ -211,8 +227,13 @@ impl Channel {
     }
 
     fn calls(&self) -> MutexGuard<'_, Calls> {
-        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
+        self.calls.locked()
     }
+}
+
+fn too_large() -> Error {
+    Code::LimitExceeded
+        .because("the sandbox's answer is too large, and the call may have run; ask for less")
 }
 
 /// A task of its own writes the frames, so that a caller who gives up never tears one.
@@ -228,7 +249,7 @@ async fn write_frames(mut pipe: pipe::Sender, mut queue: mpsc::Receiver<Vec<u8>>
 pub struct Call<'a> {
     channel: &'a Channel,
     pub id: RequestId,
-    receiver: oneshot::Receiver<Vec<u8>>,
+    receiver: oneshot::Receiver<Result<Vec<u8>>>,
     deadline: Instant,
 }
 
@@ -243,7 +264,9 @@ impl Call<'_> {
         &mut self,
     ) -> Result<(Result<T, Refusal>, Vec<u8>)> {
         let bytes = self.channel.until(self.deadline, &mut self.receiver).await?;
-        message::decode(bytes.map_err(|_| self.channel.why_closed())?).map_err(|error| {
+        let bytes = bytes.map_err(|_| self.channel.why_closed())??;
+        outline::check(message::head(&bytes).unwrap_or_default()).map_err(|_| too_large())?;
+        message::decode(bytes).map_err(|error| {
             Error::internal(format_args!(
                 "the sandbox's answer is unreadable ({:?})",
                 error.classify()

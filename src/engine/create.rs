@@ -121,6 +121,7 @@ impl Engine {
             checkpoint,
             at_work: false,
             setback: None,
+            damaged_at: None,
             ports: BTreeMap::new(),
             cpu_seconds: 0.0,
         };

@@ -1,15 +1,14 @@
 //! Finds out whether this host can run sandboxes, by running one.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
 
-use super::{Engine, Error, NewSandbox, Owner, Result, RunOptions};
+use super::{Engine, Error, NewSandbox, Owner, Result};
 use crate::network::Mode;
 use crate::runtime::{self, Host};
-use crate::wire::{Command, Envs, Status, View, Work};
+use crate::wire::Status;
 
 #[derive(Serialize, Deserialize)]
 pub struct Check {
@@ -77,24 +76,14 @@ impl Engine {
 
     async fn probe(self: &Arc<Self>, owner: &Owner) -> Result<String> {
         let started = Instant::now();
-        let command = Command { line: "echo $((6 * 7))".into(), ..Command::default() };
-        let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
-        let view = View { wait_ms: 60_000, max_bytes: 1024, raw: false };
         let run = self.with_throwaway(owner, NewSandbox::default(), |lease| async move {
             // Letting go of the sandbox pauses it, so the command also proves that it resumes.
             let sandbox = lease.sandbox.clone();
             drop(lease);
             sandbox.describe().await?;
-            self.run(
-                &sandbox.enter().await?,
-                Work::Command(command),
-                options,
-                view,
-                &CancellationToken::new(),
-            )
-            .await
+            self.run_own(&sandbox.enter().await?, "echo $((6 * 7))".into()).await
         });
-        let report = run.await?.report;
+        let report = run.await?;
         if report.status != Status::Ok || report.stdout != "42\n" {
             return Err(Error::internal(format_args!(
                 "the image's shell gave {report:?}; rebuild the image"

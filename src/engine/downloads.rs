@@ -4,30 +4,37 @@
 //! change. The file itself belongs to the owner, and nobody else can read it. A token's
 //! belongs to the daemon's user, and has a link beside it that names the token.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use jiff::{SignedDuration, Timestamp};
-use nix::sys::statvfs::fstatvfs;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
+use super::admission::MIN_FREE_MB;
 use super::{Code, Error, Owner, Result};
+use crate::locked::Locked;
+use crate::runtime::HostDisk;
 use crate::wire::Exported;
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
-/// Left free, so that a download cannot take the disk from under the sandboxes and the records.
-const DISK_RESERVE: u64 = 256 << 20;
 const ENTER_ONLY: u32 = 0o711;
 const PARTIAL: &str = ".partial";
 const TOKEN: &str = ".token";
 
+/// The bytes of each owner's. They are counted anew whenever some have been removed.
+type Totals = Arc<Mutex<HashMap<Owner, u64>>>;
+
 pub struct Downloads {
     folder: PathBuf,
     max_mb: u64,
+    disk: HostDisk,
+    totals: Totals,
 }
 
 /// A finished download. It is removed when dropped, unless [`keep`](Self::keep) is called.
@@ -39,16 +46,19 @@ pub struct Download {
     pub expires_at: Timestamp,
     pub notes: Vec<String>,
     folder: TempDir,
+    owner: Owner,
+    totals: Totals,
 }
 
 impl Download {
     pub fn keep(&mut self) {
         self.folder.disable_cleanup(true);
+        *self.totals.locked().entry(self.owner.clone()).or_default() += self.size;
     }
 }
 
 impl Downloads {
-    pub fn open(folder: PathBuf, max_mb: u64) -> io::Result<Self> {
+    pub fn open(folder: PathBuf, max_mb: u64, disk: HostDisk) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
         fs::set_permissions(&folder, Permissions::from_mode(ENTER_ONLY))?;
         for entry in fs::read_dir(&folder)? {
@@ -57,7 +67,9 @@ impl Downloads {
                 fs::remove_dir_all(path)?;
             }
         }
-        Ok(Self { folder, max_mb })
+        let downloads = Self { folder, max_mb, disk, totals: Totals::default() };
+        downloads.count();
+        Ok(downloads)
     }
 
     pub fn start(&self) -> Result<Partial> {
@@ -79,28 +91,30 @@ impl Downloads {
             hasher: Sha256::new(),
             size: 0,
             max_mb: self.max_mb,
+            disk: self.disk.clone(),
+            totals: self.totals.clone(),
             expires_at,
         })
     }
 
     pub fn bytes_of(&self, owner: &Owner) -> u64 {
-        let entries = WalkDir::new(&self.folder).min_depth(2).into_iter().flatten();
-        entries.filter_map(|entry| size_if_owned(entry.path(), owner)).sum()
+        self.totals.locked().get(owner).copied().unwrap_or(0)
     }
 
     pub fn remove_all_of(&self, owner: &Owner) {
-        let entries = WalkDir::new(&self.folder).min_depth(2).into_iter().flatten();
-        for entry in entries.filter(|entry| size_if_owned(entry.path(), owner).is_some()) {
-            let _ = entry.path().parent().map(fs::remove_dir_all);
+        for (folder, ..) in self.all().filter(|(_, whose, _)| whose == owner) {
+            let _ = fs::remove_dir_all(folder);
         }
+        self.count();
     }
 
     /// One of the owner's downloads, by the last two parts of its path.
     pub fn open_file(&self, owner: &Owner, folder: &str, name: &str) -> Option<(File, u64)> {
         let is_plain = |part: &&str| !part.contains('/') && !part.starts_with('.');
         let path = self.folder.join(folder).join(name);
-        let size = [folder, name].iter().all(is_plain).then(|| size_if_owned(&path, owner))??;
-        Some((File::open(path).ok()?, size))
+        let (whose, size) =
+            [folder, name].iter().all(is_plain).then(|| owner_and_size(&path))??;
+        Some((File::open(path).ok().filter(|_| whose == *owner)?, size))
     }
 
     pub fn remove_expired(&self) {
@@ -113,6 +127,22 @@ impl Downloads {
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
+        self.count();
+    }
+
+    fn count(&self) {
+        let mut totals = HashMap::new();
+        self.all().for_each(|(_, owner, size)| *totals.entry(owner).or_default() += size);
+        *self.totals.locked() = totals;
+    }
+
+    /// Each finished one's folder, owner and size.
+    fn all(&self) -> impl Iterator<Item = (PathBuf, Owner, u64)> {
+        let entries = WalkDir::new(&self.folder).min_depth(2).into_iter().flatten();
+        entries.filter(|entry| entry.file_name() != PARTIAL).filter_map(|entry| {
+            let (owner, size) = owner_and_size(entry.path())?;
+            Some((entry.path().parent()?.to_owned(), owner, size))
+        })
     }
 }
 
@@ -122,6 +152,8 @@ pub struct Partial {
     hasher: Sha256,
     size: u64,
     max_mb: u64,
+    disk: HostDisk,
+    totals: Totals,
     expires_at: Timestamp,
 }
 
@@ -134,9 +166,8 @@ impl Partial {
                 self.max_mb
             )));
         }
-        let disk = fstatvfs(&self.file).map_err(|errno| failed(errno.into()))?;
-        if disk.blocks_available() * disk.fragment_size() < DISK_RESERVE {
-            return Err(failed(io::ErrorKind::StorageFull.into()));
+        if self.disk.free_mb_at(self.folder.path())? < MIN_FREE_MB {
+            return Err(Error::disk_full());
         }
         self.hasher.update(bytes);
         self.file.write_all(bytes).map_err(failed)?;
@@ -160,16 +191,18 @@ impl Partial {
             expires_at: self.expires_at,
             notes: exported.notes,
             folder: self.folder,
+            owner: owner.clone(),
+            totals: self.totals,
         })
     }
 }
 
-fn size_if_owned(path: &Path, owner: &Owner) -> Option<u64> {
+fn owner_and_size(path: &Path) -> Option<(Owner, u64)> {
     let meta = path.symlink_metadata().ok().filter(|meta| meta.is_file())?;
     let token = fs::read_link(path.with_file_name(TOKEN));
     let whose =
         token.map_or(Owner::Uid(meta.uid()), |name| Owner::Token(name.display().to_string()));
-    (whose == *owner).then_some(meta.len())
+    Some((whose, meta.len()))
 }
 
 /// Like the name in the guest, but with nothing that a shell or a path would read as special.
@@ -187,9 +220,7 @@ fn safe_name(exported: &Exported) -> String {
 
 fn failed(error: io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::StorageFull => {
-            Code::Unavailable.because("the host's disk is full; free some space and try again")
-        }
+        io::ErrorKind::StorageFull => Error::disk_full(),
         _ => Error::internal(format_args!("cannot write the download: {error}")),
     }
 }

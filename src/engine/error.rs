@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::image;
+use crate::outline::Excess;
+use crate::quota::NoRoom;
 use crate::store::Record;
 use crate::wire::{Refusal, RefusalKind};
 
@@ -28,7 +30,7 @@ pub enum Code {
     LimitExceeded,
     /// Nothing was started, so a retry is safe.
     Unavailable,
-    /// The daemon went away, and the call may have run.
+    /// The call was cut off, and may have run.
     Interrupted,
     /// A fault of ours.
     Internal,
@@ -59,6 +61,14 @@ impl Error {
         Code::Internal.because(format!("{cause:#}; run `cryobox doctor` if it happens again"))
     }
 
+    pub fn cancelled() -> Self {
+        Code::Interrupted.because("the call was cancelled")
+    }
+
+    pub fn disk_full() -> Self {
+        Code::Unavailable.because("the host's disk is full; free some space and try again")
+    }
+
     /// What a call to an ended sandbox gets.
     pub fn ended(record: &Record) -> Self {
         let how = record.ending.as_ref().map(|ending| {
@@ -72,6 +82,18 @@ impl Error {
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         Self::internal(error)
+    }
+}
+
+impl From<Excess> for Error {
+    fn from(excess: Excess) -> Self {
+        Code::LimitExceeded.because(format!("{excess}; send less at once"))
+    }
+}
+
+impl From<NoRoom> for Error {
+    fn from(no_room: NoRoom) -> Self {
+        Code::Unavailable.because(format!("{no_room}; wait for some to end"))
     }
 }
 
@@ -97,7 +119,7 @@ impl From<image::Error> for Error {
             image::Error::Invalid(message) => Code::InvalidArgument.because(message),
             image::Error::TooLarge(message) => Code::LimitExceeded.because(message),
             image::Error::Io(cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
-                Code::Unavailable.because("the host's disk is full; free some space and try again")
+                Self::disk_full()
             }
             image::Error::Io(_) => Self::internal(error),
         }

@@ -8,8 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::channel::PATIENCE;
 use super::downloads::{Download, Partial};
-use super::runs::cancelled;
-use super::{Code, Engine, Lease, Result, blocking, limits};
+use super::{Code, Engine, Error, Lease, Result, blocking, limits};
 use crate::network::Failure;
 use crate::wire::{
     CHUNK_BYTES, Edit, Exported, Lines, Listing, Request, RequestId, Source, Stored, Target,
@@ -94,11 +93,11 @@ impl Lease {
         let pulled = async move {
             loop {
                 let answer =
-                    cancel.run_until_cancelled(call.answer()).await.ok_or_else(cancelled)?;
+                    cancel.run_until_cancelled(call.answer()).await.ok_or_else(Error::cancelled)?;
                 let (exported, chunk): (Option<Exported>, _) = answer?;
                 if exported.is_none() {
                     if chunk.len() < CHUNK_BYTES {
-                        return Err(super::Error::internal("the sandbox sent a short chunk"));
+                        return Err(Error::internal("the sandbox sent a short chunk"));
                     }
                     // The next chunk travels while this one is written.
                     call = self.channel.send(&Request::Pull { transfer }, &[], PATIENCE).await?;
@@ -140,12 +139,13 @@ impl Lease {
         let mut target = Some(target);
         while !cancel.is_cancelled() {
             let (source, chunk) =
-                cancel.run_until_cancelled(next).await.ok_or_else(cancelled)??;
+                cancel.run_until_cancelled(next).await.ok_or_else(Error::cancelled)??;
             let more = chunk.len() == CHUNK_BYTES;
             let hash = source.1.clone();
             // The next chunk is read while this one travels.
             next =
-                blocking(move || if more { read_chunk(source) } else { Err(cancelled()) }).boxed();
+                blocking(move || if more { read_chunk(source) } else { Err(Error::cancelled()) })
+                    .boxed();
             let request = match target.take() {
                 Some(target) => Request::Put { target, more },
                 None => Request::Push { transfer: transfer.unwrap_or_default(), more },
@@ -156,11 +156,11 @@ impl Lease {
                 Some(stored) => return Ok((stored, hex::encode(hash.finalize()))),
                 None if more => {}
                 None => {
-                    return Err(super::Error::internal("the sandbox did not confirm the upload"));
+                    return Err(Error::internal("the sandbox did not confirm the upload"));
                 }
             }
         }
-        Err(cancelled())
+        Err(Error::cancelled())
     }
 
     /// Lets the agent drop a transfer that failed on this side.

@@ -3,10 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Code, Result};
-
 const DIGITS: usize = 12;
-const PAGE_SIZE: usize = 50;
 
 /// The caller, as the daemon has established it. Owners see only their own things.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -78,28 +75,4 @@ pub fn instance(sandbox: Option<&str>) -> String {
 
 pub fn job() -> String {
     format!("job-{}", hex::encode(rand::random::<[u8; 5]>()))
-}
-
-pub struct Page<T> {
-    pub items: Vec<T>,
-    pub next_cursor: Option<String>,
-}
-
-/// Cuts a page out of things that are in order of id. A cursor is the last id of the page before.
-pub fn page<T>(
-    kind: Kind,
-    mut items: Vec<T>,
-    id: impl Fn(&T) -> &String,
-    cursor: Option<&str>,
-) -> Result<Page<T>> {
-    if let Some(cursor) = cursor.filter(|&cursor| cursor != "0") {
-        if !kind.has_id(cursor) {
-            return Err(Code::InvalidArgument
-                .because("the cursor is not one of ours; pass a next_cursor, or leave it out"));
-        }
-        items.retain(|item| **id(item) > *cursor);
-    }
-    let next_cursor = (items.len() > PAGE_SIZE).then(|| id(&items[PAGE_SIZE - 1]).clone());
-    items.truncate(PAGE_SIZE);
-    Ok(Page { items, next_cursor })
 }

@@ -9,6 +9,8 @@ use super::{Code, Result, host_cpus};
 use crate::runtime::{Memory, Resources};
 use crate::wire::Envs;
 
+/// The smallest sandbox.
+pub const LEAST: Resources = Resources { cpus: 0.1, memory_mb: 128, disk_mb: 16 };
 const MAX_NAME_BYTES: usize = 128;
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_TEXT_BYTES: usize = 8 << 20;

@@ -50,7 +50,7 @@ impl Engine {
         registry.register("sandboxes", "Live sandboxes", states);
         for (name, help, value) in [
             ("memory_bytes", "Memory that sandboxes use", meters.map(|it| it.memory_bytes()).sum()),
-            ("disk_free_bytes", "Room left for checkpoints", self.runtime.free_disk_mb()? << 20),
+            ("disk_free_bytes", "Room left for checkpoints", self.runtime.disk.free_mb()? << 20),
             ("snapshots", "Snapshots", self.snapshots.select(|_| true).len() as u64),
             ("pool_ready", "Sandboxes that are kept ready", self.pool.ready() as u64),
         ] {

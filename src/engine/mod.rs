@@ -10,16 +10,19 @@ mod create;
 mod doctor;
 mod downloads;
 mod error;
-mod exec;
+mod fetch;
 mod files;
 mod holds;
+mod host_disk;
 mod idle;
 mod ids;
 mod images;
+mod input;
 mod lifecycle;
 mod limits;
 mod memory;
 mod metrics;
+mod page;
 mod pictures;
 mod pool;
 mod ports;
@@ -29,6 +32,7 @@ mod runs;
 mod sandbox;
 mod snapshots;
 mod task;
+mod tidings;
 mod tokens;
 mod update;
 mod upkeep;
@@ -41,25 +45,27 @@ use std::thread::available_parallelism;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::sync::{Mutex, OnceCell, Semaphore};
+use tokio::sync::{Mutex, OnceCell};
 use tokio_util::task::TaskTracker;
 
 use crate::image::Images;
 use crate::network::{self, Network};
+use crate::quota::{Quotas, Turns};
 use crate::runtime::{self, Runtime};
-use crate::store::{EndReason, Record, Setback, Store};
+use crate::store::{EndReason, Record, Store};
 pub use access::Access;
 pub use create::NewSandbox;
 pub use doctor::Check;
 pub use downloads::Download;
 use downloads::Downloads;
 pub use error::{Code, Error, Result};
-pub use exec::Input;
 pub use files::{Upload, UploadKind};
 use ids::Kind;
-pub use ids::{Owner, Page};
+pub use ids::Owner;
 pub use images::ImageInfo;
-pub use limits::{Limits, check_envs};
+pub use input::Input;
+pub use limits::{LEAST, Limits, check_envs};
+pub use page::Page;
 use pool::Pool;
 pub use pool::Settings as PoolSettings;
 pub use registry::Filter;
@@ -69,6 +75,7 @@ use sandbox::{Command, Sandbox};
 pub use sandbox::{Description, Lease, State, expires_at};
 pub use snapshots::NewSnapshot;
 use snapshots::Snapshots;
+pub use tidings::Tidings;
 pub use tokens::{Bearer, TokenInfo};
 pub use update::Update;
 
@@ -99,8 +106,12 @@ pub struct Engine {
     snapshots: Snapshots,
     tasks: TaskTracker,
     /// More boots or saves at once than these would only make each of them slower.
-    boots: Semaphore,
-    saves: Semaphore,
+    boots: Turns<Owner>,
+    saves: Turns<Owner>,
+    /// These bound the memory that pictures take, as files and decoded.
+    picture_files: Quotas<Owner>,
+    decodings: Turns<Owner>,
+    fetches: Quotas<Owner>,
     evicting: Mutex<()>,
     closed: OnceCell<Result<()>>,
     default_image: Option<String>,
@@ -116,12 +127,6 @@ impl Engine {
         self.find(owner, id_or_name)?.enter().await?.confirmed().await
     }
 
-    /// The setback that no result has told of yet. With `told`, the caller's result will.
-    pub fn setback(&self, owner: &Owner, id_or_name: &str, told: bool) -> Option<Setback> {
-        let found = self.registry.lock().find(owner, id_or_name);
-        found.ok()??.setback(told)
-    }
-
     /// Lists without waking anything. An ended sandbox is shown only if `id` asks for it.
     pub async fn list(
         &self,
@@ -130,14 +135,15 @@ impl Engine {
         mut filter: Filter,
         cursor: Option<&str>,
     ) -> Result<Page<Description>> {
-        let found = match id {
-            Some(id) if Kind::Sandbox.has_id(id) => {
-                self.registry.lock().find(owner, id)?.into_iter().collect()
+        let ids = page::after(Kind::Sandbox, cursor)?;
+        let Page { items, next_cursor } = {
+            let (live, id_of) = (self.registry.lock(), Sandbox::id);
+            match id {
+                Some(id) if Kind::Sandbox.has_id(id) => Page::of(live.find(owner, id)?, id_of),
+                Some(name) if filter.name.get_or_insert(name.into()) != name => Page::of([], id_of),
+                _ => Page::of(live.select(owner, ids, &filter), id_of),
             }
-            Some(name) if filter.name.get_or_insert(name.into()) != name => Vec::new(),
-            _ => self.registry.lock().select(owner, &filter),
         };
-        let Page { items, next_cursor } = ids::page(Kind::Sandbox, found, |it| &it.id, cursor)?;
         let described = join_all(items.iter().map(|sandbox| sandbox.glance())).await;
         let mut sandboxes: Vec<Description> = described.into_iter().flatten().collect();
         if let Some(id) = id.filter(|id| sandboxes.is_empty() && Kind::Sandbox.has_id(id)) {
@@ -158,7 +164,7 @@ impl Engine {
     }
 
     pub async fn kill_matching(&self, owner: &Owner, filter: &Filter) -> Result<Vec<String>> {
-        let found = self.registry.lock().select(owner, filter);
+        let found = self.registry.lock().select(owner, page::ALL, filter).collect();
         kill_all(found).await
     }
 
@@ -196,10 +202,6 @@ fn host_cpus() -> usize {
     // Finding out reads several files.
     static CPUS: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
     *CPUS
-}
-
-fn boots_at_once() -> usize {
-    2 * host_cpus()
 }
 
 /// Starts `work` at once, on a thread that may block.

@@ -5,10 +5,9 @@ use std::io::Cursor;
 use image::codecs::jpeg::JpegEncoder;
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageFormat, ImageReader, ImageResult, Limits};
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::{Code, Lease, Result, blocking};
+use super::{Code, Engine, Lease, Result, blocking};
 
 const MAX_FILE_BYTES: usize = 32 << 20;
 const MAX_DECODED_BYTES: u64 = 256 << 20;
@@ -22,13 +21,18 @@ pub struct Picture {
     pub bytes: Vec<u8>,
 }
 
-impl Lease {
+impl Engine {
     /// The file as a valid PNG or JPEG of a modest size. The file itself is not changed.
-    pub async fn picture(&self, path: &str, cancel: &CancellationToken) -> Result<Picture> {
-        /// Bounds the memory that all decoding takes together.
-        static TURNS: Semaphore = Semaphore::const_new(2);
-        let bytes = self.read_whole(path, MAX_FILE_BYTES, cancel).await?;
-        let _turn = TURNS.acquire().await;
+    pub async fn picture(
+        &self,
+        lease: &Lease,
+        path: &str,
+        cancel: &CancellationToken,
+    ) -> Result<Picture> {
+        let owner = &lease.sandbox.owner;
+        let _place = self.picture_files.of(owner).acquire_owned().await;
+        let bytes = lease.read_whole(path, MAX_FILE_BYTES, cancel).await?;
+        let _turn = self.decodings.take(owner).await;
         blocking(move || {
             prepare(bytes).map_err(|error| {
                 Code::InvalidArgument.because(format!("it is damaged or too large ({error})"))

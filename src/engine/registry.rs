@@ -1,10 +1,13 @@
 //! The live sandboxes, and how a caller's words pick among them.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::hash_map::{Entry, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::page::Ids;
 use super::sandbox::Sandbox;
 use super::{Code, Error, Owner, Result};
+use crate::locked::Locked;
 use crate::store::Record;
 
 /// All conditions must hold.
@@ -26,26 +29,39 @@ pub struct Registry(Mutex<Live>);
 
 #[derive(Default)]
 pub struct Live {
-    sandboxes: HashMap<String, Arc<Sandbox>>,
+    owners: HashMap<Owner, Owned>,
     closed: bool,
+}
+
+#[derive(Default)]
+struct Owned {
+    by_id: BTreeMap<String, Arc<Sandbox>>,
+    ids_by_name: HashMap<String, BTreeSet<String>>,
 }
 
 impl Registry {
     pub fn lock(&self) -> MutexGuard<'_, Live> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 
-    pub fn remove(&self, id: &str) {
-        self.lock().sandboxes.remove(id);
+    pub fn remove(&self, sandbox: &Sandbox) {
+        let name = sandbox.record().name.clone();
+        let mut live = self.lock();
+        let Some(owned) = live.owners.get_mut(&sandbox.owner) else { return };
+        owned.by_id.remove(&sandbox.id);
+        if let Some(Entry::Occupied(mut ids)) = name.map(|name| owned.ids_by_name.entry(name))
+            && ids.get_mut().remove(&sandbox.id)
+            && ids.get().is_empty()
+        {
+            ids.remove();
+        }
     }
 }
 
 impl Live {
     pub fn insert(&mut self, sandbox: Arc<Sandbox>, max_for_owner: usize) -> Result<()> {
         self.check_open()?;
-        if self.sandboxes.values().filter(|other| other.owner == sandbox.owner).count()
-            >= max_for_owner
-        {
+        if self.owners.get(&sandbox.owner).map_or(0, |owned| owned.by_id.len()) >= max_for_owner {
             return Err(Code::LimitExceeded.because(format!(
                 "you have {max_for_owner} sandboxes, the most that this host allows; end some \
                  with killSandbox"
@@ -57,7 +73,11 @@ impl Live {
 
     /// For a sandbox that was admitted by an earlier daemon.
     pub fn restore(&mut self, sandbox: Arc<Sandbox>) {
-        self.sandboxes.insert(sandbox.id.clone(), sandbox);
+        let owned = self.owners.entry(sandbox.owner.clone()).or_default();
+        if let Some(name) = sandbox.record().name.clone() {
+            owned.ids_by_name.entry(name).or_default().insert(sandbox.id.clone());
+        }
+        owned.by_id.insert(sandbox.id.clone(), sandbox);
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -74,47 +94,44 @@ impl Live {
     }
 
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
-        self.sandboxes.values().cloned().collect()
+        self.owners.values().flat_map(|owned| owned.by_id.values()).cloned().collect()
     }
 
     /// All of the owner's sandboxes, throwaway ones too.
     pub fn owned_by(&self, owner: &Owner) -> Vec<Arc<Sandbox>> {
-        self.sandboxes.values().filter(|sandbox| sandbox.owner == *owner).cloned().collect()
+        self.owners.get(owner).into_iter().flat_map(|it| it.by_id.values()).cloned().collect()
     }
 
     /// The owner's sandboxes that match, in order of id.
-    pub fn select(&self, owner: &Owner, filter: &Filter) -> Vec<Arc<Sandbox>> {
-        let visible = self.sandboxes.values().filter(|sandbox| is_visible(sandbox, owner));
-        let mut found: Vec<_> =
-            visible.filter(|sandbox| filter.matches(&sandbox.record())).cloned().collect();
-        found.sort_by(|a, b| a.id.cmp(&b.id));
-        found
+    pub fn select(
+        &self,
+        owner: &Owner,
+        ids: Ids,
+        filter: &Filter,
+    ) -> impl Iterator<Item = Arc<Sandbox>> {
+        let owned = self.owners.get(owner).into_iter();
+        let within =
+            owned.flat_map(move |it| it.by_id.range::<str, _>(ids).map(|(_, sandbox)| sandbox));
+        within.filter(|it| !it.throwaway && filter.matches(&it.record())).cloned()
     }
 
     pub fn find(&self, owner: &Owner, id_or_name: &str) -> Result<Option<Arc<Sandbox>>> {
-        if let Some(sandbox) =
-            self.sandboxes.get(id_or_name).filter(|sandbox| is_visible(sandbox, owner))
-        {
-            return Ok(Some(sandbox.clone()));
-        }
-        let mut named =
-            self.select(owner, &Filter { name: Some(id_or_name.into()), ..Filter::default() });
-        if named.len() > 1 {
-            let ids: Vec<&str> = named.iter().take(20).map(|sandbox| &*sandbox.id).collect();
-            return Err(Code::Conflict.because(format!(
-                "{} sandboxes are named {id_or_name:?}; use one of their ids: {}",
-                named.len(),
-                ids.join(", ")
-            )));
-        }
-        Ok(named.pop())
+        let Some(owned) = self.owners.get(owner) else { return Ok(None) };
+        let id = match owned.ids_by_name.get(id_or_name) {
+            Some(ids) if ids.len() > 1 => {
+                let first: Vec<&str> = ids.iter().take(20).map(String::as_str).collect();
+                return Err(Code::Conflict.because(format!(
+                    "{} sandboxes are named {id_or_name:?}; use one of their ids: {}",
+                    ids.len(),
+                    first.join(", ")
+                )));
+            }
+            ids => ids.and_then(BTreeSet::first).map_or(id_or_name, String::as_str),
+        };
+        Ok(owned.by_id.get(id).filter(|sandbox| !sandbox.throwaway).cloned())
     }
 }
 
 pub fn stopping() -> Error {
     Code::Unavailable.because("the daemon is stopping; try again in a moment")
-}
-
-fn is_visible(sandbox: &Sandbox, owner: &Owner) -> bool {
-    sandbox.owner == *owner && !sandbox.throwaway
 }

@@ -10,6 +10,7 @@ use super::sandbox::Reach;
 use super::{Code, Lease, Result};
 use crate::wire::Request;
 
+const MAX_RESCUES: usize = 16;
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 impl Lease {
@@ -21,6 +22,9 @@ impl Lease {
         let ping = tokio::time::timeout(LAST_CHANCE, self.channel.ask::<()>(&Request::Thaw));
         if ping.await.is_ok() {
             return Ok(self);
+        }
+        if self.sandbox.rescues.load(Ordering::SeqCst) >= MAX_RESCUES {
+            return Err(Code::Unavailable.because(format!("the sandbox's agent has hung, so it takes only {MAX_RESCUES} calls at once; wait for one to end")));
         }
         let (pipes, rescue) = rescuer.start()?;
         let (sandbox, channel) = (self.sandbox.clone(), Channel::open(pipes));

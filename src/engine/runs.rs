@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::channel::Call;
-use super::{Code, Engine, Error, Lease, Result, ids, limits, memory};
+use super::{Engine, Error, Lease, Result, ids, limits, memory};
 use crate::wire::{
-    Control, Cursor, Drained, Envs, GRACE_MS, NewJob, RefusalKind, Report, Request, Status, View,
-    Work,
+    Command, Control, Cursor, Drained, Envs, GRACE_MS, NewJob, RefusalKind, Report, Request,
+    Status, View, Work,
 };
 
 const EXPIRY_WARNING_SECS: i64 = 60;
@@ -56,6 +56,14 @@ impl Engine {
         Ok(self.start_job(lease, work, options, None, cancel).await?.job)
     }
 
+    /// Runs a short command line of our own, and gives its report.
+    pub(super) async fn run_own(&self, lease: &Lease, line: String) -> Result<Report> {
+        let work = Work::Command(Command { line, ..Command::default() });
+        let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
+        let view = View { wait_ms: 40_000, max_bytes: 10_000, raw: false };
+        Ok(self.run(lease, work, options, view, &CancellationToken::new()).await?.report)
+    }
+
     async fn start_job(
         &self,
         lease: &Lease,
@@ -66,7 +74,7 @@ impl Engine {
     ) -> Result<Run> {
         check(&work, &options)?;
         if cancel.is_cancelled() {
-            return Err(cancelled());
+            return Err(Error::cancelled());
         }
         let language = match &work {
             Work::Cell(cell) => Some(cell.language),
@@ -83,9 +91,9 @@ impl Engine {
         if cancel.is_cancelled() {
             // Even if the report has come: the caller will not read it, and so never learn the id.
             lease.channel.ask::<()>(&Request::Cancel { job: id, request: call.id }).await?;
-            return Err(cancelled());
+            return Err(Error::cancelled());
         }
-        match (answer.ok_or_else(cancelled)??.0, language) {
+        match (answer.ok_or_else(Error::cancelled)??.0, language) {
             (Err(refusal), Some(language)) if refusal.kind == RefusalKind::NoLanguage => {
                 Err(self.no_language(&lease.sandbox.record().machine.image, language))
             }
@@ -149,7 +157,7 @@ impl Lease {
                 .channel
                 .ask::<()>(&Request::Abandon { request: call.id })
                 .await
-                .and(Err(cancelled())),
+                .and(Err(Error::cancelled())),
         }
     }
 
@@ -189,6 +197,7 @@ fn check(work: &Work, options: &RunOptions) -> Result<()> {
         Work::Cell(cell) => limits::check_text("code", &cell.code),
         Work::Command(command) => {
             limits::check_text("cmd", &command.line)?;
+            limits::check_text("cmd", &command.argv.concat())?;
             limits::check_no_nul("cmd", &command.line)?;
             limits::check_text("stdin", command.stdin.as_deref().unwrap_or_default())?;
             limits::check_path("cwd", command.cwd.as_deref().unwrap_or_default())
@@ -198,8 +207,4 @@ fn check(work: &Work, options: &RunOptions) -> Result<()> {
 
 fn wait(view: View) -> Duration {
     Duration::from_millis(view.wait_ms)
-}
-
-pub(super) fn cancelled() -> Error {
-    Code::Interrupted.because("the call was cancelled")
 }

@@ -1,7 +1,7 @@
 //! The handle by which calls reach a sandbox's task.
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
@@ -13,9 +13,10 @@ use super::holds::Holds;
 use super::lifecycle::Need;
 use super::snapshots::{Saved, Snapshot};
 use super::{Error, Owner, Result, Update, access};
+use crate::locked::Locked;
 use crate::network::{Gateway, Network};
 use crate::runtime::{Meter, Rescuer, Usage};
-use crate::store::{EndReason, Record, Setback};
+use crate::store::{EndReason, Record};
 use crate::wire::{LiveJob, Request};
 
 /// How long a sandbox without a deadline lasts after its last use.
@@ -144,17 +145,21 @@ impl Sandbox {
         (Arc::new(sandbox), queue)
     }
 
+    pub fn id(self: &Arc<Self>) -> &String {
+        &self.id
+    }
+
     pub fn record(&self) -> MutexGuard<'_, Record> {
-        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+        self.record.locked()
     }
 
     /// None once it has ended.
     pub fn holds(&self) -> MutexGuard<'_, Option<Holds>> {
-        self.holds.lock().unwrap_or_else(PoisonError::into_inner)
+        self.holds.locked()
     }
 
     pub fn status(&self) -> MutexGuard<'_, Status> {
-        self.status.lock().unwrap_or_else(PoisonError::into_inner)
+        self.status.locked()
     }
 
     /// None while it has no instance.
@@ -193,16 +198,6 @@ impl Sandbox {
     /// Like `describe`, but waits only for a moment.
     pub async fn glance(&self) -> Result<Description> {
         timeout(GLANCE, self.describe()).await.unwrap_or_else(|_| Ok(self.description(Vec::new())))
-    }
-
-    /// The setback that no result has told of yet. With `told`, this is the one that does.
-    pub fn setback(&self, told: bool) -> Option<Setback> {
-        let setback = self.record().setback.clone()?;
-        if told {
-            self.record().setback.take_if(|latest| *latest == setback);
-            self.command(Command::Record);
-        }
-        Some(setback)
     }
 
     pub fn command(&self, command: Command) {

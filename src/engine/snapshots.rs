@@ -4,16 +4,18 @@
 //! a copy or deleting the snapshot moves no data.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::holds::Holds;
-use super::ids::{self, Kind};
+use super::ids::Kind;
 use super::limits::{self, at_most};
+use super::page;
 use super::sandbox::Errand;
 use super::{Code, Description, Engine, Owner, Page, Result, blocking};
+use crate::locked::Locked;
 use crate::store::{self, Checkpoint, Machine};
 
 const DEFAULT_LIFETIME: f64 = 7.0 * 86_400.0;
@@ -54,26 +56,35 @@ impl Snapshots {
     }
 
     pub fn owned_by(&self, owner: &Owner) -> Vec<Arc<Snapshot>> {
-        let (owner, now) = (owner.to_string(), Timestamp::now());
-        self.select(|snapshot| snapshot.owner == owner && now < snapshot.expires_at)
+        self.select(visible_to(owner))
     }
 
     pub fn find(&self, owner: &Owner, id_or_name: &str) -> Result<Arc<Snapshot>> {
-        let is_meant = |it: &Arc<Snapshot>| {
-            it.record.id == id_or_name || it.record.name.as_deref() == Some(id_or_name)
-        };
-        self.owned_by(owner).into_iter().find(is_meant).ok_or_else(|| {
-            Code::NotFound.because(format!(
-                "you have no snapshot with the id or name {:?}; it may have expired; see \
+        let (table, is_visible) = (self.table(), visible_to(owner));
+        let named = table.values().filter(|it| it.record.name.as_deref() == Some(id_or_name));
+        table
+            .get(id_or_name)
+            .into_iter()
+            .chain(named)
+            .find(|it| is_visible(&it.record))
+            .cloned()
+            .ok_or_else(|| {
+                Code::NotFound.because(format!(
+                    "you have no snapshot with the id or name {:?}; it may have expired; see \
                  listSnapshots",
-                &id_or_name[..id_or_name.floor_char_boundary(200)]
-            ))
-        })
+                    &id_or_name[..id_or_name.floor_char_boundary(200)]
+                ))
+            })
     }
 
     fn table(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Snapshot>>> {
-        self.by_id.lock().unwrap_or_else(PoisonError::into_inner)
+        self.by_id.locked()
     }
+}
+
+fn visible_to(owner: &Owner) -> impl Fn(&store::Snapshot) -> bool {
+    let (owner, now) = (owner.to_string(), Timestamp::now());
+    move |snapshot| snapshot.owner == owner && now < snapshot.expires_at
 }
 
 impl Engine {
@@ -128,7 +139,9 @@ impl Engine {
         owner: &Owner,
         cursor: Option<&str>,
     ) -> Result<Page<Arc<Snapshot>>> {
-        ids::page(Kind::Snapshot, self.snapshots.owned_by(owner), |it| &it.record.id, cursor)
+        let (table, is_visible) = (self.snapshots.table(), visible_to(owner));
+        let rest = table.range::<str, _>(page::after(Kind::Snapshot, cursor)?).map(|(_, it)| it);
+        Ok(Page::of(rest.filter(|it| is_visible(&it.record)).cloned(), |it| &it.record.id))
     }
 
     /// Returns its id.
@@ -145,10 +158,13 @@ impl Engine {
         Ok(id)
     }
 
-    pub(super) async fn remove_expired_snapshots(self: &Arc<Self>) -> Result<()> {
-        let (_writing, now) = (self.snapshots.writing.lock().await, Timestamp::now());
-        let expired = self.snapshots.select(|snapshot| snapshot.expires_at <= now);
-        let ids: Vec<String> = expired.into_iter().map(|it| it.record.id.clone()).collect();
+    pub(super) async fn remove_snapshots(
+        self: &Arc<Self>,
+        unwanted: impl Fn(&store::Snapshot) -> bool,
+    ) -> Result<()> {
+        let _writing = self.snapshots.writing.lock().await;
+        let ids: Vec<String> =
+            self.snapshots.select(unwanted).into_iter().map(|it| it.record.id.clone()).collect();
         if !ids.is_empty() {
             self.exchange(ids, None).await?;
             self.tidy().await;
@@ -180,7 +196,8 @@ impl Engine {
     async fn exchange(self: &Arc<Self>, old: Vec<String>, new: Option<Snapshot>) -> Result<()> {
         let engine = self.clone();
         blocking(move || {
-            engine.store.exchange_snapshots(&old, new.as_ref().map(|new| &new.record))?;
+            let stored = engine.store.exchange_snapshots(&old, new.as_ref().map(|new| &new.record));
+            stored.map_err(|error| engine.blame_disk(error.into()))?;
             let mut table = engine.snapshots.table();
             old.iter().for_each(|id| drop(table.remove(id)));
             table.extend(new.map(|new| (new.record.id.clone(), Arc::new(new))));

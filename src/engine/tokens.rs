@@ -115,14 +115,12 @@ impl Engine {
         drop(tokens);
         if kill {
             let owner = Owner::Token(token.name.clone());
+            let deed = self.begin(&owner, "token rm", None);
             for id in self.kill_matching(&owner, &Filter::default()).await? {
-                self.conclude(self.begin(&owner, "token rm", Some(&id)), &Ok(()), None, None);
+                self.record(&deed, "ok", Some(&id));
             }
-            for snapshot in
-                self.snapshots.owned_by(&owner).into_iter().map(|it| it.record.id.clone())
-            {
-                self.delete_snapshot(&owner, &snapshot).await?;
-            }
+            let whose = owner.to_string();
+            self.remove_snapshots(|snapshot| snapshot.owner == whose).await?;
             self.downloads.remove_all_of(&owner);
         }
         Ok(self.token_info(&token))

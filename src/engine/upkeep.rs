@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use tokio::sync::{Mutex, OnceCell, Semaphore};
+use tokio::sync::{Mutex, OnceCell};
 use tokio_util::task::TaskTracker;
 
 use super::audit::Audit;
@@ -15,9 +15,10 @@ use super::sandbox::{Command, Sandbox};
 use super::snapshots::Snapshot;
 use super::task::{self, Origin};
 use super::tokens::Tokens;
-use super::{Code, Engine, Result, Settings, blocking, boots_at_once, host_cpus};
+use super::{Code, Engine, Result, Settings, blocking, fetch, host_cpus};
 use crate::image::Images;
 use crate::network::Network;
+use crate::quota::{Quotas, Turns};
 use crate::runtime::{Memory, Runtime};
 use crate::store::Store;
 
@@ -37,21 +38,31 @@ impl Engine {
         let (records, snapshots) = (store.live()?, store.snapshots()?);
         let owners = records.iter().map(|it| it.owner.parse()).collect::<Result<Vec<_>, _>>()?;
         let instances = records.iter().filter_map(|record| record.instance.as_deref()).collect();
+        let (tokens, runtime) = (store.tokens()?, Runtime::open(settings.runtime, &instances));
+        let runtime = runtime.await?;
         let engine = Arc::new(Self {
-            tokens: Tokens::new(store.tokens()?),
+            tokens: Tokens::new(tokens),
             audit: Audit::new(settings.audit_log),
             metrics: Metrics::new(),
             store,
             pool: Pool::new(settings.pool),
             network,
-            runtime: Runtime::open(settings.runtime, &instances).await?,
+            downloads: Downloads::open(
+                settings.downloads,
+                settings.limits.download_mb,
+                runtime.disk.clone(),
+            )?,
+            runtime,
             images: Images::open(state.join("images"))?,
-            downloads: Downloads::open(settings.downloads, settings.limits.download_mb)?,
+
             registry: Default::default(),
             snapshots: Default::default(),
             tasks: TaskTracker::new(),
-            boots: Semaphore::new(boots_at_once()),
-            saves: Semaphore::new(host_cpus()),
+            boots: Turns::new(2 * host_cpus()),
+            saves: Turns::new(host_cpus()),
+            picture_files: Quotas::new(8),
+            decodings: Turns::new(2),
+            fetches: Quotas::new(fetch::MAX_FETCHES),
             evicting: Mutex::default(),
             closed: OnceCell::new(),
             default_image: settings.default_image,
@@ -78,6 +89,7 @@ impl Engine {
         let min_free_mb = settings.min_free_memory_mb.unwrap_or(default_free);
         tokio::spawn(engine.clone().watch_room(min_free_mb));
         engine.tasks.spawn(engine.clone().keep_pool(min_free_mb));
+        tokio::spawn(engine.clone().watch_disk());
         tokio::spawn(engine.clone().expire_snapshots());
         tokio::spawn(engine.clone().keep_house());
         Ok(engine)
@@ -127,7 +139,8 @@ impl Engine {
 
     async fn expire_snapshots(self: Arc<Self>) {
         loop {
-            let removed = self.remove_expired_snapshots().await;
+            let now = Timestamp::now();
+            let removed = self.remove_snapshots(|snapshot| snapshot.expires_at <= now).await;
             let removed =
                 removed.inspect_err(|error| tracing::warn!("cannot expire snapshots: {error}"));
             tokio::time::sleep(if removed.is_ok() { WATCH } else { HOUSEKEEPING }).await;

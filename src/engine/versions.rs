@@ -2,12 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
-
-use super::{Engine, ImageInfo, NewSandbox, Owner, RunOptions};
-use crate::wire::{Command, Envs, Status, View, Work};
+use super::{Engine, ImageInfo, NewSandbox, Owner};
+use crate::wire::Status;
 
 /// By the language's name.
 pub type Versions = BTreeMap<String, String>;
@@ -22,23 +19,13 @@ impl Engine {
             format!("echo {language} $({} 2>&1 | head -n 1) &\n", language.version_command())
         };
         let line = image.languages.iter().map(ask).chain(["wait".into()]).collect();
-        let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
-        let view = View { wait_ms: 40_000, max_bytes: 10_000, raw: false };
         let new = NewSandbox { image: Some(image.name.clone()), ..NewSandbox::default() };
-        let run = self.with_throwaway(owner, new, |lease| async move {
-            self.run(
-                &lease,
-                Work::Command(Command { line, ..Command::default() }),
-                options,
-                view,
-                &CancellationToken::new(),
-            )
-            .await
-        });
-        let Some(run) = run.await.ok().filter(|run| run.report.status == Status::Ok) else {
+        let run = self
+            .with_throwaway(owner, new, |lease| async move { self.run_own(&lease, line).await });
+        let Some(report) = run.await.ok().filter(|report| report.status == Status::Ok) else {
             return Versions::new();
         };
-        let versions: Versions = run.report.stdout.lines().filter_map(parse).collect();
+        let versions: Versions = report.stdout.lines().filter_map(parse).collect();
         self.known_versions.lock().await.insert(image.digest.clone(), versions.clone());
         versions
     }

@@ -12,6 +12,7 @@ use super::jobs::{Jobs, Waiters, Want};
 use super::link::{Asker, Inbox, Incoming, Outbox};
 use super::namespace::Namespace;
 use super::spawn::next_exit;
+use super::workers::Workers;
 use super::{Result, clock, furniture, tunnel};
 use crate::wire::{self, Hello, Request};
 
@@ -20,6 +21,7 @@ pub struct Agent {
     jobs: Jobs,
     waiters: Waiters,
     files: Files,
+    workers: Workers,
     /// While frozen: the requests that have been put off.
     frozen: Option<Vec<Incoming>>,
     /// Is answered once nothing is left that was started ahead of need.
@@ -28,9 +30,10 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(groups: Groups, outbox: Outbox) -> io::Result<Self> {
-        let files = Files::new(outbox.clone())?;
+        let workers = Workers::start(outbox.clone())?;
+        let files = Files::new(outbox.clone(), workers.clone());
         let (jobs, waiters) = (Jobs::new(groups), Waiters::default());
-        Ok(Self { outbox, jobs, waiters, files, frozen: None, freezer: None })
+        Ok(Self { outbox, jobs, waiters, files, workers, frozen: None, freezer: None })
     }
 
     /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
@@ -124,6 +127,46 @@ impl Agent {
                 self.jobs.configure(envs);
                 self.outbox.answer(asker, Ok(()));
             }
+            Request::Freeze => {
+                clock::stop();
+                self.jobs.shed();
+                (self.frozen, self.freezer) = (Some(Vec::new()), Some(asker));
+            }
+            Request::Thaw => {
+                self.thaw().into_iter().for_each(|incoming| self.accept(incoming));
+                self.outbox.answer(asker, Ok(()));
+            }
+            Request::Furnish { certificates, files } => {
+                self.jobs.configure(furniture::install(&certificates, &files)?);
+                self.outbox.answer(asker, Ok(()));
+            }
+            Request::Tunnel { port, token } => {
+                let outbox = self.outbox.clone();
+                self.workers.spawn(asker, move || match tunnel::open(port, token) {
+                    Ok(ends) => {
+                        outbox.answer(asker, Ok(()));
+                        tunnel::carry(&ends);
+                    }
+                    Err(refusal) => outbox.refuse(asker, refusal),
+                });
+            }
+            Request::Warm { python, shell } => {
+                self.jobs.warm(python, shell)?;
+                self.outbox.set_busy(self.jobs.is_busy());
+                self.outbox.answer(asker, Ok(()));
+            }
+            Request::Abandon { request: abandoned } => {
+                self.waiters.remove(abandoned);
+                self.files.serve(asker, request, body)?;
+            }
+            _ => self.handle_work(asker, request, body)?,
+        }
+        Ok(())
+    }
+
+    /// The requests about jobs and files.
+    fn handle_work(&mut self, asker: Asker, request: Request, body: Vec<u8>) -> Result<()> {
+        match request {
             Request::Run { job, view } => {
                 let id = job.id.clone();
                 self.jobs.start(job)?;
@@ -147,29 +190,6 @@ impl Agent {
             Request::FreeMemory { pressure } => {
                 self.outbox.answer(asker, Ok(self.jobs.free_memory(pressure)))
             }
-            Request::Freeze => {
-                clock::stop();
-                self.jobs.shed();
-                (self.frozen, self.freezer) = (Some(Vec::new()), Some(asker));
-            }
-            Request::Thaw => {
-                self.thaw().into_iter().for_each(|incoming| self.accept(incoming));
-                self.outbox.answer(asker, Ok(()));
-            }
-            Request::Furnish { certificates, files } => {
-                self.jobs.configure(furniture::install(&certificates, &files)?);
-                self.outbox.answer(asker, Ok(()));
-            }
-            Request::Tunnel { port, token } => {
-                let outbox = self.outbox.clone();
-                self.files.spawn(asker, move || match tunnel::open(port, token) {
-                    Ok(ends) => {
-                        outbox.answer(asker, Ok(()));
-                        tunnel::carry(&ends);
-                    }
-                    Err(refusal) => outbox.refuse(asker, refusal),
-                });
-            }
             Request::Feed { job, close, wait_ms } => {
                 self.jobs.feed(&job, &body, close)?;
                 self.waiters.add(asker, job, wait_ms, Want::Room);
@@ -177,20 +197,11 @@ impl Agent {
             Request::Resize { job, size } => {
                 self.outbox.answer(asker, self.jobs.resize(&job, size))
             }
-            Request::Warm { python, shell } => {
-                self.jobs.warm(python, shell)?;
-                self.outbox.set_busy(self.jobs.is_busy());
-                self.outbox.answer(asker, Ok(()));
-            }
             Request::Hasten => {
                 self.waiters.hasten();
                 self.outbox.answer(asker, Ok(()));
             }
             Request::Activity => self.outbox.answer(asker, Ok(self.jobs.activity())),
-            Request::Abandon { request: abandoned } => {
-                self.waiters.remove(abandoned);
-                self.files.serve(asker, request, body)?;
-            }
             _ => {
                 if files::may_change_programs(&request) {
                     self.jobs.doubt();

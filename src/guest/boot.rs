@@ -8,7 +8,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 
 use super::group::Groups;
-use crate::wire::{GATEWAY, HOME, HOSTNAME};
+use crate::wire::{GATEWAY, HOME, HOSTNAME, TMP_KEEPER};
 
 pub fn prepare() -> anyhow::Result<Groups> {
     set_umask();
@@ -28,8 +28,7 @@ pub fn set_umask() {
 /// Writes the files that programs expect of a host. Code can run without them, so an image that
 /// has no room for one still boots.
 fn furnish() {
-    // The image keeps a file in /tmp only to stop gVisor from mounting a RAM disk over it.
-    let _ = fs::remove_file("/tmp/.cryobox");
+    let _ = fs::remove_file(TMP_KEEPER);
     let _ = fs::create_dir_all("/etc");
     let hosts = format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost\n");
     let (hostname, resolver) = (format!("{HOSTNAME}\n"), format!("nameserver {GATEWAY}\n"));

@@ -1,17 +1,15 @@
-//! The clock by which jobs are timed. It stands still while the sandbox is saved, so that days on
-//! the disk count against nobody's timeout.
+//! The one clock by which all jobs are timed.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-struct Clock {
-    stopped_at: Option<Instant>,
-    lag: Duration,
-}
+use crate::clock::Clock;
+use crate::locked::Locked;
+
+static CLOCK: LazyLock<Mutex<Clock>> = LazyLock::new(Mutex::default);
 
 pub fn now() -> Instant {
-    let clock = clock();
-    clock.stopped_at.unwrap_or_else(Instant::now) - clock.lag
+    CLOCK.locked().now()
 }
 
 pub fn since(earlier: Instant) -> Duration {
@@ -19,17 +17,9 @@ pub fn since(earlier: Instant) -> Duration {
 }
 
 pub fn stop() {
-    clock().stopped_at.get_or_insert_with(Instant::now);
+    CLOCK.locked().stop();
 }
 
 pub fn start() {
-    let mut clock = clock();
-    if let Some(stopped_at) = clock.stopped_at.take() {
-        clock.lag += stopped_at.elapsed();
-    }
-}
-
-fn clock() -> MutexGuard<'static, Clock> {
-    static CLOCK: Mutex<Clock> = Mutex::new(Clock { stopped_at: None, lag: Duration::ZERO });
-    CLOCK.lock().unwrap_or_else(PoisonError::into_inner)
+    CLOCK.locked().start();
 }

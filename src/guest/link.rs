@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
 use super::Result;
+use crate::locked::Locked;
 use crate::wire::frame::{self, Decoder, Frame, Header};
 use crate::wire::{Refusal, RefusalKind, Request, RequestId, message};
 
@@ -26,7 +27,7 @@ pub struct Incoming {
 }
 
 pub fn open() -> io::Result<(Inbox, Outbox)> {
-    message::keep_buffers();
+    crate::allocator::keep_buffers();
     // SAFETY: the agent uses its stdin and stdout for nothing else, and opens the link once.
     let (input, output) = unsafe { (File::from_raw_fd(0), File::from_raw_fd(1)) };
     let inbox = Inbox {
@@ -148,7 +149,7 @@ impl Outbox {
     }
 
     fn line(&self) -> MutexGuard<'_, Line> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 

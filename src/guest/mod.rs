@@ -18,6 +18,7 @@ mod namespace;
 mod pipe;
 mod spawn;
 mod tunnel;
+mod workers;
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -30,6 +31,7 @@ use agent::Agent;
 use files::Files;
 use link::{Inbox, Incoming, Outbox};
 use namespace::Namespace;
+use workers::Workers;
 
 type Result<T, E = Refusal> = std::result::Result<T, E>;
 
@@ -51,7 +53,7 @@ pub fn main() -> anyhow::Result<()> {
 pub fn rescue() -> anyhow::Result<()> {
     boot::set_umask();
     let (mut inbox, outbox) = link::open()?;
-    let files = Files::new(outbox.clone())?;
+    let files = Files::new(outbox.clone(), Workers::start(outbox.clone())?);
     loop {
         poll(&mut [PollFd::new(inbox.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
         for Incoming { asker, request } in inbox.read()? {

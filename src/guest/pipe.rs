@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::PollFlags;
@@ -49,9 +49,7 @@ impl Tap {
         match pipe.read(&mut first) {
             Ok(0) => self.0 = None,
             Ok(FIRST_READ_BYTES) => {
-                let mut waiting: libc::c_int = 0;
-                // SAFETY: FIONREAD stores one int, and is given the address of one.
-                unsafe { libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &mut waiting) };
+                let waiting = rustix::io::ioctl_fionread(&*pipe).unwrap_or(0);
                 let mut bytes = first.to_vec();
                 bytes.resize(FIRST_READ_BYTES + waiting as usize, 0);
                 let more = pipe.read(&mut bytes[FIRST_READ_BYTES..]).unwrap_or(0);

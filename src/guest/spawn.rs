@@ -7,14 +7,14 @@ use std::ffi::{CString, c_char, c_int};
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
+use rustix::process::WaitOptions;
 
 use super::group::Group;
 use crate::wire::Envs;
@@ -99,9 +99,7 @@ impl Program<'_> {
         for &(fd, target) in self.fds {
             let mut source = fd.as_raw_fd();
             if targets.contains(&source) {
-                source = fcntl(fd, FcntlArg::F_DUPFD_CLOEXEC(clear))?;
-                // SAFETY: `fcntl` has just made this descriptor, and nothing else owns it.
-                copies.push(unsafe { OwnedFd::from_raw_fd(source) });
+                source = copies.push_mut(rustix::io::fcntl_dupfd_cloexec(fd, clear)?).as_raw_fd();
             }
             moves.push([source, target]);
         }
@@ -140,13 +138,11 @@ pub enum Exit {
 /// Collects one dead child. `nix` cannot report a death by a real-time signal, and would lose that
 /// child.
 pub fn next_exit(wait: bool) -> Option<(Pid, Exit)> {
-    let mut status = 0;
-    // SAFETY: `waitpid` stores one int, and is given the address of one.
-    let pid = unsafe { libc::waitpid(-1, &mut status, if wait { 0 } else { libc::WNOHANG }) };
-    let exit = if libc::WIFSIGNALED(status) {
-        Exit::Signal(libc::WTERMSIG(status))
-    } else {
-        Exit::Code(libc::WEXITSTATUS(status))
-    };
-    (pid > 0).then(|| (Pid::from_raw(pid), exit))
+    let options = if wait { WaitOptions::empty() } else { WaitOptions::NOHANG };
+    let (pid, status) = rustix::process::wait(options).ok()??;
+    let by_itself = Exit::Code(status.exit_status().unwrap_or_default());
+    Some((
+        Pid::from_raw(pid.as_raw_pid()),
+        status.terminating_signal().map_or(by_itself, Exit::Signal),
+    ))
 }

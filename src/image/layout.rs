@@ -3,7 +3,8 @@
 use std::io::Read;
 use std::path::Path;
 
-use oci_spec::image::{Arch, Descriptor, DigestAlgorithm, Os};
+use oci_client::manifest as media;
+use oci_spec::image::{Arch, Descriptor, DigestAlgorithm, Os, Platform};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
@@ -16,6 +17,17 @@ pub const MARKER: &str = "oci-layout";
 pub const INDEX: &str = "index.json";
 const MAX_NESTING: usize = 4;
 const MAX_LAYERS: usize = 1000;
+/// The media types of a [`Document`].
+pub const DOCUMENTS: &[&str] = &[
+    media::OCI_IMAGE_INDEX_MEDIA_TYPE,
+    media::OCI_IMAGE_MEDIA_TYPE,
+    media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
+    media::IMAGE_MANIFEST_MEDIA_TYPE,
+];
+const CONFIGURATIONS: &[&str] =
+    &[media::IMAGE_CONFIG_MEDIA_TYPE, media::IMAGE_DOCKER_CONFIG_MEDIA_TYPE];
+/// `docker save` marks a signature or an attestation with this.
+const SUBJECT: &str = "io.containerd.manifest.subject";
 
 /// An index or a manifest, in OCI's form or Docker's.
 #[derive(Deserialize)]
@@ -27,6 +39,7 @@ pub enum Document {
 
 #[derive(Deserialize)]
 struct Configuration {
+    os: Option<Os>,
     architecture: Option<Arch>,
     config: Option<oci_spec::image::Config>,
 }
@@ -37,25 +50,42 @@ impl Document {
     }
 }
 
-/// The entry of an index that is for this host.
+/// The entry of an image's index that is for this host.
 pub fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
-    let suits = |entry: &&Descriptor| {
-        let platform = entry.platform().as_ref();
-        platform.is_none_or(|it| *it.os() == Os::Linux && *it.architecture() == Arch::default())
-    };
-    let suitable: Vec<_> = entries.iter().filter(suits).collect();
-    match suitable[..] {
-        [] => Err(foreign()),
-        [first, ..]
-            if first.platform().is_some()
-                || suitable.iter().all(|it| it.digest() == first.digest()) =>
-        {
-            Ok(first)
-        }
-        _ => Err(Error::Invalid(
-            "the layout holds several images; export just the one that you want".into(),
-        )),
+    suitable(entries).next().ok_or_else(foreign)
+}
+
+fn suitable(entries: &[Descriptor]) -> impl Iterator<Item = &Descriptor> {
+    entries.iter().filter(|entry| {
+        let is_ours =
+            |it: &Platform| *it.os() == Os::Linux && *it.architecture() == Arch::default();
+        DOCUMENTS.contains(&entry.media_type().as_ref())
+            && entry.annotations().as_ref().is_none_or(|it| !it.contains_key(SUBJECT))
+            && entry.platform().as_ref().is_none_or(is_ours)
+    })
+}
+
+/// Unlike an image's index, a layout's may list images that have nothing to do with each other.
+fn check_has_one_image(entries: &[Descriptor]) -> Result<()> {
+    let variant = |it: &Descriptor| it.platform().as_ref().and_then(|it| it.variant().clone());
+    let first = choose(entries)?;
+    if suitable(entries).any(|it| it.digest() != first.digest() && variant(it) == variant(first)) {
+        let several = "the layout holds several images; export just the one that you want";
+        return Err(Error::Invalid(several.into()));
     }
+    Ok(())
+}
+
+/// Refuses a manifest that is of something else, such as a Helm chart, or has too many layers.
+pub fn check_manifest(config: &Descriptor, layers: &[Descriptor]) -> Result<()> {
+    if !CONFIGURATIONS.contains(&config.media_type().as_ref()) {
+        let kind = format!("{:.100}", config.media_type().as_ref());
+        return Err(Error::Invalid(format!("that is no image, but a {kind:?}; name an image")));
+    }
+    if layers.len() > MAX_LAYERS {
+        return Err(Error::TooLarge(format!("the image has over {MAX_LAYERS} layers; squash it")));
+    }
+    Ok(())
 }
 
 /// Where a blob lies in a layout.
@@ -94,18 +124,18 @@ pub(super) fn unpack(layout: &Root, root: &Root, max_bytes: u64) -> Result<Unpac
     let mut digest = String::new();
     for _ in 0..MAX_NESTING {
         let Document::Index { manifests } = &document else { break };
+        if digest.is_empty() {
+            check_has_one_image(manifests)?;
+        }
         let chosen = choose(manifests)?;
         digest = chosen.digest().digest().into();
         document = Document::parse(&read(layout, chosen)?)?;
     }
     let (config, layers) = match document {
-        Document::Manifest { config, layers }
-            if !digest.is_empty() && layers.len() <= MAX_LAYERS =>
-        {
-            (config, layers)
-        }
-        _ => return Err(invalid("leads to no image, or to one of over 1000 layers")),
+        Document::Manifest { config, layers } if !digest.is_empty() => (config, layers),
+        _ => return Err(invalid(&format!("leads to no manifest within {MAX_NESTING} indexes"))),
     };
+    check_manifest(&config, &layers)?;
     let profile = profile(&read(layout, &config)?)?;
     let mut size = 0;
     for layer in &layers {
@@ -119,14 +149,17 @@ pub(super) fn unpack(layout: &Root, root: &Root, max_bytes: u64) -> Result<Unpac
 }
 
 fn profile(bytes: &[u8]) -> Result<Profile> {
-    let Configuration { architecture, config } =
+    let Configuration { os, architecture, config } =
         serde_json::from_slice(bytes).map_err(|_| invalid("has an unreadable configuration"))?;
-    if architecture.is_some_and(|theirs| theirs != Arch::default()) {
+    if os.is_some_and(|it| it != Os::Linux) || architecture.is_some_and(|it| it != Arch::default())
+    {
         return Err(foreign());
     }
     let config = config.unwrap_or_default();
     let pairs = config.env().iter().flatten().filter(|pair| !pair.contains('\0'));
-    let workdir = config.working_dir().as_ref().filter(|folder| !folder.is_empty());
+    // BuildKit writes "/" for an image that names none.
+    let workdir =
+        config.working_dir().as_ref().filter(|folder| !["", "/"].contains(&folder.as_str()));
     Ok(Profile {
         envs: pairs
             .filter_map(|pair| pair.split_once('='))
@@ -144,7 +177,13 @@ fn open(layout: &Root, blob: &Descriptor) -> Result<impl Read + use<>> {
 
 fn read(layout: &Root, blob: &Descriptor) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    open(layout, blob)?.take(MAX_JSON_BYTES).read_to_end(&mut bytes)?;
+    let read = open(layout, blob)?.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes);
+    if read.map_err(|_| invalid("has a blob that is no file"))? as u64 > MAX_JSON_BYTES {
+        let most = MAX_JSON_BYTES >> 20;
+        return Err(Error::TooLarge(format!(
+            "the image has a manifest or configuration of over {most} MiB; rebuild it with less in it"
+        )));
+    }
     check(blob, &hex::encode(Sha256::digest(&bytes))).map(|()| bytes)
 }
 

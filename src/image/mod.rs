@@ -8,6 +8,8 @@
 //!
 //! A root is removed once it has neither a name nor a user.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod layout;
 mod root;
 mod unpack;
@@ -16,12 +18,13 @@ mod whiteout;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
+use crate::locked::Locked;
 use crate::shelf::{Hold, Shelf};
-use crate::wire::{AGENT_DIR, Language, Profile};
+use crate::wire::{AGENT_DIR, Language, Profile, TMP_KEEPER};
 use root::Root;
 
 const MAX_NAME: usize = 250;
@@ -186,7 +189,7 @@ impl Images {
     }
 
     fn lock(&self) -> MutexGuard<'_, ()> {
-        self.naming.lock().unwrap_or_else(PoisonError::into_inner)
+        self.naming.locked()
     }
 }
 
@@ -220,7 +223,6 @@ fn prepare(root: &Root) -> io::Result<()> {
     for mount_point in ["/dev", "/dev/shm", "/proc", "/sys", AGENT_DIR] {
         root.ensure_folder(Path::new(mount_point), 0o755)?;
     }
-    // gVisor covers an empty /tmp with a RAM disk of no set size. The agent removes this file.
     root.ensure_folder(Path::new("/tmp"), 0o1777)?;
-    root.entry(Path::new("/tmp/.cryobox"))?.create_file().map(drop)
+    root.entry(Path::new(TMP_KEEPER))?.create_file().map(drop)
 }

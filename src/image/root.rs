@@ -20,7 +20,14 @@ use serde::de::DeserializeOwned;
 
 pub const MAX_JSON_BYTES: u64 = 4 << 20;
 
+/// Removing a tree takes stack and a descriptor for each level.
+pub const MAX_DEPTH: usize = 128;
+
 pub struct Root(OwnedFd);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the tarball nests folders more than {MAX_DEPTH} deep; flatten it")]
+pub struct TooDeep;
 
 /// What a tarball says of an entry, besides its content.
 #[derive(Clone, Copy)]
@@ -61,24 +68,43 @@ impl Root {
 
     /// Opens a folder, making it and its parents if need be.
     pub fn ensure_folder(&self, path: &Path, mode: u32) -> io::Result<OwnedFd> {
+        self.ensure_within(path, mode, 2 * MAX_DEPTH)
+    }
+
+    /// Links that lead nowhere yet can call for far more `steps` than the path has parts.
+    fn ensure_within(&self, path: &Path, mode: u32, steps: usize) -> io::Result<OwnedFd> {
         match self.resolve(path, OFlag::O_DIRECTORY) {
-            Err(Errno::ENOENT) => {
-                let Entry { parent, name } = self.entry(path)?;
-                // A link that leads nowhere yet. A loop of them would have failed above.
-                if let Ok(target) = readlinkat(&parent, &*name) {
-                    return self.ensure_folder(&path.with_file_name("").join(target), mode);
-                }
-                mkdirat(&parent, &*name, Mode::S_IRWXU)?;
-                fchmodat(
-                    &parent,
-                    &*name,
-                    Mode::from_bits_truncate(mode),
-                    FchmodatFlags::FollowSymlink,
-                )?;
-                Ok(self.resolve(path, OFlag::O_DIRECTORY)?)
-            }
-            result => Ok(result?),
+            Err(Errno::ENOENT) => {}
+            result => return Ok(result?),
         }
+        let steps = steps.checked_sub(1).ok_or_else(|| io::Error::other(TooDeep))?;
+        let (above, name) = path.parent().zip(path.file_name()).ok_or(Errno::ENOENT)?;
+        let parent = self.ensure_within(above, 0o755, steps)?;
+        if let Ok(target) = readlinkat(&parent, name) {
+            return self.ensure_within(&above.join(target), mode, steps);
+        }
+        self.check_depth(&parent)?;
+        mkdirat(&parent, name, Mode::S_IRWXU)?;
+        fchmodat(&parent, name, Mode::from_bits_truncate(mode), FchmodatFlags::FollowSymlink)?;
+        Ok(self.resolve(path, OFlag::O_DIRECTORY)?)
+    }
+
+    pub fn create_folder(&self, path: &Path) -> io::Result<Entry> {
+        let entry = self.entry(path)?;
+        if entry.kind() != Ok(SFlag::S_IFDIR) {
+            self.check_depth(&entry.parent)?;
+            entry.replace(|| mkdirat(&entry.parent, &*entry.name, Mode::S_IRWXU))?;
+        }
+        Ok(entry)
+    }
+
+    /// By where the folder really is, since a link makes a short path of a long one.
+    fn check_depth(&self, parent: &OwnedFd) -> io::Result<()> {
+        let depth = |fd| fs::read_link(by_descriptor(fd)).map(|path| path.components().count());
+        if depth(parent)? >= depth(&self.0)? + MAX_DEPTH {
+            return Err(io::Error::other(TooDeep));
+        }
+        Ok(())
     }
 
     pub fn has_folder(&self, path: &Path) -> bool {
@@ -120,13 +146,6 @@ impl Entry {
     pub fn create_file(&self) -> io::Result<File> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         Ok(self.replace(|| openat(&self.parent, &*self.name, flags, Mode::S_IRUSR))?.into())
-    }
-
-    pub fn create_folder(&self) -> io::Result<()> {
-        if self.kind() == Ok(SFlag::S_IFDIR) {
-            return Ok(());
-        }
-        self.replace(|| mkdirat(&self.parent, &*self.name, Mode::S_IRWXU))
     }
 
     pub fn create_symlink(&self, target: &Path) -> io::Result<()> {

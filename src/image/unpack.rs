@@ -1,4 +1,5 @@
-//! Unpacks a tar stream, plain or in gzip or zstd, into a root, within limits, and notices if it is cut short.
+//! Unpacks a tar stream, plain or in gzip or zstd, into a root. It keeps to limits, and notices a
+//! stream that is cut short.
 
 use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
@@ -8,12 +9,11 @@ use flate2::bufread::MultiGzDecoder;
 use sha2::{Digest, Sha256};
 use tar::EntryType;
 
-use super::root::{Attributes, Root};
+use super::root::{Attributes, Root, TooDeep};
 use super::whiteout::Whiteouts;
 use super::{Error, Result};
 
 const MAX_ENTRIES: u64 = 2_000_000;
-const MAX_DEPTH: usize = 128;
 /// The `tar` crate holds a long name or an extended header in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
@@ -75,13 +75,16 @@ fn unpack_tar(
     root.entry(Path::new("/"))?.set(Attributes { uid: 0, gid: 0, mode: 0o755, mtime: 0 })?;
     let (mut size, mut count) = (0u64, 0);
     for entry in archive.entries().map_err(damaged)? {
-        let mut entry = entry.map_err(damaged)?;
+        let mut entry = match entry {
+            // Some tools leave out a layer's last padding.
+            Err(_) if ended.get() && layer.is_some() => break,
+            entry => entry.map_err(damaged)?,
+        };
         (size, count) = (size.saturating_add(entry.size()), count + 1);
         if size > max_bytes || count > MAX_ENTRIES {
             return Err(Error::TooLarge(format!(
-                "the image holds more than {} MiB or {MAX_ENTRIES} files; make it smaller, or \
-                 raise limits.image_mb",
-                max_bytes >> 20
+                "the image holds more than limits.image_mb allows, or {MAX_ENTRIES} files in one \
+                 layer; make it smaller, or raise that setting"
             )));
         }
         allowance.set(entry.size() + MAX_HEADER_BYTES);
@@ -115,6 +118,9 @@ fn place(
     check_path(&path)?;
     let misplaced = |error: io::Error| match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Error::Io(error),
+        _ if error.get_ref().is_some_and(|it| it.is::<TooDeep>()) => {
+            Error::TooLarge(error.to_string())
+        }
         _ => Error::Invalid(format!("cannot unpack {path:?}: {error}; rebuild the tarball")),
     };
     if layer.map_or(Ok(false), |layer| layer.apply(&path, root)).map_err(misplaced)? {
@@ -127,8 +133,7 @@ fn place(
             copy(entry, target.create_file().map_err(misplaced)?)?;
             target
         }
-        EntryType::Directory => target()
-            .and_then(|target| target.create_folder().map(|()| target).map_err(misplaced))?,
+        EntryType::Directory => root.create_folder(&path).map_err(misplaced)?,
         EntryType::Symlink => target()
             .and_then(|target| target.create_symlink(&link).map(|()| target).map_err(misplaced))?,
         EntryType::Link => {
@@ -137,7 +142,10 @@ fn place(
                 .create_hard_link(&root.entry(&link).map_err(misplaced)?)
                 .map_err(misplaced);
         }
-        // A device or a FIFO in an image would be the host's.
+        // A device or a FIFO in an image would be the host's. It still takes an older file away.
+        EntryType::Char | EntryType::Block | EntryType::Fifo => {
+            return target()?.remove().map_err(misplaced);
+        }
         _ => return io::copy(entry, &mut io::sink()).map(drop).map_err(unreadable),
     };
     target.set(attributes(entry.header()).map_err(unreadable)?).map_err(misplaced)
@@ -147,11 +155,6 @@ fn check_path(path: &Path) -> Result<()> {
     if path.components().any(|part| part == Component::ParentDir) {
         return Err(Error::Invalid(format!(
             "the tarball's entry {path:?} climbs with '..'; rebuild it without"
-        )));
-    }
-    if path.components().count() > MAX_DEPTH {
-        return Err(Error::TooLarge(format!(
-            "the tarball nests folders more than {MAX_DEPTH} deep; flatten it"
         )));
     }
     Ok(())

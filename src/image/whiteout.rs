@@ -19,6 +19,8 @@ const OPAQUE: &[u8] = b".wh..opq";
 pub struct Whiteouts {
     hasher: RandomState,
     own: HashSet<u64>,
+    /// The folders that hold nothing of the layers below any more.
+    cleared: HashSet<u64>,
 }
 
 impl Whiteouts {
@@ -41,7 +43,7 @@ impl Whiteouts {
         Ok(true)
     }
 
-    fn hide(&self, path: &Path, root: &Root) -> io::Result<()> {
+    fn hide(&mut self, path: &Path, root: &Root) -> io::Result<()> {
         if self.own.contains(&self.hash(path)) {
             self.clear(path, root)
         } else {
@@ -49,7 +51,10 @@ impl Whiteouts {
         }
     }
 
-    fn clear(&self, folder: &Path, root: &Root) -> io::Result<()> {
+    fn clear(&mut self, folder: &Path, root: &Root) -> io::Result<()> {
+        if !self.cleared.insert(self.hash(folder)) {
+            return Ok(());
+        }
         root.list(folder)?.iter().try_for_each(|name| self.hide(&folder.join(name), root))
     }
 

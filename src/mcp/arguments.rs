@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::schema::Object;
 use crate::engine::{Code, Error, Result};
+use crate::outline;
 
 /// Arguments for which an empty string, or zero, is a value like any other.
 const EMPTY_IS_REAL: &[&str] = &["code", "content", "new_text", "stdin", "wait"];
@@ -47,7 +48,10 @@ fn read_record(schema: &Object, given: Object, at: &str) -> Result<Value> {
 fn convert(schema: &Object, value: Value, at: &str) -> Result<Value> {
     let kind = schema.get("type").and_then(Value::as_str).unwrap_or_default();
     let value = match value {
-        Value::String(text) if kind != "string" => parse(&text, kind).unwrap_or(text.into()),
+        Value::String(text) if kind != "string" => {
+            outline::check(text.as_bytes())?;
+            parse(&text, kind).unwrap_or(text.into())
+        }
         other => other,
     };
     match (kind, value) {

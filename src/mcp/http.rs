@@ -9,17 +9,15 @@ use axum::response::{IntoResponse, Response};
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 
-use super::outline::Outline;
+use super::line::MAX_LINE_BYTES;
 use super::server::{Backend, Server};
-use super::transport::{MAX_LINE_BYTES, MAX_VALUES};
+use crate::engine::Error;
+use crate::outline;
 
 /// The caller has checked the token, the Host and the Origin.
 pub async fn answer(backend: impl Backend, plain: bool, head: Parts, body: Bytes) -> Response {
-    let mut outline = Outline::default();
-    outline.feed(&body);
-    if outline.values() > MAX_VALUES {
-        let refusal =
-            format!("limit_exceeded: a message may hold at most {MAX_VALUES} values; send fewer");
+    if let Err(excess) = outline::check(&body) {
+        let refusal = Error::from(excess).to_string();
         return (StatusCode::PAYLOAD_TOO_LARGE, refusal).into_response();
     }
     let config = StreamableHttpServerConfig::default()

@@ -1,14 +1,17 @@
 //! MCP: the tool table, reading arguments, shaping results, and the transports.
 
 mod arguments;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod http;
-mod outline;
+mod line;
 mod reference;
 mod schema;
 mod server;
 pub mod tools;
 mod transport;
 
+pub use line::check_length;
 pub use reference::markdown as reference;
 pub use server::{Backend, serve};
-pub use transport::MAX_LINE_BYTES;
+pub use transport::refusal;

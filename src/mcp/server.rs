@@ -15,8 +15,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::schema::Object;
 use super::tools::{self, Answer, Entry, Link};
-use super::transport::{Cancelled, Lines};
-use crate::engine::{Error, Result};
+use super::transport::{Admission, Lines};
+use crate::engine::{Code, Error, Result};
+use crate::quota::Room;
 
 const INSTRUCTIONS: &str = "\
     Runs code in isolated Linux sandboxes on the user's own machine. For a single snippet use \
@@ -48,10 +49,14 @@ pub trait Backend: Send + Sync + 'static {
 pub async fn serve(
     backend: impl Backend,
     plain: bool,
+    room: Room,
     input: impl AsyncRead + Send + Unpin + 'static,
     output: impl AsyncWrite + Send + Unpin + 'static,
 ) {
-    match (Server { backend: Arc::new(backend), plain }).serve(Lines::new(input, output)).await {
+    match (Server { backend: Arc::new(backend), plain })
+        .serve(Lines::new(input, output, room))
+        .await
+    {
         Ok(service) => drop(service.waiting().await),
         Err(_) => tracing::debug!("a client left before it made a call"),
     }
@@ -101,14 +106,17 @@ impl<B: Backend> ServerHandler for Server<B> {
     ) -> Result<CallToolResponse, ErrorData> {
         let tool = tools::find(&request.name)
             .map_err(|error| ErrorData::invalid_params(error.message, None))?;
-        let announced = context.extensions.get::<Cancelled>().map(|it| it.0.clone());
-        let cancel = announced.clone().unwrap_or_default();
+        let admission = context.extensions.get::<Admission>().cloned();
+        let cancel = admission.as_ref().map(|it| it.cancel.clone()).unwrap_or_default();
         // Over HTTP, a client of the stateless protocol cancels by hanging up.
-        let by_hanging_up = announced.is_none() && context.meta.protocol_version().is_some();
+        let by_hanging_up = admission.is_none() && context.meta.protocol_version().is_some();
         let unless_answered = by_hanging_up.then(|| cancel.clone().drop_guard());
         let (backend, arguments) = (self.backend.clone(), request.arguments.unwrap_or_default());
         // In a task of its own, a call cannot be dropped halfway, and its panic becomes an error.
-        let call = tokio::spawn(async move { backend.call(tool, arguments, cancel).await });
+        let call = tokio::spawn(async move {
+            let _until_the_end = admission;
+            backend.call(tool, arguments, cancel).await
+        });
         let joined = tokio::select! {
             joined = call => joined,
             never = report_progress(&context) => match never {},
@@ -117,11 +125,14 @@ impl<B: Backend> ServerHandler for Server<B> {
             }
         };
         unless_answered.map(DropGuard::disarm);
-        let result = match joined.unwrap_or_else(|_| Err(Error::internal("the tool panicked"))) {
-            Ok(answer) => self.present(answer),
-            // Text only: some clients check an error's structured content against the schema.
-            Err(error) => CallToolResult::error(vec![ContentBlock::text(error.to_string())]),
-        };
+        let answer = joined.unwrap_or_else(|_| Err(Error::internal("the tool panicked")));
+        // Text only: some clients check an error's structured content against the schema.
+        let as_text =
+            |error: Error| CallToolResult::error(vec![ContentBlock::text(error.to_string())]);
+        // Clients from before there were links refuse a result that has one.
+        let knows_links = context.protocol_version().is_none_or(|it| it.as_str() >= "2025-06-18");
+        let result =
+            answer.and_then(|answer| self.present(answer, knows_links)).unwrap_or_else(as_text);
         Ok(result.into())
     }
 }
@@ -146,10 +157,16 @@ async fn report_progress(context: &Context) -> std::convert::Infallible {
 impl<B> Server<B> {
     /// Some clients show the model only the structured content and others only the first block,
     /// so each is complete.
-    fn present(&self, Answer { value, pictures, links }: Answer) -> CallToolResult {
+    fn present(
+        &self,
+        Answer { value, pictures, links }: Answer,
+        with_links: bool,
+    ) -> Result<CallToolResult> {
         let text = value.to_string();
-        let mut room =
-            MAX_MESSAGE_BYTES.saturating_sub(2 * text.len() + text.matches(['"', '\\']).count());
+        let size = 2 * text.len() + text.matches(['"', '\\']).count();
+        let mut room = MAX_MESSAGE_BYTES.checked_sub(size).ok_or_else(|| {
+ Code::LimitExceeded.because("the call has run, but its result would not fit in a message of 10 MiB; ask for less at once")
+})?;
         let mut content = vec![ContentBlock::text(text)];
         for picture in pictures {
             let Some(left) = room.checked_sub(picture.base64.len()) else {
@@ -164,10 +181,10 @@ impl<B> Server<B> {
         let link = |link: Link| {
             ContentBlock::resource_link(Resource::new(link.uri, link.name).with_size(link.size))
         };
-        content.extend(links.into_iter().map(link));
+        content.extend(links.into_iter().filter(|_| with_links).map(link));
         let mut result = CallToolResult::success(content);
         result.structured_content = (!self.plain).then_some(value);
-        result
+        Ok(result)
     }
 }
 
@@ -190,7 +207,7 @@ mod tests {
     async fn a_panic_in_a_handler_gets_an_error_and_the_server_goes_on() {
         let (client, server) = tokio::io::duplex(1 << 16);
         let (input, output) = tokio::io::split(server);
-        tokio::spawn(serve(Panicking, false, input, output));
+        tokio::spawn(serve(Panicking, false, Room::default(), input, output));
         let mut client = BufReader::new(client);
         let meta = json!({
             "io.modelcontextprotocol/protocolVersion": "2026-07-28",

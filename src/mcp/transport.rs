@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rmcp::RoleServer;
 use rmcp::model::{
@@ -14,27 +14,33 @@ use rmcp::model::{
     ServerJsonRpcMessage,
 };
 use rmcp::transport::Transport;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::outline::Outline;
+use super::line::Line;
+use crate::engine::Error;
+use crate::locked::Locked;
+use crate::quota::{Room, Space};
 
-pub const MAX_LINE_BYTES: usize = 96 << 20;
-pub const MAX_VALUES: usize = 100_000;
 /// Requests in progress on one connection. Beyond this, they are refused.
 const MAX_REQUESTS: usize = 256;
 /// Requests whose answers are not yet written. Beyond this, the connection is not read.
 const MAX_UNANSWERED: usize = 2 * MAX_REQUESTS;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
-/// Fires when the client cancels the request. Found in the request's extensions.
+/// Found in a request's extensions. It must be kept until the call is over, even a cancelled one,
+/// since that may go on for a while.
 #[derive(Clone)]
-pub struct Cancelled(pub CancellationToken);
+pub struct Admission {
+    /// Fires when the client cancels the request.
+    pub cancel: CancellationToken,
+    _taken: Arc<(Slot, Space)>,
+}
 
-type Outgoing = (Vec<u8>, Option<OwnedSemaphorePermit>);
-type InProgress = HashMap<RequestId, (CancellationToken, OwnedSemaphorePermit)>;
+type Slot = Arc<OwnedSemaphorePermit>;
+type Outgoing = (Vec<u8>, Option<Slot>, Space);
+type InProgress = HashMap<RequestId, (CancellationToken, Slot)>;
 
 pub struct Lines {
     messages: mpsc::Receiver<ClientJsonRpcMessage>,
@@ -47,10 +53,11 @@ impl Lines {
     pub fn new(
         input: impl AsyncRead + Send + Unpin + 'static,
         output: impl AsyncWrite + Send + Unpin + 'static,
+        room: Room,
     ) -> Self {
         let (outgoing, queue) = mpsc::unbounded_channel();
         let (incoming, messages) = mpsc::channel(1);
-        let replies = Replies { outgoing, in_progress: Arc::default() };
+        let replies = Replies { outgoing, room, in_progress: Arc::default() };
         let reader = tokio::spawn(read_messages(
             BufReader::with_capacity(64 << 10, input),
             incoming,
@@ -73,12 +80,7 @@ impl Transport<RoleServer> for Lines {
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         if let Some(replies) = &self.replies {
-            let id = match &message {
-                JsonRpcMessage::Response(response) => Some(&response.id),
-                JsonRpcMessage::Error(error) => error.id.as_ref(),
-                _ => None,
-            };
-            match id.map(|id| replies.in_progress().remove(id)) {
+            match id_of(&message).map(|id| replies.in_progress().remove(id)) {
                 // The request was cancelled, and gets no answer.
                 Some(None) => {}
                 request => replies.send(&message, request.flatten().map(|(_, slot)| slot)),
@@ -109,25 +111,37 @@ impl Drop for Lines {
 #[derive(Clone)]
 struct Replies {
     outgoing: mpsc::UnboundedSender<Outgoing>,
+    room: Room,
     in_progress: Arc<Mutex<InProgress>>,
 }
 
 impl Replies {
-    fn send(&self, message: &ServerJsonRpcMessage, slot: Option<OwnedSemaphorePermit>) {
-        let mut line = serde_json::to_vec(message).expect("messages are plain data");
-        line.push(b'\n');
-        let _ = self.outgoing.send((line, slot));
+    fn send(&self, message: &ServerJsonRpcMessage, slot: Option<Slot>) {
+        let line = line_of(message);
+        match self.room.take(line.len()) {
+            Ok(space) => drop(self.outgoing.send((line, slot, space))),
+            Err(no_room) => {
+                let text = format!(
+                    "interrupted: the call has run, but its answer was dropped: {no_room}; read \
+                     answers as they come"
+                );
+                let error = ErrorData::internal_error(text, None);
+                let line = line_of(&ServerJsonRpcMessage::error(error, id_of(message).cloned()));
+                drop(self.outgoing.send((line, slot, Space::default())));
+            }
+        }
     }
 
     fn in_progress(&self) -> MutexGuard<'_, InProgress> {
-        self.in_progress.lock().unwrap_or_else(PoisonError::into_inner)
+        self.in_progress.locked()
     }
 
     /// Keeps track of a message. Returns it, unless it had to be refused.
     fn admit(
         &self,
         mut message: ClientJsonRpcMessage,
-        slot: OwnedSemaphorePermit,
+        slot: Slot,
+        space: Space,
     ) -> Option<ClientJsonRpcMessage> {
         let mut in_progress = self.in_progress();
         match &mut message {
@@ -141,7 +155,9 @@ impl Replies {
                     )
                 } else {
                     let token = CancellationToken::new();
-                    request.request.extensions_mut().insert(Cancelled(token.clone()));
+                    let admission =
+                        Admission { cancel: token.clone(), _taken: (slot.clone(), space).into() };
+                    request.request.extensions_mut().insert(admission);
                     in_progress.insert(request.id.clone(), (token, slot));
                     return Some(message);
                 };
@@ -168,6 +184,27 @@ impl Replies {
     }
 }
 
+fn line_of(message: &ServerJsonRpcMessage) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("messages are plain data");
+    line.push(b'\n');
+    line
+}
+
+/// The request that a message answers.
+fn id_of(message: &ServerJsonRpcMessage) -> Option<&RequestId> {
+    match message {
+        JsonRpcMessage::Response(response) => Some(&response.id),
+        JsonRpcMessage::Error(error) => error.id.as_ref(),
+        _ => None,
+    }
+}
+
+/// What a client is told whose connection is not taken.
+pub fn refusal(error: &Error) -> Vec<u8> {
+    let error = ErrorData::invalid_request(error.to_string(), None);
+    line_of(&ServerJsonRpcMessage::error(error, None))
+}
+
 async fn read_messages(
     mut input: impl AsyncBufRead + Unpin,
     incoming: mpsc::Sender<ClientJsonRpcMessage>,
@@ -175,13 +212,15 @@ async fn read_messages(
 ) {
     let slots = Arc::new(Semaphore::new(MAX_UNANSWERED));
     while let Ok(slot) = slots.clone().acquire_owned().await
-        && let Some(line) = Line::read(&mut input).await
+        && let Some(mut line) = Line::read(&mut input, &replies.room).await
     {
         let message = match line.parse() {
             None => None,
-            Some(Ok(message)) => replies.admit(message, slot),
+            Some(Ok(message)) => {
+                replies.admit(message, slot.into(), std::mem::take(&mut line.space))
+            }
             Some(Err(error)) => {
-                replies.send(&ServerJsonRpcMessage::error(error, line.outline.id()), Some(slot));
+                replies.send(&ServerJsonRpcMessage::error(error, line.id()), Some(slot.into()));
                 None
             }
         };
@@ -200,71 +239,9 @@ async fn write_lines(
     mut output: impl AsyncWrite + Unpin,
     mut queue: mpsc::UnboundedReceiver<Outgoing>,
 ) {
-    while let Some((line, _slot)) = queue.recv().await {
+    while let Some((line, _slot, _space)) = queue.recv().await {
         if output.write_all(&line).await.is_err() || output.flush().await.is_err() {
             return;
         }
-    }
-}
-
-#[derive(Default)]
-struct Line {
-    /// Emptied once the line is over the limit.
-    text: Vec<u8>,
-    length: usize,
-    outline: Outline,
-}
-
-impl Line {
-    async fn read(input: &mut (impl AsyncBufRead + Unpin)) -> Option<Self> {
-        let mut line = Self::default();
-        loop {
-            let bytes = input.fill_buf().await.ok()?;
-            if bytes.is_empty() {
-                return Some(line).filter(|line| line.length > 0);
-            }
-            let end = bytes.iter().position(|&byte| byte == b'\n');
-            let part = &bytes[..end.unwrap_or(bytes.len())];
-            line.length += part.len();
-            line.outline.feed(part);
-            if line.length <= MAX_LINE_BYTES {
-                line.text.extend_from_slice(part);
-            } else {
-                line.text = Vec::new();
-            }
-            let used = part.len() + usize::from(end.is_some());
-            input.consume(used);
-            if end.is_some() {
-                return Some(line);
-            }
-        }
-    }
-
-    /// None for a blank line.
-    fn parse(&self) -> Option<Result<ClientJsonRpcMessage, ErrorData>> {
-        if self.length > MAX_LINE_BYTES || self.outline.values() > MAX_VALUES {
-            let message = format!(
-                "limit_exceeded: a message may hold at most {} MiB and {MAX_VALUES} values; send \
-                 less at once, or upload large files by file:// with `cryobox mcp --share`",
-                MAX_LINE_BYTES >> 20
-            );
-            return Some(Err(ErrorData::invalid_request(message, None)));
-        }
-        let text = self.text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.text).trim_ascii();
-        (!text.is_empty()).then(|| {
-            serde_json::from_slice(text).map_err(|error| {
-                if error.is_data() {
-                    ErrorData::invalid_request(
-                        "the line is JSON but not a JSON-RPC 2.0 request or notification",
-                        None,
-                    )
-                } else {
-                    ErrorData::parse_error(
-                        format!("the line is not valid JSON: {error}; send one message a line"),
-                        None,
-                    )
-                }
-            })
-        })
     }
 }

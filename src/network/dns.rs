@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use simple_dns::rdata::RData;
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
+use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::task::JoinSet;
@@ -13,6 +13,7 @@ use super::Gateway;
 use super::gateway::{TTL, Unresolved};
 use super::rule::normal_name;
 
+pub const PORT: u16 = 53;
 /// One question needs far less.
 const MAX_QUERY_BYTES: usize = 1232;
 const MAX_PENDING: usize = 256;
@@ -45,31 +46,51 @@ pub async fn serve_tcp(gateway: &Gateway, stream: &mut TcpStream) -> Option<()> 
 }
 
 /// None for what is not a query.
-async fn answer(gateway: &Gateway, query: &[u8]) -> Option<Vec<u8>> {
-    let query = Packet::parse(query).ok()?;
-    let [question] = &query.questions[..] else { return None };
-    if query.has_flags(PacketFlag::RESPONSE) || query.opcode() != OPCODE::StandardQuery {
-        return None;
-    }
-    let found = match normal_name(&question.qname.to_string()) {
-        Some(name) if question.qtype == QTYPE::TYPE(TYPE::A) => gateway.resolve(&name).await,
-        _ => Ok(Vec::new()),
+async fn answer(gateway: &Gateway, bytes: &[u8]) -> Option<Vec<u8>> {
+    let query = Query::read(bytes)?;
+    let found = match query.host() {
+        Some(name) => gateway.resolve(&name).await,
+        None => Ok(Vec::new()),
     };
-    let mut reply = Packet::new_reply(query.id());
-    reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
-    reply.questions.push(question.clone());
-    match found {
-        Ok(addresses) => reply.answers.extend(addresses.into_iter().filter_map(|address| {
-            let IpAddr::V4(address) = address else { return None };
-            let (name, ttl) = (question.qname.clone(), TTL.as_secs() as u32);
-            Some(ResourceRecord::new(name, CLASS::IN, ttl, RData::A(address.into())))
-        })),
-        Err(Unresolved::TryAgain) => *reply.rcode_mut() = RCODE::ServerFailure,
-        Err(Unresolved::NoSuchName) => *reply.rcode_mut() = RCODE::NameError,
-        Err(Unresolved::Denied(note)) => {
-            gateway.note(note);
-            *reply.rcode_mut() = RCODE::NameError;
-        }
+    if let Err(Unresolved::Denied(note)) = &found {
+        gateway.note(note.clone());
     }
-    reply.build_bytes_vec_compressed().ok()
+    query.reply(found)
+}
+
+pub struct Query<'a> {
+    id: u16,
+    question: Question<'a>,
+}
+
+impl<'a> Query<'a> {
+    pub fn read(bytes: &'a [u8]) -> Option<Self> {
+        let packet = Packet::parse(bytes).ok()?;
+        let [question] = &packet.questions[..] else { return None };
+        let asks =
+            !packet.has_flags(PacketFlag::RESPONSE) && packet.opcode() == OPCODE::StandardQuery;
+        asks.then(|| Self { id: packet.id(), question: question.clone() })
+    }
+
+    /// The host whose address is wanted, if that is the question.
+    pub fn host(&self) -> Option<String> {
+        let Question { qname, qtype, .. } = &self.question;
+        normal_name(&qname.to_string()).filter(|_| *qtype == QTYPE::TYPE(TYPE::A))
+    }
+
+    pub fn reply(self, found: Result<Vec<IpAddr>, Unresolved>) -> Option<Vec<u8>> {
+        let mut reply = Packet::new_reply(self.id);
+        reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+        match found {
+            Ok(addresses) => reply.answers.extend(addresses.into_iter().filter_map(|address| {
+                let IpAddr::V4(address) = address else { return None };
+                let (name, ttl) = (self.question.qname.clone(), TTL.as_secs() as u32);
+                Some(ResourceRecord::new(name, CLASS::IN, ttl, RData::A(address.into())))
+            })),
+            Err(Unresolved::TryAgain) => *reply.rcode_mut() = RCODE::ServerFailure,
+            Err(_) => *reply.rcode_mut() = RCODE::NameError,
+        }
+        reply.questions.push(self.question);
+        reply.build_bytes_vec_compressed().ok()
+    }
 }

@@ -10,7 +10,6 @@ use std::time::Duration;
 use std::{error, fmt};
 
 use tokio::runtime::Handle;
-use tokio::sync::OwnedSemaphorePermit;
 use ureq::config::Config;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, PemItem, TlsConfig, parse_pem};
@@ -19,11 +18,11 @@ use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 use ureq::{Agent, BodyReader};
 use url::Url;
 
+use super::Gateway;
 use super::gateway::{Unresolved, blocked};
 use super::rule::normal_name;
-use super::{Gateway, lock};
+use crate::locked::Locked;
 
-pub const MAX_FETCHES: usize = 64;
 const MAX_REDIRECTS: u32 = 10;
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 const TIME_LIMIT: Duration = Duration::from_secs(600);
@@ -47,7 +46,6 @@ pub struct Fetched {
     guard: Guard,
     bytes: u64,
     max_bytes: u64,
-    _turn: OwnedSemaphorePermit,
 }
 
 #[derive(Clone)]
@@ -64,11 +62,6 @@ type Target = (SocketAddr, Vec<String>);
 impl Gateway {
     /// Blocks until the response has begun.
     pub fn fetch(self: &Arc<Self>, url: &Url, max_bytes: u64) -> Result<Fetched, Failure> {
-        let _turn = self.network.fetches.clone().try_acquire_owned().map_err(|_| {
-            Failure::Other(format!(
-                "the host is fetching {MAX_FETCHES} URLs already; try again later"
-            ))
-        })?;
         let guard =
             Guard { gateway: self.clone(), runtime: Handle::current(), target: Arc::default() };
         let config = Agent::config_builder()
@@ -86,7 +79,7 @@ impl Gateway {
             return Err(explain(ureq::Error::StatusCode(response.status().as_u16())));
         }
         check_size(response.body().content_length().unwrap_or(0), max_bytes)?;
-        Ok(Fetched { body: response.into_body().into_reader(), guard, bytes: 0, max_bytes, _turn })
+        Ok(Fetched { body: response.into_body().into_reader(), guard, bytes: 0, max_bytes })
     }
 }
 
@@ -96,7 +89,7 @@ impl Read for Fetched {
         let count = count.map_err(io::Error::other)?;
         self.bytes += count as u64;
         // The policy may have changed since.
-        let target = lock(&self.guard.target).clone();
+        let target = self.guard.target.locked().clone();
         let allowed = target.iter().try_for_each(|(to, names)| self.guard.check(*to, names));
         allowed.and(check_size(self.bytes, self.max_bytes)).map_err(io::Error::other)?;
         Ok(count)
@@ -124,7 +117,7 @@ impl Guard {
         let all = addresses.into_iter().map(|address| SocketAddr::new(address, port));
         let verdicts: Vec<_> = all.map(|to| self.check(to, &names).map(|()| to)).collect();
         let allowed: Vec<SocketAddr> = verdicts.iter().flatten().copied().collect();
-        *lock(&self.target) = allowed.first().map(|&to| (to, names));
+        *self.target.locked() = allowed.first().map(|&to| (to, names));
         if allowed.is_empty() { verdicts.into_iter().collect() } else { Ok(allowed) }
     }
 

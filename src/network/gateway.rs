@@ -15,10 +15,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::outflow::Outflow;
 use super::policy::{Denial, Judge};
-use super::{Network, Policy, lock};
+use super::{Network, Policy};
+use crate::locked::Locked;
 
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_NAMES: usize = 4096;
+/// A connection is judged by this many of the names that were last looked up for its address.
+const MAX_ALIASES: usize = 64;
 const MAX_ADDRESSES: usize = 16;
 const MAX_LOOKUPS: usize = 16;
 const MAX_NOTES: usize = 10;
@@ -232,7 +235,7 @@ impl Gateway {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.locked()
     }
 }
 
@@ -242,7 +245,9 @@ impl Pass {
         let attempt = || {
             let state = self.gateway.state();
             let known = state.names.iter().filter(|(address, _)| *address == to.ip());
-            let names: Vec<String> = known.map(|(_, name)| name.clone()).collect();
+            let mut names: Vec<String> =
+                known.rev().take(MAX_ALIASES).map(|(_, name)| name.clone()).collect();
+            names.reverse();
             drop(state);
             let label = format!("{}:{}", names.last().unwrap_or(&to.ip().to_string()), to.port());
             self.amend(|purpose| *purpose = Some(Purpose { to, names, claims: Vec::new() }))

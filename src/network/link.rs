@@ -4,10 +4,9 @@
 //! and outlives a daemon. A helper process enters that namespace, which a process with threads
 //! cannot do without root, builds the link if it is not there, and sends back listening sockets.
 
-use std::fs::File;
-use std::io::{IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, Read};
 use std::net::{TcpListener, UdpSocket};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -16,15 +15,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg, setsockopt, sockopt,
-};
+use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Gateway, dns, redirect, relay, wiring};
-use crate::namespace;
 use crate::wire::GATEWAY;
+use crate::{descriptors, namespace};
 
 const HELPER_LIMIT: Duration = Duration::from_secs(60);
 /// With the limit on connections, this bounds what a guest can make the kernel hold.
@@ -82,7 +79,7 @@ async fn ask_helper(sentry: Option<Pid>) -> Result<[OwnedFd; 2]> {
         drop(command.spawn()?);
         drop(command);
         ours.set_read_timeout(Some(HELPER_LIMIT))?;
-        if let Ok(sockets) = receive(&ours)?.try_into() {
+        if let Ok(sockets) = descriptors::receive(&ours, &mut [0])?.1.try_into() {
             return Ok(sockets);
         }
         let mut said = String::new();
@@ -90,25 +87,6 @@ async fn ask_helper(sentry: Option<Pid>) -> Result<[OwnedFd; 2]> {
         bail!("{}", said.split_once(": ").map_or("the helper died", |(_, cause)| cause.trim()))
     };
     tokio::task::spawn_blocking(ask).await?
-}
-
-fn receive(socket: &UnixStream) -> Result<Vec<OwnedFd>> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 2]));
-    let mut slices = [IoSliceMut::new(&mut byte)];
-    let message = loop {
-        match recvmsg::<()>(
-            socket.as_raw_fd(),
-            &mut slices,
-            Some(&mut space),
-            MsgFlags::MSG_CMSG_CLOEXEC,
-        ) {
-            Err(nix::errno::Errno::EINTR) => {}
-            result => break result?.cmsgs()?.next(),
-        }
-    };
-    let Some(ControlMessageOwned::ScmRights(fds)) = message else { return Ok(Vec::new()) };
-    // SAFETY: the kernel has just made these descriptors for us, and nothing else owns them.
-    Ok(fds.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }.into()).collect())
 }
 
 /// The body of `cryobox link`, whose stderr takes either the sockets or an error.
@@ -126,7 +104,6 @@ pub fn helper(sentry: Option<i32>) -> Result<()> {
     let (tcp, udp) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
     setsockopt(&tcp, sockopt::SndBuf, &SOCKET_BUFFER_BYTES)?;
     setsockopt(&tcp, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES)?;
-    let rights = [ControlMessage::ScmRights(&[tcp.as_raw_fd(), udp.as_raw_fd()])];
-    sendmsg::<()>(libc::STDERR_FILENO, &[IoSlice::new(b"!")], &rights, MsgFlags::empty(), None)?;
+    descriptors::send(io::stderr(), &[IoSlice::new(b"!")], &[tcp.as_fd(), udp.as_fd()])?;
     Ok(())
 }

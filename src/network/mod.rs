@@ -7,6 +7,8 @@
 mod address;
 mod dns;
 mod fetch;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gateway;
 mod link;
 mod netlink;
@@ -22,11 +24,12 @@ mod wiring;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{OnceCell, Semaphore};
 
+use crate::locked::Locked;
 pub use fetch::{Failure, Fetched, cryptography};
 pub use gateway::{Gateway, Tunnel};
 pub use link::{Link, helper};
@@ -37,7 +40,7 @@ pub use settings::{Audience, Furniture, Settings};
 
 /// How long the list of the host's own addresses is trusted.
 const OWN_ADDRESSES_TTL: Duration = Duration::from_millis(200);
-const MAX_LOOKUPS: usize = 128;
+const MAX_LOOKUPS: usize = 1024;
 
 /// What all gateways share.
 pub struct Network {
@@ -47,9 +50,8 @@ pub struct Network {
     own_addresses: Mutex<Option<(Instant, Arc<[IpAddr]>)>>,
     own_ports: Mutex<HashSet<u16>>,
     able: OnceCell<()>,
-    /// Each of these takes one of the daemon's threads, and cannot be called off.
+    /// Each takes one of the daemon's threads, and cannot be called off.
     lookups: Arc<Semaphore>,
-    fetches: Arc<Semaphore>,
 }
 
 /// While this lives, no gateway dials the port on any of the host's addresses.
@@ -65,7 +67,6 @@ impl Network {
             own_ports: Mutex::default(),
             able: OnceCell::new(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
-            fetches: Arc::new(Semaphore::new(fetch::MAX_FETCHES)),
         }))
     }
 
@@ -75,17 +76,17 @@ impl Network {
     }
 
     pub fn reserve(self: &Arc<Self>, port: u16) -> OwnPort {
-        lock(&self.own_ports).insert(port);
+        self.own_ports.locked().insert(port);
         OwnPort(self.clone(), port)
     }
 
     pub fn is_reserved(&self, port: u16) -> bool {
-        lock(&self.own_ports).contains(&port)
+        self.own_ports.locked().contains(&port)
     }
 
     /// Puts a question to a sandbox's policy, under the operator's and on this host as it is now.
     fn judge<T>(&self, policy: &Policy, question: impl FnOnce(policy::Judge) -> T) -> T {
-        let (own_addresses, own_ports) = (self.own_addresses(), lock(&self.own_ports));
+        let (own_addresses, own_ports) = (self.own_addresses(), self.own_ports.locked());
         question(policy::Judge {
             policies: [&self.ceiling, policy],
             allow_private: &self.settings.allow_private,
@@ -96,7 +97,7 @@ impl Network {
 
     /// None if they cannot be found out.
     fn own_addresses(&self) -> Option<Arc<[IpAddr]>> {
-        let mut known = lock(&self.own_addresses);
+        let mut known = self.own_addresses.locked();
         known.take_if(|(since, _)| since.elapsed() > OWN_ADDRESSES_TTL);
         if known.is_none() {
             let addresses = nix::ifaddrs::getifaddrs().ok()?.filter_map(|interface| {
@@ -112,10 +113,6 @@ impl Network {
 
 impl Drop for OwnPort {
     fn drop(&mut self) {
-        lock(&self.0.own_ports).remove(&self.1);
+        self.0.own_ports.locked().remove(&self.1);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::lock;
+use crate::locked::Locked;
 
 /// A guest that has more to send does so within this.
 const LULL: Duration = Duration::from_millis(50);
@@ -20,12 +20,12 @@ pub struct Sending<'a>(&'a Outflow);
 
 impl Outflow {
     pub fn begin(&self) -> Sending<'_> {
-        lock(&self.0).0 += 1;
+        self.0.locked().0 += 1;
         Sending(self)
     }
 
     pub fn is_active(&self) -> bool {
-        let (count, last) = *lock(&self.0);
+        let (count, last) = *self.0.locked();
         count > 0 || last.is_some_and(|last| last.elapsed() < LULL)
     }
 
@@ -39,7 +39,7 @@ impl Outflow {
 
 impl Drop for Sending<'_> {
     fn drop(&mut self) {
-        let mut state = lock(&self.0.0);
+        let mut state = self.0.0.locked();
         *state = (state.0 - 1, Some(Instant::now()));
     }
 }

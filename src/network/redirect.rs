@@ -17,8 +17,8 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProto
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::netlink;
 use super::wiring::Ends;
+use super::{dns, netlink};
 use crate::wire::GATEWAY;
 
 /// Where the gateway listens, by TCP and by UDP.
@@ -37,7 +37,7 @@ pub fn install(ends: Ends) -> Result<Socket> {
         rule("raw", [from(ends.guest), vec![set(Register::Verdict, DataAttribute::Verdict(drop))]]),
         chain("nat", "nat", libc::NF_IP_PRI_NAT_DST),
         rule("nat", [by(libc::IPPROTO_TCP), lead_to(PORT)]),
-        rule("nat", [by(libc::IPPROTO_UDP), has_port(53), lead_to(PORT)]),
+        rule("nat", [by(libc::IPPROTO_UDP), has_port(dns::PORT), lead_to(PORT)]),
         rule("nat", [by(libc::IPPROTO_UDP), lead_to(CLOSED_PORT)]),
     ];
     let change = |change| {

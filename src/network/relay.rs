@@ -33,7 +33,6 @@ const DIAL_LIMIT: Duration = Duration::from_secs(30);
 const TOKEN_LIMIT: Duration = Duration::from_secs(10);
 /// After this long in silence, the kernel asks whether the other end is still there.
 const KEEPALIVE_SECONDS: u32 = 600;
-const DNS_PORT: u16 = 53;
 
 /// Every connection is cut when `closed` says so.
 pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener, closed: CancellationToken) {
@@ -61,7 +60,7 @@ async fn attend(gateway: Arc<Gateway>, mut guest: TcpStream, pass: Pass) {
                 return gateway.hand_over(token, Tunnel { stream: guest, pass });
             }
         }
-        (GATEWAY, DNS_PORT) => {
+        (GATEWAY, dns::PORT) => {
             cut.run_until_cancelled(dns::serve_tcp(&gateway, &mut guest)).await;
         }
         _ => drop(cut.run_until_cancelled(dial_out(&gateway, &mut guest, to.into(), &pass)).await),

@@ -64,6 +64,19 @@ impl FromStr for Rule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let rule = Self::try_from(text.to_owned())?;
+        if rule.port == Some(0) {
+            return Err(format!("{rule} has the port 0; give a real one, or none"));
+        }
+        Ok(rule)
+    }
+}
+
+/// Unlike `parse`, this takes the port 0, which records may hold.
+impl TryFrom<String> for Rule {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
         let shown = format!("{:?}", &text[..text.floor_char_boundary(100)]);
         let text = text.trim();
         if text.trim_matches(['*', '.']).is_empty() {
@@ -92,7 +105,7 @@ fn from_url(text: &str) -> Option<Rule> {
 fn from_host_and_port(text: &str) -> Option<Rule> {
     target(text).map(|target| Rule { target, port: None }).or_else(|| {
         let (host, port) = text.rsplit_once(':')?;
-        Some(Rule { target: target(host)?, port: Some(port.parse().ok().filter(|&it| it > 0)?) })
+        Some(Rule { target: target(host)?, port: Some(port.parse().ok()?) })
     })
 }
 
@@ -117,14 +130,6 @@ impl fmt::Display for Rule {
             Target::Range(range) => write!(f, "{range}"),
         }?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
-    }
-}
-
-impl TryFrom<String> for Rule {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
     }
 }
 
@@ -158,10 +163,24 @@ mod tests {
     }
 
     #[test]
+    fn a_stored_rule_with_the_port_zero_is_still_read() {
+        assert_eq!(serde_json::from_str::<Rule>(r#""a.com:0""#).unwrap().port, Some(0));
+    }
+
+    #[test]
     fn anything_else_is_refused() {
-        for text in
-            ["", "*", "a.*.com", "*example.com", "a.com/path", "a.com:0", "a b", "a,b", "1.2.3/8"]
-        {
+        for text in [
+            "",
+            "*",
+            "a.*.com",
+            "*example.com",
+            "a.com/path",
+            "a.com:0",
+            "https://a.com:0",
+            "a b",
+            "a,b",
+            "1.2.3/8",
+        ] {
             assert!(text.parse::<Rule>().is_err(), "{text}");
         }
     }

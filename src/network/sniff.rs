@@ -25,10 +25,12 @@ pub struct Sniffer {
 
 #[derive(Default)]
 enum Part {
-    /// A request's head, or the start of any other protocol.
+    /// A request's first line, or the start of any other protocol.
     #[default]
     Start,
     Hello(Box<Acceptor>),
+    /// The lines after a request's first.
+    Head,
     ChunkSize,
     Trailer,
     Opaque,
@@ -51,10 +53,10 @@ impl Sniffer {
             let overflow = (self.seen.len() > MAX_BYTES).then(unreadable);
             if let Some((named, next, skip)) = self.parse(line).or(overflow) {
                 hosts.extend(named);
-                hosts.dedup();
                 *self = Self { next, skip, seen: Vec::new() };
             }
         }
+        hosts.dedup();
         hosts
     }
 
@@ -72,12 +74,15 @@ impl Sniffer {
                 self.next = Part::Hello(acceptor);
                 hosts.map(opaque)
             }
-            (Part::Start, _) => match may_be_http(seen) {
-                true if is_line && ends_a_head(seen) => Some(http(seen)),
-                true => None,
-                false => Some(opaque(Vec::new())),
-            },
+            (Part::Start, _) if !may_be_http(seen) => Some(opaque(Vec::new())),
             _ if !is_line => None,
+            // No line is looked at twice, or a guest could make us work for seconds on a few KiB.
+            (Part::Start, _) if seen.trim_ascii().is_empty() => Some((Vec::new(), Part::Start, 0)),
+            (Part::Start, _) => {
+                self.next = Part::Head;
+                None
+            }
+            (Part::Head, [.., b'\n', b'\r', b'\n'] | [.., b'\n', b'\n']) => Some(http(seen)),
             (Part::ChunkSize, _) => Some(match httparse::parse_chunk_size(seen) {
                 Ok(Status::Complete((_, 0))) => (Vec::new(), Part::Trailer, 0),
                 Ok(Status::Complete((_, size))) => {
@@ -85,7 +90,7 @@ impl Sniffer {
                 }
                 _ => unreadable(),
             }),
-            (_, b"\r\n" | b"\n") => Some((Vec::new(), Part::Start, 0)),
+            (Part::Trailer, b"\r\n" | b"\n") => Some((Vec::new(), Part::Start, 0)),
             _ => None,
         }
     }
@@ -120,10 +125,6 @@ fn may_be_http(bytes: &[u8]) -> bool {
     is_word
         && method.next().is_none()
         && memchr::memchr(b'\n', text).is_none_or(|end| names_http(&text[..end]))
-}
-
-fn ends_a_head(bytes: &[u8]) -> bool {
-    (bytes.ends_with(b"\n\r\n") || bytes.ends_with(b"\n\n")) && !bytes.trim_ascii_start().is_empty()
 }
 
 fn http(head: &[u8]) -> Parsed {
@@ -224,6 +225,22 @@ mod tests {
         ] {
             assert_eq!(hosts(request.as_bytes()), named, "{request:?}");
         }
+    }
+
+    #[test]
+    fn a_head_beyond_the_limits_is_unreadable() {
+        let request =
+            |headers: String| hosts(format!("GET / HTTP/1.1\nHost: a\n{headers}\n").as_bytes());
+        assert_eq!(request("A: b\n".repeat(MAX_HEADERS - 1)), ["a"]);
+        assert_eq!(request("A: b\n".repeat(MAX_HEADERS)), [UNREADABLE]);
+        assert_eq!(request(format!("A: {}\n", "b".repeat(MAX_BYTES))), [UNREADABLE]);
+    }
+
+    #[test]
+    fn blank_lines_are_not_kept_and_hide_nothing() {
+        let mut sniffer = Sniffer::default();
+        assert_eq!((sniffer.feed(&[b'\n'; MAX_BYTES]).len(), sniffer.seen.len()), (0, 0));
+        assert_eq!(sniffer.feed(b"GET / HTTP/1.1\nHost: a\n\n"), ["a"]);
     }
 
     #[test]

@@ -112,12 +112,13 @@ impl Runtime {
         let places = self.places(name);
         fs::create_dir(&places.folder).context("creating the sandbox's folder")?;
         fs::write(places.spec(), mould.spec.to_string()).context("writing the OCI spec")?;
-        let stage = self.set_stage(places.clone(), mould.resources, priority);
+        let stage = self.set_stage(places.clone(), mould, priority);
         let (disk, stage) = tokio::join!(Disk::create(&places, mould, &self.reaper), stage);
         let disk = disk.context("making the sandbox's disk")?;
 
         let (stdin, stdout) = places.make_fifos()?;
-        let runsc = Runsc { places, kit: mould.kit.clone(), reaper: self.reaper.clone() };
+        let dialect = self.dialects.of(&mould.kit, &self.reaper).await?;
+        let runsc = Runsc { places, kit: mould.kit.clone(), reaper: self.reaper.clone(), dialect };
         runsc.create(&stage?, &disk, stdin, stdout).await?;
         let pid = runsc.places.sentry()?;
         let sentry = Process::open(pid).context("gVisor has died")?;
@@ -128,7 +129,8 @@ impl Runtime {
     pub async fn adopt(&self, name: &str, kit: &Kit, memory_mb: u64) -> Result<(Instance, Pipes)> {
         let places = self.places(name);
         let (note, pipes) = (Note::open(&places.stance())?, places.pipes()?);
-        let runsc = Runsc { places, kit: kit.clone(), reaper: self.reaper.clone() };
+        let runsc =
+            Runsc { places, kit: kit.clone(), reaper: self.reaper.clone(), dialect: Vec::new() };
         let instance = Instance::find(runsc, note, memory_mb)?;
         instance.finish_writing().await?;
         Ok((instance, pipes))
@@ -141,10 +143,11 @@ impl Runtime {
     fn set_stage(
         &self,
         places: Places,
-        resources: Resources,
+        mould: &Mould,
         priority: Priority,
     ) -> impl Future<Output = Result<Stage>> {
-        let tree = self.cgroups.clone();
+        let (tree, resources) = (self.cgroups.clone(), mould.resources);
+        let shields_null = !mould.kit.manner.directfs;
         blocking(move || {
             let stand_in = places.folder.join("cgroup");
             confine::write_stand_in(&stand_in, resources)?;
@@ -156,7 +159,8 @@ impl Runtime {
                 cgroup.prioritize(priority);
                 doors = cgroup.doors();
             }
-            Ok(Stage { doors, stand_in: Some(stand_in), log: Some(places.log()), linked: None })
+            let (stand_in, log) = (Some(stand_in), Some(places.log()));
+            Ok(Stage { doors, stand_in, log, shields_null, linked: None })
         })
     }
 }

@@ -9,6 +9,7 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -35,6 +36,8 @@ pub struct Stage {
     pub stand_in: Option<PathBuf>,
     /// gVisor's process, if runsc is to hand it the interfaces of its network namespace.
     pub linked: Option<i32>,
+    /// runsc would give its stderr, which is the host's `/dev/null`, to the user nobody.
+    pub shields_null: bool,
     /// runsc's log. Without one, errors go to stderr.
     pub log: Option<PathBuf>,
 }
@@ -64,9 +67,20 @@ impl Stage {
             mount(Some("empty"), "/proc/sys/net", Some("tmpfs"), MsFlags::empty(), none)
                 .context("covering /proc/sys/net")?;
         }
+        if self.shields_null {
+            reopen_null_read_only().context("shielding /dev/null")?;
+        }
         let cover = |folder| mount(Some(folder), "/sys/fs/cgroup", none, MsFlags::MS_BIND, none);
         self.stand_in.iter().try_for_each(cover).context("covering /sys/fs/cgroup")
     }
+}
+
+/// A device on a read-only mount can be written to, but not given away.
+fn reopen_null_read_only() -> Result<()> {
+    let (null, none) = ("/dev/null", None::<&str>);
+    mount(Some(null), null, none, MsFlags::MS_BIND, none)?;
+    mount(none, null, none, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, none)?;
+    Ok(nix::unistd::dup2_stderr(fs::File::options().write(true).open(null)?)?)
 }
 
 /// The body of the command that [`Stage::command`] makes. Returns only if it fails.
@@ -80,7 +94,9 @@ pub fn confine(stage: &str, program: OsString, arguments: Vec<OsString>) -> anyh
             .context(format!("running {program:?}"))
     });
     let entry = serde_json::json!({"level": "error", "msg": format!("{error:#}")});
-    let _ = stage.log.map(|log| fs::write(log, entry.to_string()));
+    let log =
+        stage.log.and_then(|log| fs::File::options().append(true).create(true).open(log).ok());
+    let _ = log.map(|mut log| writeln!(log, "{entry}"));
     error
 }
 

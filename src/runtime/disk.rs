@@ -29,7 +29,7 @@ use super::places::Places;
 use super::process::Reaper;
 use super::{Mould, Resources, SYSTEM_PATH, blocking, is_root};
 
-const BLOCK_BYTES: u32 = 4096;
+pub const BLOCK_BYTES: u32 = 4096;
 const LOOP_CONTROL: &str = "/dev/loop-control";
 
 /// Needed only while an instance boots. From then on, gVisor's open file keeps it alive.
@@ -61,7 +61,7 @@ impl Disk {
             let medium = format!("dir=/proc/self/cwd{}", size.unwrap_or_default());
             return Ok(Self { medium, root: None, spare_bytes: 0 });
         }
-        let image = places.folder.join("disk");
+        let image = places.disk();
         let file = File::options().read(true).write(true).create_new(true).open(&image)?;
         file.set_len(limit + spare_bytes)?;
         // It holds one file, which means nothing after a reboot: no journal, and few inodes.

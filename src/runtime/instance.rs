@@ -20,7 +20,7 @@ use super::meter::Meter;
 use super::process::{self, Process};
 use super::runsc::{Runsc, limit_to_move};
 use super::stance::{Note, Stance};
-use super::{Checkpoint, Pipes, agent, blocking};
+use super::{CHECKPOINTS, Checkpoint, Pipes, agent, blocking};
 use crate::shelf::Hold;
 
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
@@ -56,7 +56,7 @@ impl Instance {
             pid,
             sentry,
             gofer: gofer.map(Process::open).transpose()?,
-            meter: Arc::new(Meter::new(pid, runsc.places.cgroup(), memory_mb)?),
+            meter: Arc::new(Meter::new(pid, &runsc.places, memory_mb)?),
             runsc: Arc::new(runsc),
             switch: Switch::Untried,
             note,
@@ -135,7 +135,7 @@ impl Instance {
         // By the end of its path: that daemon may have had a mount namespace of its own.
         let is_checkpoint = |file: &Path| {
             file.ends_with("checkpoint.img")
-                && file.iter().rev().nth(2) == Some("checkpoints".as_ref())
+                && file.iter().rev().nth(2) == Some(CHECKPOINTS.as_ref())
         };
         let finished = async {
             while process::open_files(self.pid).any(|(_, file)| is_checkpoint(&file)) {

@@ -51,7 +51,7 @@ pub struct Host {
 
 impl Host {
     pub(super) async fn examine(runtime: &Runtime) -> Result<Self> {
-        let Found { path: runsc_path, version: runsc_version, sizes_overlays } =
+        let Found { path: runsc_path, version: runsc_version, sizes_overlays, dialect } =
             runsc::find(runtime.settings.runsc.as_deref(), &runtime.reaper).await?;
         let (runscs, agents) = (runtime.runscs.clone(), runtime.agents.clone());
         let original = runsc_path.clone();
@@ -63,6 +63,7 @@ impl Host {
         let (directfs, sized_overlay) = (runtime.settings.directfs, sizes_overlays && !is_root());
         let manner = Manner { directfs, sized_overlay, linked: false };
         let kit = Kit { runsc: runsc.await?, agent: agent.await?, manner };
+        runtime.dialects.note(&kit, dialect);
         Ok(Self { kit, runsc_path, runsc_version })
     }
 }

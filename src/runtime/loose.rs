@@ -13,7 +13,6 @@ use super::process::{self, Process};
 use crate::procfs;
 
 const KILL_LIMIT: Duration = Duration::from_secs(20);
-const TICKS_PER_SECOND: f64 = 100.0;
 
 /// gVisor's kernel and its file proxy, which were given the instance's id and hold its log open.
 /// The rest live in the kernel's PID namespace, and die with it.
@@ -66,16 +65,16 @@ impl Gauges {
     }
 
     pub fn cpu_seconds(&self) -> f64 {
-        let (mut ticks, mut family) = (0, vec![self.sentry.to_string()]);
+        let (mut time, mut family) = (Duration::ZERO, vec![self.sentry.to_string()]);
         while let Some(pid) = family.pop() {
             let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-            ticks += procfs::cpu_ticks(&stat);
+            time += procfs::cpu_time(&stat);
             for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten()
             {
                 let children = fs::read_to_string(thread.path().join("children"));
                 family.extend(children.unwrap_or_default().split_whitespace().map(String::from));
             }
         }
-        ticks as f64 / TICKS_PER_SECOND
+        time.as_secs_f64()
     }
 }

@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 
+use super::backing::Backing;
 use super::cgroup::{Cgroup, Priority};
 use super::loose::Gauges;
+use super::places::Places;
 use super::process;
 
 /// A kill cannot stop a system call that is under way, and one call can fill 2 GiB of memory. So
@@ -39,18 +41,21 @@ pub struct Meter {
     account: Account,
     /// The file in which gVisor keeps what the guest has written.
     overlay: File,
+    pub backing: Option<Backing>,
     memory_mb: AtomicU64,
 }
 
 impl Meter {
-    pub(super) fn new(sentry: Pid, cgroup: Option<Cgroup>, memory_mb: u64) -> Result<Self> {
+    pub(super) fn new(sentry: Pid, places: &Places, memory_mb: u64) -> Result<Self> {
         let overlay = process::files_named(sentry, "runsc-filestore").next();
+        let overlay = overlay.context("gVisor has no overlay file, so no disk limit would hold")?;
         Ok(Self {
-            account: match cgroup {
+            account: match places.cgroup() {
                 Some(cgroup) => Account::Cgroup(cgroup),
                 None => Account::Loose(Gauges::of(sentry)?),
             },
-            overlay: overlay.context("gVisor has no overlay file, so no disk limit would hold")?,
+            backing: Backing::of(&overlay, places.disk())?,
+            overlay,
             memory_mb: memory_mb.into(),
         })
     }

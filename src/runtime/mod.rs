@@ -6,12 +6,14 @@
 //! debris of a daemon that crashed.
 
 mod agent;
+mod backing;
 mod boot;
 mod cgroup;
 mod checkpoint;
 mod confine;
 mod control;
 mod disk;
+mod host_disk;
 mod instance;
 mod kit;
 mod loose;
@@ -39,6 +41,7 @@ pub use cgroup::{Priority, Resources, version as cgroup_version};
 pub use checkpoint::{Checkpoint, Damaged};
 pub use confine::confine;
 use disk::Disk;
+pub use host_disk::HostDisk;
 pub use instance::{Instance, Rescuer};
 pub use kit::{Host, Kit, Manner};
 pub use memory::Memory;
@@ -47,7 +50,9 @@ pub use places::Pipes;
 use places::Places;
 pub use process::Process;
 use process::Reaper;
+use runsc::Dialects;
 
+const CHECKPOINTS: &str = "checkpoints";
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Settings {
@@ -64,7 +69,9 @@ pub struct Runtime {
     settings: Settings,
     /// An ordinary user may have none.
     cgroups: Option<Arc<Tree>>,
+    pub disk: HostDisk,
     reaper: Reaper,
+    dialects: Dialects,
     agents: Shelf,
     runscs: Shelf,
     checkpoints: Shelf,
@@ -80,13 +87,15 @@ impl Runtime {
             fs::create_dir_all(&folder).with_context(|| format!("creating {folder:?}"))?;
         }
         let shelf = |name| Shelf::open(&settings.state.join(name));
-        let earlier = Tree::recall(&settings.live);
+        let (earlier, checkpoints) = (Tree::recall(&settings.live), shelf(CHECKPOINTS)?);
         let runtime = Self {
             cgroups: Tree::claim(&settings.state).map(Arc::new),
             reaper: Reaper::start()?,
             agents: shelf("agents")?,
             runscs: shelf("runscs")?,
-            checkpoints: shelf("checkpoints")?,
+            disk: HostDisk::new(checkpoints.path(), settings.state.join("sandboxes")),
+            checkpoints,
+            dialects: Dialects::default(),
             prepared: OnceCell::new(),
             host: OnceCell::new(),
             settings,
@@ -143,11 +152,6 @@ impl Runtime {
         Ok(shelves.map(|shelf| shelf.collect(|_| false)).into_iter().collect::<Result<_, _>>()?)
     }
 
-    pub fn free_disk_mb(&self) -> Result<u64> {
-        let disk = nix::sys::statvfs::statvfs(self.checkpoints.path())?;
-        Ok((disk.blocks_available() * disk.fragment_size()) >> 20)
-    }
-
     /// The limits that cannot be enforced on a sandbox with this kit, each with its remedy.
     pub fn gaps(&self, manner: Manner) -> Vec<String> {
         let gaps = [
@@ -179,7 +183,7 @@ impl Runtime {
     pub async fn destroy(&self, name: &str) -> Result<()> {
         let (places, own_tree) = (self.places(name), self.cgroups.clone());
         blocking(move || {
-            // The first format noted one tree for all instances.
+            // An instance of records format 1 has no note of its own.
             let shared = || Tree::recall(&places.live).filter(|_| is_root());
             let tree = Tree::recall(&places.folder).or_else(shared);
             let killed = match &tree {

@@ -1,7 +1,6 @@
 //! The files and processes that one instance has on the host.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -36,6 +35,10 @@ pub struct Places {
 impl Places {
     pub fn spec(&self) -> PathBuf {
         self.folder.join("config.json")
+    }
+
+    pub fn disk(&self) -> PathBuf {
+        self.folder.join("disk")
     }
 
     pub fn log(&self) -> PathBuf {
@@ -93,10 +96,7 @@ impl Places {
 
     /// Whether the agent has written something that the daemon has yet to read.
     pub fn has_unread_output(&self) -> Result<bool> {
-        let (fifo, mut waiting): (_, libc::c_int) = (self.open_fifo(FROM_AGENT)?, 0);
-        // SAFETY: FIONREAD stores one int, and is given the address of one.
-        unsafe { libc::ioctl(fifo.as_raw_fd(), libc::FIONREAD, &mut waiting) };
-        Ok(waiting > 0)
+        Ok(rustix::io::ioctl_fionread(self.open_fifo(FROM_AGENT)?)? > 0)
     }
 
     pub fn remove_live_files(&self) -> Result<()> {

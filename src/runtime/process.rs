@@ -2,18 +2,21 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use std::{fs, io};
+
+use crate::locked::Locked;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use rustix::process::{PidfdFlags, WaitOptions, pidfd_open, pidfd_send_signal, wait};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
@@ -72,17 +75,15 @@ impl Reaper {
 
     fn reap(&self) {
         let mut waiting = self.waiting();
-        let mut status = 0;
-        // SAFETY: `waitpid` stores one int, and is given the address of one.
-        while let pid @ 1.. = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-            if let Some(waiter) = waiting.remove(&pid) {
-                let _ = waiter.send(ExitStatus::from_raw(status));
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            if let Some(waiter) = waiting.remove(&pid.as_raw_pid()) {
+                let _ = waiter.send(ExitStatus::from_raw(status.as_raw()));
             }
         }
     }
 
     fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 
@@ -91,30 +92,15 @@ pub struct Process(AsyncFd<OwnedFd>);
 
 impl Process {
     pub fn open(pid: Pid) -> io::Result<Self> {
-        // SAFETY: the call takes only numbers.
-        let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, so the `OwnedFd` alone owns it and keeps it open.
-        Ok(Self(unsafe {
-            AsyncFd::register_with_interest(OwnedFd::from_raw_fd(fd as i32), Interest::READABLE)
-        }?))
+        let pid = rustix::process::Pid::from_raw(pid.as_raw()).ok_or(io::ErrorKind::NotFound)?;
+        let fd = pidfd_open(pid, PidfdFlags::empty())?;
+        // SAFETY: the `OwnedFd` alone owns the descriptor, and keeps it open.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?))
     }
 
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
-        let no_info = std::ptr::null::<libc::siginfo_t>();
-        // SAFETY: the descriptor is open, and the call accepts a null pointer for the details.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_pidfd_send_signal,
-                self.0.as_raw_fd(),
-                signal as i32,
-                no_info,
-                0,
-            )
-        };
-        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        let signal = rustix::process::Signal::from_named_raw(signal as i32);
+        Ok(pidfd_send_signal(&self.0, signal.ok_or(io::ErrorKind::InvalidInput)?)?)
     }
 
     pub async fn exited(&self) {

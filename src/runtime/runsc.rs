@@ -1,11 +1,13 @@
 //! The one module that runs the `runsc` program.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -17,6 +19,7 @@ use super::kit::RUNSC_PARTS;
 use super::places::Places;
 use super::process::Reaper;
 use super::{Checkpoint, Kit, SYSTEM_PATH};
+use crate::locked::Locked;
 
 const LIMIT: Duration = Duration::from_secs(60);
 /// A checkpoint or restore that is slower than this has hung.
@@ -28,14 +31,39 @@ const REMEDY: &str = "\
     (https://gvisor.dev/docs/user_guide/install/) and set CRYOBOX_RUNSC if it is not on the path";
 
 /// Versions differ too much in how they name themselves, so they are told apart by their flags.
-const NEEDED_FLAGS: &[&str] =
-    &["overlay2", "oci-seccomp", "cpu-num-from-quota", "directfs", "net-disconnect-ok"];
+const NEEDED_FLAGS: &[&str] = &["overlay2", "oci-seccomp", "cpu-num-from-quota", "directfs"];
+/// Older versions need the first to save a guest that has outside connections. Without the second,
+/// newer ones restore those as if they still led somewhere. A runsc with neither is too old.
+const CONNECTION_FLAGS: &[(&str, bool)] =
+    &[("net-disconnect-ok", true), ("allow-live-tcp-migration", false)];
 
 /// runsc, as applied to one instance.
 pub struct Runsc {
     pub places: Places,
     pub kit: Kit,
     pub reaper: Reaper,
+    /// The flags that depend on its version. Only a boot needs them.
+    pub dialect: Vec<String>,
+}
+
+/// By the digest of each runsc that has been asked.
+#[derive(Default)]
+pub struct Dialects(Mutex<HashMap<String, Vec<String>>>);
+
+impl Dialects {
+    pub async fn of(&self, kit: &Kit, reaper: &Reaper) -> Result<Vec<String>> {
+        if let Some(known) = self.0.locked().get(&kit.runsc.name) {
+            return Ok(known.clone());
+        }
+        let dialect = dialect(&ask(&kit.runsc_program(), "flags", reaper).await?);
+        ensure!(!dialect.is_empty(), "the sandbox's runsc does not list its flags");
+        self.note(kit, dialect.clone());
+        Ok(dialect)
+    }
+
+    pub fn note(&self, kit: &Kit, dialect: Vec<String>) {
+        self.0.locked().insert(kit.runsc.name.clone(), dialect);
+    }
 }
 
 impl Runsc {
@@ -124,7 +152,8 @@ impl Runsc {
             .arg(format!("--directfs={}", self.kit.manner.directfs))
             .arg(if self.kit.manner.linked { "--network=sandbox" } else { "--network=none" })
             .args(["--log-format=json", "--platform=systrap"])
-            .args(["--oci-seccomp", "--cpu-num-from-quota", "--net-disconnect-ok", verb]);
+            .args(&self.dialect)
+            .args(["--oci-seccomp", "--cpu-num-from-quota", verb]);
         command
     }
 
@@ -135,14 +164,19 @@ impl Runsc {
     }
 
     async fn run(&self, command: Command, verb: &str, limit: Duration) -> Result<()> {
+        // Some failures write nothing to the log, whose last error is then an earlier command's.
+        let earlier = self.places.log().metadata().map_or(0, |log| log.len());
         let status =
             self.reaper.run(command, limit).await.with_context(|| format!("runsc {verb}"))?;
+        if status.success() {
+            return Ok(());
+        }
+        let cause = last_error(&self.places.log(), earlier).unwrap_or(status.to_string());
         ensure!(
-            status.success(),
-            "runsc {verb} failed: {}",
-            last_error(&self.places.log()).unwrap_or(status.to_string())
+            !cause.contains("sidecar"),
+            "runsc needs its {RUNSC_PARTS} folder beside it ({cause}); install all of gVisor's release, and run `cryobox stop`"
         );
-        Ok(())
+        bail!("runsc {verb} failed: {cause}")
     }
 }
 
@@ -154,26 +188,37 @@ pub struct Found {
     pub path: PathBuf,
     pub version: String,
     pub sizes_overlays: bool,
+    pub dialect: Vec<String>,
 }
 
 /// The host's runsc, if that is recent enough.
 pub async fn find(named: Option<&Path>, reaper: &Reaper) -> Result<Found> {
     let program = locate(named).with_context(|| format!("runsc is not installed; {REMEDY}"))?;
-    let ask = async |argument| {
-        let mut command = Command::new(&program);
-        command.arg(argument);
-        output(command, reaper)
-            .await
-            .map_err(|error| anyhow!("cannot run {program:?}: {error}; {REMEDY}"))
-    };
-    let ((_, version), (_, flags)) = tokio::try_join!(ask("--version"), ask("flags"))?;
-    let has =
-        |flag: &&str| flags.split_whitespace().any(|word| word.strip_prefix('-') == Some(flag));
-    if let Some(flag) = NEEDED_FLAGS.iter().find(|flag| !has(flag)) {
+    let (version, flags) =
+        tokio::try_join!(ask(&program, "--version", reaper), ask(&program, "flags", reaper))?;
+    let dialect = dialect(&flags);
+    let missing = NEEDED_FLAGS.iter().find(|flag| !lists(&flags, flag));
+    if let Some(flag) = missing.or(dialect.is_empty().then_some(&CONNECTION_FLAGS[0].0)) {
         bail!("{program:?} is too old or is not runsc: it has no --{flag}; {REMEDY}");
     }
     let version = version.lines().next().unwrap_or_default().into();
-    Ok(Found { path: program, version, sizes_overlays: flags.contains("size={size}") })
+    Ok(Found { path: program, version, sizes_overlays: flags.contains("size={size}"), dialect })
+}
+
+async fn ask(program: &Path, argument: &str, reaper: &Reaper) -> Result<String> {
+    let mut command = Command::new(program);
+    command.arg(argument);
+    let said = output(command, reaper).await;
+    Ok(said.map_err(|error| anyhow!("cannot run {program:?}: {error}; {REMEDY}"))?.1)
+}
+
+fn lists(flags: &str, flag: &str) -> bool {
+    flags.split_whitespace().any(|word| word.strip_prefix('-') == Some(flag))
+}
+
+fn dialect(flags: &str) -> Vec<String> {
+    let known = CONNECTION_FLAGS.iter().filter(|(flag, _)| lists(flags, flag));
+    known.map(|(flag, value)| format!("--{flag}={value}")).collect()
 }
 
 /// Whether an ordinary user may make the namespaces in which runsc runs.
@@ -220,8 +265,10 @@ fn locate(named: Option<&Path>) -> Option<PathBuf> {
         .find(|candidate| candidate.is_absolute() && candidate.is_file())
 }
 
-fn last_error(log: &Path) -> Option<String> {
-    let text = tail(&mut File::open(log).ok()?, 16 << 10).ok()?;
+fn last_error(log: &Path, from: u64) -> Option<String> {
+    let mut log = File::open(log).ok()?;
+    let added = log.metadata().ok()?.len().saturating_sub(from);
+    let text = tail(&mut log, added.min(16 << 10)).ok()?;
     let mut entries =
         text.lines().rev().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     entries.find(|entry| entry["level"] == "error")?["msg"]

@@ -8,7 +8,9 @@ mod records;
 mod schema;
 
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
+
+use crate::locked::Locked;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -104,17 +106,18 @@ impl Store {
     pub fn tombstone(&self, owner: &str, id_or_name: &str) -> Result<Option<Record>> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            "SELECT record FROM sandboxes WHERE owner = ?1 AND (id = ?2 OR name = ?2) AND \
-             ended_at IS NOT NULL
-             ORDER BY ended_at DESC LIMIT 1",
+            // With OR, SQLite would go through all of the owner's.
+            "SELECT record FROM (
+                SELECT * FROM sandboxes WHERE +owner = ?1 AND id = ?2
+                UNION ALL SELECT * FROM sandboxes WHERE owner = ?1 AND name = ?2
+            ) WHERE +ended_at IS NOT NULL ORDER BY +ended_at DESC LIMIT 1",
         )?;
         query.query_row([owner, id_or_name], |row| row.get(0)).optional()?.map(parse).transpose()
     }
 
     pub fn forget_ended_before(&self, time: Timestamp) -> Result<()> {
         self.writer(Durability::Lazy)?.execute(
-            "DELETE FROM sandboxes WHERE ended_at < ?1 OR ended_at <
-             (SELECT ended_at FROM sandboxes ORDER BY ended_at DESC LIMIT 1 OFFSET ?2)",
+            "DELETE FROM sandboxes WHERE ended_at < ?1 OR ended_at <= (SELECT ended_at FROM sandboxes ORDER BY ended_at DESC LIMIT 1 OFFSET ?2)",
             params![time.as_millisecond(), MAX_TOMBSTONES],
         )?;
         Ok(())
@@ -137,7 +140,7 @@ impl Store {
     }
 
     fn connection(&self) -> MutexGuard<'_, Connection> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 

@@ -33,6 +33,9 @@ pub struct Record {
     /// Set until a result has told of it.
     #[serde(default)]
     pub setback: Option<Setback>,
+    /// When the host's disk lost some of its writes. Also set until a result has told of it.
+    #[serde(default)]
+    pub damaged_at: Option<Timestamp>,
     /// By the port in the sandbox, the one on the host that leads to it.
     #[serde(default)]
     pub ports: BTreeMap<u16, u16>,

@@ -129,8 +129,9 @@ impl Decoder {
             };
             let foreign = self.session.is_some_and(|session| session != header.session);
             if fields[0] != MAGIC || length > MAX_PAYLOAD || foreign {
-                self.start += 1;
-                self.skipped += 1;
+                let noise = memchr::memchr(MAGIC, &bytes[1..]).map_or(bytes.len(), |at| at + 1);
+                self.start += noise;
+                self.skipped += noise as u64;
                 continue;
             }
             let payload = bytes.get(HEADER..HEADER + length)?;

@@ -15,11 +15,14 @@ pub fn encode(head: &impl Serialize, body: &[u8]) -> Vec<u8> {
     bytes
 }
 
+/// The JSON, if all of it is there.
+pub fn head(message: &[u8]) -> Option<&[u8]> {
+    let (length, rest) = message.split_first_chunk::<PREFIX>()?;
+    rest.get(..u32::from_le_bytes(*length) as usize)
+}
+
 pub fn decode<T: DeserializeOwned>(mut bytes: Vec<u8>) -> serde_json::Result<(T, Vec<u8>)> {
-    let head = bytes
-        .split_first_chunk::<PREFIX>()
-        .and_then(|(length, rest)| rest.get(..u32::from_le_bytes(*length) as usize))
-        .ok_or_else(|| serde_json::Error::custom("the message is cut short"))?;
+    let head = head(&bytes).ok_or_else(|| serde_json::Error::custom("the message is cut short"))?;
     let (value, end) = (serde_json::from_slice(head)?, PREFIX + head.len());
     bytes.drain(..end);
     Ok((value, bytes))
@@ -32,14 +35,4 @@ pub fn append(message: &mut Vec<u8>, payload: &[u8], more: bool) {
         message.reserve(super::CHUNK_BYTES + payload.len());
     }
     message.extend_from_slice(payload);
-}
-
-/// Has the allocator keep a few chunks' worth of memory, rather than give each back to the kernel
-/// and fault it in anew, which would be half the cost of a transfer.
-pub fn keep_buffers() {
-    #[cfg(target_env = "gnu")]
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 4 << 20), (libc::M_TRIM_THRESHOLD, 8 << 20)] {
-        // SAFETY: the call takes only numbers.
-        unsafe { libc::mallopt(setting, bytes) };
-    }
 }

@@ -9,6 +9,8 @@
 
 mod files;
 pub mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod language;
 pub mod message;
 mod network;
@@ -30,6 +32,10 @@ pub const VERSION: u32 = 2;
 
 /// Where the agent's own files are mounted in the guest.
 pub const AGENT_DIR: &str = "/.cryobox";
+
+/// gVisor covers an empty `/tmp` with a RAM disk of no set size. So each image has this file, which
+/// the agent removes.
+pub const TMP_KEEPER: &str = "/tmp/.cryobox";
 
 /// The guest's host name.
 pub const HOSTNAME: &str = "sandbox";
@@ -107,6 +113,19 @@ pub enum Request {
     Feed { job: String, close: bool, wait_ms: u64 },
     /// Answered by `()`.
     Resize { job: String, size: Size },
+}
+
+impl Request {
+    /// The most that the daemon reads of the answer. An honest one is well within this.
+    pub fn max_answer_bytes(&self) -> usize {
+        const SHORT: usize = 256 << 10;
+        match self {
+            Self::Run { .. } | Self::Read { .. } | Self::Drain { .. } => 12 << 20,
+            Self::List { limit, .. } => SHORT + limit * (8 << 10),
+            Self::Get { .. } | Self::Pull { .. } => SHORT + CHUNK_BYTES,
+            _ => SHORT,
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

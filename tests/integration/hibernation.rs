@@ -30,6 +30,7 @@ fn fifty_hibernations_by_request_and_by_timer_lose_nothing() {
 fn hibernation_works_without_directfs() {
     let daemon = Daemon::configured("directfs = false");
     let sandbox = daemon.sandbox();
+    assert_eq!(shell("stat -c %u /dev/null"), "0\n");
     sandbox.bash("k=7");
     sandbox.hibernate();
     check(&sandbox.bash("echo $k"), json!({"stdout": "7\n"}));
@@ -196,7 +197,10 @@ fn a_full_disk_fails_the_hibernation_and_not_the_sandbox() {
     sandbox.python("k = 2");
 
     fs::write(daemon.scratch().join("fill"), "").unwrap();
-    has(sandbox.refused("updateSandbox", json!({"hibernate": true}), "internal"), "no space left");
+    has(
+        sandbox.refused("updateSandbox", json!({"hibernate": true}), "unavailable"),
+        "disk is full",
+    );
     has(sandbox.refused("createSnapshot", json!({}), "unavailable"), "MiB of disk free");
     check(&sandbox.python("k += 1; k"), json!({"value": "3"}));
     assert_eq!(daemon.stored("checkpoints"), good);

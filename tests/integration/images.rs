@@ -104,7 +104,7 @@ fn a_bad_tarball_is_refused_with_the_cause_and_the_old_image_stays() {
         (b"\xfd7zXZ\0", "xz format"),
         (
             &gzip(&tarball(&[(Regular, "big", &"0".repeat(2 << 20))])),
-            "limit_exceeded: the image holds more than 1 MiB",
+            "limit_exceeded: the image holds more than limits.image_mb",
         ),
     ] {
         has(import(&daemon, "mine", bytes).unwrap_err(), cause);

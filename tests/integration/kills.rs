@@ -17,10 +17,6 @@ use crate::support::*;
 
 const CLIENTS: u64 = 3;
 
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// What a sandbox must hold: a number in a variable, and another in a file. Each write is of a
 /// larger number than any before it.
 #[derive(Clone, Default)]

@@ -8,16 +8,7 @@ use crate::support::*;
 fn limited(daemon: &Daemon, memory_mb: u64, more: Value) -> Sandbox {
     let sandbox =
         daemon.sandbox_with(merged(json!({"memory_mb": memory_mb, "disk_mb": 512}), more));
-    let limit = |names: &[&str]| host::cgroup_file(&sandbox.id, names);
-    assert_eq!(
-        limit(&["memory.limit_in_bytes", "memory.max"]),
-        ((memory_mb + 2304) << 20).to_string()
-    );
-    assert_eq!(limit(&["pids.max"]), "8192");
-    assert!(limit(&["cpu.cfs_quota_us", "cpu.max"]).starts_with(char::is_numeric));
-    let instance = daemon.stored("sandboxes").into_iter().find(|it| it.starts_with(&sandbox.id));
-    let disk = daemon.state.join(format!("private/sandboxes/{}/disk", instance.unwrap()));
-    assert_eq!(disk.metadata().unwrap().len(), 512 << 20);
+    assert!(daemon.has_limits(&sandbox.id, memory_mb, 512));
     sandbox
 }
 

@@ -4,6 +4,7 @@
 mod support;
 
 mod bash;
+mod bounds;
 mod cli;
 mod clients;
 mod commands;
@@ -11,12 +12,14 @@ mod crashes;
 mod examples;
 mod files;
 mod hibernation;
+mod host_disk;
 mod http;
 mod images;
 mod isolation;
 mod jobs;
 mod kills;
 mod languages;
+mod lies;
 mod lifecycle;
 mod limits;
 mod network;

@@ -169,6 +169,8 @@ fn the_network_comes_through_hibernation_a_fork_and_a_crash_and_the_host_is_unto
     };
     sandbox.python(HOLD);
     sandbox.hibernate();
+    // One that only reads must hear of it too.
+    has(text(&sandbox.python("held.recv(1)")["error"]), "Connection");
     recovers(&sandbox);
     recovers(&daemon.sandbox_with(json!({"from_snapshot": sandbox.snapshot()})));
     reaches(&sandbox, "https://a.test");

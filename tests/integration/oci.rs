@@ -13,6 +13,7 @@ use crate::support::*;
 
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 const OWN: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
@@ -59,7 +60,7 @@ impl Layout {
         let manifests = ["s390x", OWN].map(|architecture| {
             let run = json!({"Env": ["PATH=/opt/bin", "GREETING=a=b"], "WorkingDir": "/app", "Cmd": null});
             let config = json!({"architecture": architecture, "os": "linux", "config": run});
-            let config = layout.add("application/vnd.oci.image.config.v1+json", config.to_string().as_bytes());
+            let config = layout.add(CONFIG, config.to_string().as_bytes());
             let manifest = layout.document(MANIFEST, json!({"config": config, "layers": layers}));
             merged(manifest, json!({"platform": {"os": "linux", "architecture": architecture}}))
         });
@@ -186,6 +187,44 @@ fn a_layout_is_imported_from_a_folder_or_a_tar_and_its_digests_are_checked() {
     has(refused(), "is not for linux/");
     check_image(&daemon, "tar");
     assert_eq!(daemon.stored("images/staging"), [""; 0]);
+}
+
+#[test]
+fn a_layout_is_read_as_other_tools_write_it_and_held_to_its_limits() {
+    let daemon = empty_daemon();
+    let mut layout = Layout::new(&daemon);
+    let (own, folder) = (layout.documents[1].clone(), layout.folder.clone());
+    let import = |manifests: Value| {
+        fs::write(folder.join("index.json"), json!({"manifests": manifests}).to_string()).unwrap();
+        daemon.command(&["image", "import", "a", folder.to_str().unwrap()])
+    };
+    let unpadded = layout.add(LAYER, &tarball(&[(Regular, "file", "text")])[..516]);
+    let mut image = |kind: &str, config: Value, layers: usize| {
+        let config = layout.add(kind, config.to_string().as_bytes());
+        layout.document(MANIFEST, json!({"config": config, "layers": vec![&unpadded; layers]}))
+    };
+    let plain = image(CONFIG, json!({"config": {"WorkingDir": "/"}}), 1);
+    let platform = json!({"platform": {"os": "linux", "architecture": OWN}});
+    for (manifests, refusal) in [
+        (json!([image(CONFIG, json!({}), 1001)]), "over 1000 layers"),
+        (json!([image(CONFIG, json!({"a": "a".repeat(4 << 20)}), 1)]), "over 4 MiB"),
+        (json!([image(CONFIG, json!({"os": "windows"}), 1)]), "is not for linux/"),
+        (json!([image("application/vnd.example.chart+json", json!({}), 1)]), "no image"),
+        (json!([merged(own.clone(), platform), plain]), "several images"),
+    ] {
+        has(stderr_of(&mut import(manifests)), refusal);
+    }
+    let nested =
+        (0..4).fold(plain.clone(), |it, _| layout.document(INDEX, json!({"manifests": [it]})));
+    has(stderr_of(&mut import(json!([nested]))), "within 4 indexes");
+
+    let attestation = json!({"annotations": {"io.containerd.manifest.subject": plain["digest"]}});
+    stdout_of(&mut import(json!([merged(own, attestation), unpadded, plain])));
+    let listed = daemon
+        .sandbox_with(json!({"image": "a"}))
+        .call("listSandboxFiles", json!({"path": ["~", "/file"]}));
+    check(&listed["paths"][0], json!({"path": "/home/user"}));
+    check(&listed["paths"][1]["file_list"][0], json!({"size": 4}));
 }
 
 #[test]

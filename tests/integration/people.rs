@@ -60,6 +60,7 @@ fn exec_passes_on_arguments_bytes_and_the_exit_code() {
         ),
         ("cryobox exec box yes | head -n 1 || echo $?", "y\n141\n"),
         ("cryobox exec box nosuch 2>&- || echo $?", "127\n"),
+        ("cryobox exec box ./nosuch 2>&- || echo $?", "127\n"),
         ("cryobox exec box sh -c 'kill $$' 2>&- || echo $?", "143\n"),
         ("echo 'echo $((6 * 7)); exit 4' | cryobox shell box || echo $?", "42\n4\n"),
         ("cryobox exec box sh -c '(sleep 1; seq 999999; touch done) &' >/dev/null", ""),

@@ -88,5 +88,5 @@ fn only_a_sound_picture_of_a_sane_size_becomes_an_image_block() {
         assert!(pictures.is_empty() && result["content"] == content, "{result}");
         has(result["notes"].to_string(), note);
     }
-    assert!(host::status(daemon.pid(), "VmHWM").parse::<u64>().unwrap() < 200 << 10);
+    assert!(daemon.peak_mb() < 200);
 }

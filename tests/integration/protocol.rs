@@ -126,7 +126,7 @@ fn every_bad_message_gets_an_error_and_the_server_goes_on() {
         (r#"{"jsonrpc":"2.0","id":null,"method":"ping"}"#.into(), Value::Null, -32600),
         (call("7"), json!("x"), -32602),
         (call(r#"{"code":"\ud800"}"#), json!("x"), -32700),
-        (call(&("[".repeat(5000) + &"]".repeat(5000))), json!("x"), -32700),
+        (call(&("[".repeat(5000) + &"]".repeat(5000))), json!("x"), -32600),
         (call(&format!("[{}0]", "0,".repeat(200_000))), json!("x"), -32600),
         (call(&format!(r#"{{"code":"{}"}}"#, "a".repeat(100 << 20))), json!("x"), -32600),
     ];
@@ -182,4 +182,19 @@ fn calls_are_answered_after_stdin_closes() {
         &serde_json::from_slice::<Value>(&output.stdout).unwrap()["result"]["structuredContent"],
         json!({"stdout": "late\n"}),
     );
+}
+
+#[test]
+fn a_client_from_before_there_were_links_gets_none() {
+    let daemon = Daemon::start();
+    let id = daemon.sandbox_with(json!({"image": "base"})).id;
+    for (version, blocks) in [("2025-03-26", 1), ("2025-06-18", 2)] {
+        let client = daemon.socket();
+        let hello = json!({"protocolVersion": version, "capabilities": {}, "clientInfo": {"name": "test", "version": "0"}});
+        check(&client.request("initialize", hello)["result"], json!({"protocolVersion": version}));
+        client.notify("notifications/initialized", json!({}));
+        let call =
+            client.start("downloadSandboxFiles", json!({"sandbox_id": id, "path": "/etc/hosts"}));
+        assert_eq!(client.reply(call)["result"]["content"].as_array().unwrap().len(), blocks);
+    }
 }

@@ -138,8 +138,12 @@ fn records_of_the_first_format_are_migrated() {
 }
 
 #[test]
-fn records_of_the_third_format_open_whole() {
-    let daemon = Daemon::with(Setup { on_demand: true, config: Web::CONFIG, ..Setup::default() });
+fn a_state_folder_of_the_third_format_opens_whole() {
+    let setup =
+        Setup { on_demand: true, own_images: true, config: Web::CONFIG, ..Setup::default() };
+    let daemon = Daemon::with(setup);
+    daemon.expect_errors();
+    shell(&format!("cd {:?}\n{}", daemon.state, include_str!("formats/3.sh")));
     let records = rusqlite::Connection::open(daemon.state.join("private/records.db")).unwrap();
     records.execute_batch(include_str!("formats/3.sql")).unwrap();
     drop(records);
@@ -155,6 +159,38 @@ fn records_of_the_third_format_open_whole() {
     );
     check(&kept.client.call("listSnapshots", json!({}))["snapshots"][0], json!({"name": "saved"}));
     assert_eq!(Web { token: "example".into() }.curl("/metrics", &[]).0, 200);
+    has(curl(&[&format!("{URL}/downloads/4102444800-example/file?by=alice&expires=4102444800&signature=bc6f8abe15bce3779ef06ecc07f96725d10946087990192a01c0257bcb1b4aa5")]).1, "\r\n\r\ndownload\n");
+    let fresh = daemon.sandbox_with(json!({"image": "team/tools:1"}));
+    check(&fresh.call("readSandboxFile", json!({"path": "file"})), json!({"content": "image\n"}));
+
+    // The checkpoint passes its hash, and gets as far as the runsc that it was born on.
+    has(kept.refused("runCommand", json!({"cmd": ":"}), "internal"), "the sandbox's runsc");
+    assert_eq!(["checkpoints", "agents", "runscs"].map(|it| daemon.stored(it).len()), [2, 2, 2]);
+}
+
+/// `CRYOBOX_TEST_EARLIER` names the program of a release, to be tried in place of our own.
+#[test]
+fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
+    let daemon = Daemon::with(Setup { on_demand: true, ..Setup::default() });
+    let mut earlier =
+        daemon.program(std::env::var("CRYOBOX_TEST_EARLIER").unwrap_or(CRYOBOX.into()));
+    earlier.arg("serve");
+    daemon.serve_with(earlier);
+    let [asleep, awake] = [(); 2].map(|()| daemon.sandbox());
+    let work = |sandbox: &Sandbox| {
+        sandbox.python("k = 7; open('f', 'w').write('kept')");
+        sandbox.call("runCommand", json!({"cmd": "cat", "background": true}))
+    };
+    let (first, second, snapshot) = (work(&asleep), work(&awake), asleep.snapshot());
+    asleep.hibernate();
+    daemon.restart(Signal::SIGKILL);
+    let copy = daemon.sandbox_with(json!({"from_snapshot": snapshot}));
+    for (sandbox, job) in [(&asleep, &first), (&awake, &second), (&copy, &first)] {
+        check(&sandbox.python("k, open('f').read()"), json!({"value": "(7, 'kept')"}));
+        sandbox.hibernate();
+        sandbox.on_job("controlJob", job, json!({"stdin": "fed", "close_stdin": true}));
+        check(&sandbox.on_job("readJob", job, json!({})), json!({"stdout": "fed"}));
+    }
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! A daemon with a state folder of its own. When dropped, it fails the test if anything is left.
 
-use std::cell::{Cell, RefCell};
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -14,7 +15,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use super::{Client, Sandbox, eventually, host};
+use super::{Client, Sandbox, StateDisk, eventually, host};
 
 pub const CRYOBOX: &str = env!("CARGO_BIN_EXE_cryobox");
 const COLD: &str = "pool_size = 0\ntemplates = false\nspares = 0\n";
@@ -39,15 +40,19 @@ pub struct Setup<'a> {
     pub user: Option<u32>,
     /// Keep things ready, as a daemon does by default. Most tests spare themselves the cost.
     pub warm: bool,
+    /// Give the state folder a file system of its own, of this size.
+    pub disk_mb: Option<u64>,
 }
 
 pub struct Daemon {
+    /// Before the folder, so that it is dropped first.
+    pub disk: Option<StateDisk>,
     folder: TempDir,
     pub state: PathBuf,
     runsc: Option<PathBuf>,
     user: Option<u32>,
-    child: RefCell<Option<Child>>,
-    errors_expected: Cell<bool>,
+    child: Mutex<Option<Child>>,
+    errors_expected: AtomicBool,
 }
 
 impl Daemon {
@@ -76,6 +81,7 @@ impl Daemon {
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
         let (mut state, mut config) =
             (folder.path().join("state"), folder.path().join("config.toml"));
+        let mut disk = None;
         if let Some(user) = setup.user {
             std::os::unix::fs::chown(&folder, Some(user), Some(user)).unwrap();
             state = folder.path().join(".local/state/cryobox");
@@ -83,6 +89,7 @@ impl Daemon {
             fs::create_dir_all(config.parent().unwrap()).unwrap();
         } else {
             fs::create_dir(&state).unwrap();
+            disk = setup.disk_mb.map(|size| StateDisk::mount(&state, size));
             fs::DirBuilder::new().mode(0o700).create(state.join("private")).unwrap();
         }
         if !setup.own_images {
@@ -102,12 +109,13 @@ impl Daemon {
             path
         });
         let daemon = Self {
+            disk,
             folder,
             state,
             runsc,
             user: setup.user,
-            child: RefCell::default(),
-            errors_expected: Cell::new(false),
+            child: Mutex::default(),
+            errors_expected: false.into(),
         };
         if !setup.on_demand {
             daemon.serve();
@@ -129,14 +137,14 @@ impl Daemon {
         let log =
             File::options().append(true).create(true).open(self.state.join("daemon.log")).unwrap();
         let child = command.env("HOST_SECRET", "host-only").stderr(log).spawn().unwrap();
-        *self.child.borrow_mut() = Some(child);
+        *self.child.lock().unwrap() = Some(child);
         eventually("the daemon listens", || {
             UnixStream::connect(self.state.join("control.sock")).is_ok()
         });
     }
 
     pub fn signal(&self, signal: Signal) {
-        let mut child = self.child.borrow_mut().take().unwrap();
+        let mut child = self.child.lock().unwrap().take().unwrap();
         kill(Pid::from_raw(child.id() as i32), signal).unwrap();
         child.wait().unwrap();
     }
@@ -232,8 +240,29 @@ impl Daemon {
         fs::read_to_string(self.state.join("daemon.log")).unwrap_or_default()
     }
 
+    /// The most memory that the daemon has had at once.
+    pub fn peak_mb(&self) -> u64 {
+        host::status(self.pid(), "VmHWM").parse::<u64>().unwrap() >> 10
+    }
+
+    /// Reads back from the host that a sandbox which is awake has its limits, and says whether it is.
+    pub fn has_limits(&self, id: &str, memory_mb: u64, disk_mb: u64) -> bool {
+        let Some(name) = self.instance_of(id) else { return false };
+        let folders = host::cgroups(&name);
+        let has = |files: &[&str], wanted: &dyn Fn(u64) -> bool| {
+            let paths = folders.iter().flat_map(|it| files.iter().map(|file| it.join(file)));
+            let mut texts = paths.filter_map(|path| fs::read_to_string(path).ok());
+            texts.any(|text| text.split_whitespace().next().unwrap().parse().is_ok_and(wanted))
+        };
+        let disk = self.state.join("private/sandboxes").join(name).join("disk").metadata();
+        has(&["memory.limit_in_bytes", "memory.max"], &|bytes| bytes >> 20 == memory_mb + 2304)
+            && has(&["pids.max"], &|tasks| tasks == 8192)
+            && has(&["cpu.cfs_quota_us", "cpu.max"], &|quota| quota > 0)
+            && disk.is_ok_and(|disk| (disk_mb..3 * disk_mb + 65).contains(&(disk.len() >> 20)))
+    }
+
     pub fn expect_errors(&self) {
-        self.errors_expected.set(true);
+        self.errors_expected.store(true, Ordering::Relaxed);
     }
 
     /// Waits until nothing of any sandbox is on the host, zombies included, but its checkpoint.
@@ -275,6 +304,10 @@ impl Daemon {
 
     /// The name of a sandbox's instance, which starts with its id unless it was made ahead of need.
     pub fn instance(&self, id: &str) -> String {
+        self.instance_of(id).unwrap()
+    }
+
+    pub fn instance_of(&self, id: &str) -> Option<String> {
         let records = rusqlite::Connection::open(self.state.join("private/records.db")).unwrap();
         let query = "SELECT record ->> '$.instance' FROM sandboxes WHERE id = ?";
         records.query_row(query, [id], |row| row.get(0)).unwrap()
@@ -302,9 +335,11 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         let stopped = self.cli(&["stop"]);
-        let exit = self.child.take().map(|mut child| child.wait().unwrap());
+        let exit = self.child.get_mut().unwrap().take().map(|mut child| child.wait().unwrap());
         if std::thread::panicking() {
-            return eprintln!("The daemon's log:\n{}", self.log());
+            let log = self.log();
+            let end = &log[log.floor_char_boundary(log.len().saturating_sub(20_000))..];
+            return eprintln!("The end of the daemon's log:\n{end}");
         }
         assert!(
             stopped.status.success() && exit.is_none_or(|exit| exit.success()),
@@ -320,7 +355,8 @@ impl Drop for Daemon {
         }
         let log = self.log();
         assert!(
-            !log.contains("panicked") && (self.errors_expected.get() || !log.contains("ERROR")),
+            !log.contains("panicked")
+                && (self.errors_expected.load(Ordering::Relaxed) || !log.contains("ERROR")),
             "{log}"
         );
     }

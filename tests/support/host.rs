@@ -101,3 +101,15 @@ pub fn crash(id: &str) {
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(sentry), nix::sys::signal::SIGKILL).unwrap();
     super::eventually("gVisor has died", || matches!(&*status(sentry, "State"), "" | "Z"));
 }
+
+pub fn descriptors(pid: i32) -> usize {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+/// Has the kernel forget what it has cached of an instance's files, so that they are read anew.
+pub fn evict(instance: &str) {
+    for folder in cgroups(instance) {
+        let _one_of_them_is_there = fs::write(folder.join("memory.force_empty"), "1")
+            .or(fs::write(folder.join("memory.reclaim"), "1T"));
+    }
+}

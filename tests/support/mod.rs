@@ -3,6 +3,7 @@
 mod archives;
 mod client;
 mod daemon;
+mod disk;
 pub mod host;
 mod network;
 mod sandbox;
@@ -15,7 +16,8 @@ use std::time::{Duration, Instant};
 pub use archives::{gzip, tarball};
 pub use client::Client;
 pub use daemon::{CRYOBOX, Daemon, Setup, shared_root};
-pub use network::{TestHost, shell};
+pub use disk::StateDisk;
+pub use network::TestHost;
 pub use sandbox::Sandbox;
 use serde_json::Value;
 pub use web::{URL, Web, curl};
@@ -74,6 +76,16 @@ pub fn stdout_of(command: &mut Command) -> String {
         [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
     assert!(output.status.success(), "{command:?}: {stdout}{stderr}");
     stdout
+}
+
+#[track_caller]
+pub fn shell(script: &str) -> String {
+    stdout_of(Command::new("sh").args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"))
+}
+
+/// A number from the environment, by which a test can be made longer.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 /// Of a command that must fail.

@@ -10,7 +10,7 @@ use std::process::{Child, Command, Stdio};
 use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
 
-use super::{Daemon, Setup, eventually};
+use super::{Daemon, Setup, eventually, shell};
 
 const HOSTS: &str = "127.0.0.1 localhost
 203.0.113.10 a.test twin.test
@@ -23,18 +23,6 @@ const HOSTS: &str = "127.0.0.1 localhost
 pub struct TestHost {
     pub folder: TempDir,
     server: Child,
-}
-
-#[track_caller]
-pub fn shell(script: &str) -> String {
-    let mut command = Command::new("sh");
-    let output = command
-        .args(["-ec", script])
-        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
 }
 
 impl TestHost {

@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::engine::Result;
 use crate::mcp::tools::{LocalSource, Object};
 use crate::wire::{Command, Envs, Size};
-pub use link::{Link, Received};
+pub use link::{Link, Received, refusal};
 pub use session::serve;
 
 #[derive(Serialize, Deserialize)]

@@ -16,13 +16,20 @@ use tokio_util::sync::CancellationToken;
 use super::{Event, Link, Received, Remark, Request};
 use crate::engine::{Code, Engine, Error, Input, Owner, Result};
 use crate::mcp::tools::{self, Caller, LocalFiles, LocalSource};
+use crate::quota::Room;
 
 type Opened = Result<(LocalSource, File)>;
 
-pub async fn serve(stream: UnixStream, engine: Arc<Engine>, owner: Owner, stop: CancellationToken) {
-    let link = Link::new(stream);
+pub async fn serve(
+    stream: UnixStream,
+    room: Room,
+    engine: Arc<Engine>,
+    owner: Owner,
+    stop: CancellationToken,
+) {
+    let link = Link::to_client(stream, room);
     let result = match link.receive().await {
-        Ok(Received { message, file, .. }) => {
+        Ok(Received { message, file, space: _space, .. }) => {
             let (opened, answers) = mpsc::channel(1);
             let (typed, input) = mpsc::channel(1);
             let session = Session {
@@ -49,7 +56,10 @@ pub async fn serve(stream: UnixStream, engine: Arc<Engine>, owner: Owner, stop: 
              version, run `cryobox stop`"
             )))
         }
-        Err(_) => return,
+        Err(error) => match error.downcast::<Error>() {
+            Ok(refusal) => Err(refusal),
+            Err(_) => return,
+        },
     };
     let _ = link.send(&Event::Done(result), &[], None).await;
 }
@@ -71,7 +81,7 @@ impl Session<'_> {
         typed: mpsc::Sender<Input>,
         ends_with_connection: bool,
     ) -> std::convert::Infallible {
-        while let Ok(Received { message, file, body }) = self.link.receive().await {
+        while let Ok(Received { message, file, body, .. }) = self.link.receive().await {
             match message {
                 Remark::Input => drop(typed.try_send(Input::Bytes(body))),
                 Remark::Resize(size) => drop(typed.try_send(Input::Size(size))),
@@ -96,7 +106,7 @@ impl Session<'_> {
         deed.subject = subject.map(String::from);
         let result = self.dispatch(request, file).await;
         let status = result.as_ref().ok().and_then(|value| value["status"].as_str());
-        self.engine.conclude(deed, &result, status, None);
+        self.engine.conclude(deed, &result, status, &[]);
         result
     }
 

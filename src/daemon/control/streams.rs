@@ -42,13 +42,9 @@ impl Session<'_> {
         if report.is_err() {
             lease.hang_up(job).await;
         }
-        let setback = self.engine.setback(&self.owner, &sandbox, false);
-        let note =
-            setback.map(|it| format!("the sandbox crashed, and is as it was at {:.0}", it.to));
-        report.map(|mut report| {
-            report.notes.extend(note);
-            report
-        })
+        let mut report = report?;
+        report.notes.extend(self.engine.tidings(&self.owner, &sandbox, false).notes());
+        Ok(report)
     }
 
     pub async fn copy_in(
@@ -69,7 +65,9 @@ impl Session<'_> {
     pub async fn copy_out(&self, sandbox: &str, path: String) -> Result<Exported> {
         let lease = self.engine.enter(&self.owner, sandbox).await?;
         let send = |(), chunk: Vec<u8>| async move { self.send(Event::Stdout, &chunk).await };
-        Ok(lease.pull(Source::Path(path), (), send, &self.cancel).await?.1)
+        let ((), mut exported) = lease.pull(Source::Path(path), (), send, &self.cancel).await?;
+        exported.notes.extend(self.engine.tidings(&self.owner, sandbox, false).notes());
+        Ok(exported)
     }
 
     async fn pass_output(&self, lease: &Lease, job: &str) -> Result<Report> {

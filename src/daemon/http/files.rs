@@ -7,6 +7,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
+use futures_util::StreamExt;
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -17,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::Site;
 use super::guard::{self, Refusal};
 use crate::engine::{Bearer, Code, Download, Error, Upload, UploadKind};
+use crate::mcp::tools::tidings;
 
 /// An upload holds one of the daemon's threads for as long as its sender takes.
 const UPLOAD_WEIGHT: u32 = 32;
@@ -45,7 +47,7 @@ pub async fn upload(
     let path = destination.map(|it| it.0.path).ok().filter(|path| !path.is_empty());
     let path =
         path.ok_or_else(|| Code::InvalidArgument.because("say where the file goes, with ?path="))?;
-    let weight = site.allowances.take(&bearer, UPLOAD_WEIGHT)?;
+    let weight = site.weigh(&bearer, UPLOAD_WEIGHT)?;
     let data = Box::new(SyncIoBridge::new(StreamReader::new(guard::patiently(body))));
     let upload =
         Upload { kind: UploadKind::File { name: "upload".into(), executable: false }, data };
@@ -61,14 +63,12 @@ pub async fn upload(
                 .await
         };
         let stored = store.await;
-        engine.conclude(deed, &stored, None, None);
-        stored.map(|stored| (stored, engine.setback(owner, &sandbox, false)))
+        engine.conclude(deed, &stored, None, &[]);
+        stored.map(|stored| (stored, engine.tidings(owner, &sandbox, false)))
     });
-    let ((stored, sha256), setback) = stored.await.map_err(Error::internal)??;
+    let ((stored, sha256), news) = stored.await.map_err(Error::internal)??;
     let mut result = json!({"path": stored.path, "size": stored.size, "sha256": sha256});
-    setback
-        .into_iter()
-        .for_each(|setback| result["rolled_back_to"] = setback.to.as_second().into());
+    tidings::tell(&mut result, None, &news);
     Ok(([(header::CONTENT_TYPE, "application/json")], format!("{result}\n")))
 }
 
@@ -97,14 +97,15 @@ pub async fn download(
     let Query(Pass { by, expires, signature }) = pass.map_err(|_| forged())?;
     let has_signed =
         |bearer: &Bearer| bearer.has_signed(&signed_text(&folder, &name, expires), &signature);
-    let owner = site.engine.tokens.named(&by).await.filter(has_signed).ok_or_else(forged)?.owner();
+    let signer = site.engine.tokens.named(&by).await.filter(has_signed).ok_or_else(forged)?;
+    let (owner, weight) = (signer.owner(), site.weigh(&signer, 1)?);
     let mut deed = site.engine.begin(&owner, "download", None);
     deed.subject = Some(folder.clone());
     let opened = site.engine.downloads.open_file(&owner, &folder, &name);
     let opened = opened.filter(|_| Timestamp::now().as_second() < expires);
     let opened = opened
         .ok_or_else(|| Code::Ended.because("this download has expired; ask for the file again"));
-    site.engine.conclude(deed, &opened, None, None);
+    site.engine.conclude(deed, &opened, None, &[]);
     let (file, size) = opened?;
     // A guest wrote it, so no browser may take it for a page of this site.
     let headers = [
@@ -115,10 +116,11 @@ pub async fn download(
         (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
         (header::CACHE_CONTROL, "private, no-store".into()),
     ];
-    Ok((
-        headers,
-        Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(file), BUFFER_BYTES)),
-    ))
+    let parts = ReaderStream::with_capacity(tokio::fs::File::from(file), BUFFER_BYTES);
+    let weighed = parts.inspect(move |_| {
+        let _until_the_end = &weight;
+    });
+    Ok((headers, Body::from_stream(weighed)))
 }
 
 fn signed_text(folder: &str, name: &str, expires: i64) -> String {

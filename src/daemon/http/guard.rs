@@ -1,8 +1,7 @@
 //! Decides who is let in, and how much of the daemon each may take up.
 
-use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{FromRequestParts, Request, State};
@@ -11,23 +10,15 @@ use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{PATIENCE, Site};
 use crate::engine::{Bearer, Code, Error};
 
-/// What one token's requests in progress may weigh. A request weighs 1 and its size in MiB.
-const ALLOWANCE: usize = 512;
-
-#[derive(Default)]
-pub struct Allowances(Mutex<HashMap<String, Arc<Semaphore>>>);
-
-impl Allowances {
-    pub fn take(&self, bearer: &Bearer, weight: u32) -> Result<OwnedSemaphorePermit, Refusal> {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let own =
-            all.entry(bearer.name.clone()).or_insert_with(|| Semaphore::new(ALLOWANCE).into());
-        own.clone().try_acquire_many_owned(weight).map_err(|_| {
+impl Site {
+    /// Takes from what a token's requests in progress may weigh. One weighs 1 and its size in MiB.
+    pub fn weigh(&self, bearer: &Bearer, weight: u32) -> Result<OwnedSemaphorePermit, Refusal> {
+        self.allowances.of(&bearer.name).try_acquire_many_owned(weight).map_err(|_| {
             let text = "this token has too many requests in progress; wait for some to end";
             Refusal(StatusCode::TOO_MANY_REQUESTS, Code::Unavailable.because(text))
         })

@@ -5,7 +5,7 @@ mod guard;
 mod routes;
 mod settings;
 
-use std::io;
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,11 +22,14 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::engine::Engine;
+use crate::quota::{MAX_MESSAGES_MIB, Quotas};
 pub use settings::Settings;
 
 const MAX_CONNECTIONS: usize = 4096;
 /// For a request's head, for each part of its body, and for the client to take more of an answer.
 const PATIENCE: Duration = Duration::from_secs(30);
+const CROWDED: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n\r\n\
+    unavailable: the daemon has as many connections as it takes; try again in a moment\n";
 const LINGER: Duration = Duration::from_secs(2);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
@@ -34,7 +37,8 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 struct Site {
     engine: Arc<Engine>,
     settings: Settings,
-    allowances: guard::Allowances,
+    /// By the token's name.
+    allowances: Quotas<String>,
 }
 
 pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
@@ -46,11 +50,16 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
 
 pub async fn serve(listener: TcpListener, engine: Arc<Engine>, settings: Settings) {
     let _reserved = listener.local_addr().map(|address| engine.network.reserve(address.port()));
-    let router = routes::all(Arc::new(Site { engine, settings, allowances: Default::default() }));
+    let router =
+        routes::all(Arc::new(Site { engine, settings, allowances: Quotas::new(MAX_MESSAGES_MIB) }));
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let Ok(place) = places.clone().try_acquire_owned() else {
+            let _ = stream.into_std().and_then(|mut stream| stream.write(CROWDED));
             continue;
         };
         let router = router.clone();
@@ -62,7 +71,11 @@ async fn attend(mut stream: TcpStream, router: Router) -> io::Result<()> {
     stream.set_nodelay(true)?;
     setsockopt(&stream, sockopt::TcpUserTimeout, &(PATIENCE.as_millis() as u32))?;
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(PATIENCE)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .max_header_size(MAX_HEAD_BYTES);
     let service = TowerToHyperService::new(router);
     let _ = builder.serve_connection(TokioIo::new(&mut stream), service).await;
     // Closing with a body unread would reset the connection, and its sender never see the refusal.

@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use super::guard::{self, Refusal};
 use super::{Site, files};
 use crate::engine::{self, Bearer, Code, Download};
+use crate::mcp;
 use crate::mcp::tools::{Answer, Caller, Entry, Object};
-use crate::mcp::{self, MAX_LINE_BYTES};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -46,26 +46,19 @@ async fn mcp(
     request: Request,
 ) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
-    let check_size = |size: usize| {
-        let most = MAX_LINE_BYTES >> 20;
-        let refusal = || {
-            format!("a message may hold at most {most} MiB; send large files to the upload route")
-        };
-        (size <= MAX_LINE_BYTES).then_some(()).ok_or_else(|| Code::LimitExceeded.because(refusal()))
-    };
     let declared =
         guard::text(&head.headers, header::CONTENT_LENGTH).and_then(|it| it.parse().ok());
-    check_size(declared.unwrap_or(0))?;
+    mcp::check_length(declared.unwrap_or(0))?;
     let (mut weight, mut parts, mut bytes) =
-        (site.allowances.take(&bearer, 1)?, guard::patiently(body), Vec::new());
+        (site.weigh(&bearer, 1)?, guard::patiently(body), Vec::new());
     while let Some(part) = parts.next().await {
         let cut_short = |error| {
             Code::InvalidArgument.because(format!("the request broke off ({error}); send it again"))
         };
         bytes.extend_from_slice(&part.map_err(cut_short)?);
-        check_size(bytes.len())?;
+        mcp::check_length(bytes.len())?;
         let more = 1 + (bytes.len() >> 20) - weight.num_permits();
-        weight.merge(site.allowances.take(&bearer, more as u32)?);
+        weight.merge(site.weigh(&bearer, more as u32)?);
     }
     let host = guard::text(&head.headers, header::HOST).unwrap_or_default();
     let base =

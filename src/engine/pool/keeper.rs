@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Pool, Shape, starts_python};
 use crate::engine::awake::Awake;
 use crate::engine::boot::Plan;
-use crate::engine::{Engine, Error, Result, State, boots_at_once, registry};
+use crate::engine::{Engine, Error, Result, State, registry};
 use crate::runtime::{Checkpoint, Memory, Mould, Priority};
 use crate::wire::Request;
 
@@ -40,7 +40,7 @@ impl Engine {
             self.want_default().await;
             let has_room = Memory::of_host()
                 .is_ok_and(|it| it.available_mb > min_free_mb + ROOM_MB)
-                && self.runtime.free_disk_mb().is_ok_and(|free| free > ROOM_MB);
+                && self.runtime.disk.free_mb().is_ok_and(|free| free > ROOM_MB);
             let chore = pool.next_chore().filter(|_| has_room);
             let was_idle = chore.is_none();
             if let Some(chore) = chore {
@@ -80,7 +80,7 @@ impl Engine {
 
     /// Templates take room that a checkpoint may need.
     pub(in crate::engine) async fn spare_the_disk(&self) {
-        if self.runtime.free_disk_mb().is_ok_and(|free| free < ROOM_MB / 2) {
+        if self.runtime.disk.free_mb().is_ok_and(|free| free < ROOM_MB / 2) {
             self.empty_pool().await;
         }
     }
@@ -90,8 +90,12 @@ impl Engine {
             let _ = timeout(TICK, self.pool.changed.notified()).await;
             let _ = timeout(COURTESY, self.lull()).await;
         }
-        while self.boots.available_permits() < boots_at_once() {
+        // A template would make each of those boots cheaper.
+        while !self.boots.are_idle() {
             sleep(BREATHER).await;
+            if matches!(self.pool.next_chore(), Some(Chore::Template(_))) {
+                break;
+            }
         }
     }
 
@@ -202,7 +206,10 @@ impl Pool {
         let emptiest = shapes
             .filter(|it| it.retry_at <= Instant::now() && lacks(it).is_some())
             .min_by_key(|it| (it.ready.len(), !it.is_default));
-        spare.map(|spare| Chore::Spare(spare.mould.clone())).or_else(|| lacks(emptiest?))
+        match (emptiest.and_then(lacks), spare) {
+            (chore @ Some(Chore::Template(_)), _) | (chore, None) => chore,
+            (_, Some(spare)) => Some(Chore::Spare(spare.mould.clone())),
+        }
     }
 
     /// Keeps the template that `awake` was made for, or else `awake` itself.

@@ -11,7 +11,7 @@
 
 mod keeper;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::awake::Awake;
 use super::boot::{Blank, Plan};
+use crate::locked::Locked;
 use crate::network::Mode;
 use crate::runtime::{Checkpoint, Mould};
 use crate::store::Machine;
@@ -140,7 +141,7 @@ impl Pool {
     }
 
     fn stocks(&self) -> MutexGuard<'_, Stocks> {
-        self.stocks.lock().unwrap_or_else(PoisonError::into_inner)
+        self.stocks.locked()
     }
 }
 

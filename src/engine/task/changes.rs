@@ -98,16 +98,11 @@ impl Task {
         let checkpoint = Some(snapshot.record.checkpoint.clone());
         let plan = Plan { machine, checkpoint, holds: snapshot.holds.clone() };
         let awake = self.revive(&plan, false).await?;
-        let name = awake.instance.name().to_owned();
-        let committed = self.commit(Durability::Sure, |record| {
+        let installed = self.install(awake, |record| {
             (record.machine, record.checkpoint) = (plan.machine.clone(), plan.checkpoint.clone());
-            (record.instance, record.at_work, record.setback) = (Some(name.clone()), false, None);
+            (record.setback, record.damaged_at) = (None, None);
         });
-        if let Err(error) = committed.await {
-            drop(awake);
-            self.destroy(Some(name)).await;
-            return Err(error);
-        }
+        let awake = installed.await?;
         let old = self.retire(Code::Interrupted.because(
             "restoreSnapshot rolled the sandbox back while this call was in progress, so what the \
              call did is undone",

@@ -39,7 +39,16 @@ impl Task {
     }
 
     /// The instance is gone. The sandbox goes back to its checkpoint, or ends if it has none.
-    pub(super) async fn lose(&mut self, cause: String) -> Result<(), Exit> {
+    pub(super) async fn lose(&mut self, mut cause: String) -> Result<(), Exit> {
+        if self
+            .sandbox
+            .meter()
+            .iter()
+            .flat_map(|it| &it.backing)
+            .any(|it| it.has_ever_lost_writes())
+        {
+            cause += " after the host's disk, being full or faulty, lost some of its writes";
+        }
         let saved_at = self.sandbox.record().checkpoint.as_ref().map(|checkpoint| checkpoint.at);
         let Some(to) = saved_at else { return Err(Exit::Ended(EndReason::Crashed, cause)) };
         tracing::warn!(sandbox = self.sandbox.id, cause, "going back to its checkpoint of {to:.0}");
@@ -88,7 +97,7 @@ impl Task {
         };
         self.sandbox.set_farewell(farewell.clone());
         let name = self.retire(farewell);
-        self.engine.registry.remove(&self.sandbox.id);
+        self.engine.registry.remove(&self.sandbox);
         self.destroy(name).await;
         self.sandbox.holds().take();
         self.engine.tidy().await;

@@ -282,7 +282,8 @@ impl Task {
         if !self.sandbox.throwaway {
             let (engine, mut record) = (self.engine.clone(), self.sandbox.record().clone());
             change(&mut record);
-            blocking(move || Ok(engine.store.save(&record, durability)?)).await?;
+            let saved = blocking(move || Ok(engine.store.save(&record, durability)?)).await;
+            saved.map_err(|error| self.engine.blame_disk(error))?;
         }
         change(&mut self.sandbox.record());
         Ok(())

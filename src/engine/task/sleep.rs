@@ -120,13 +120,15 @@ impl Task {
         }
         let (at, usage) = (Timestamp::now(), awake.instance.meter.usage());
         let written = {
-            let _turn = engine.saves.acquire().await;
+            let _turn = engine.saves.take(&self.sandbox.owner).await;
             engine.check_space_to_save(usage, self.closing)?;
-            awake.instance.checkpoint(engine.runtime.new_checkpoint()).await?
+            let written = awake.instance.checkpoint(engine.runtime.new_checkpoint()).await;
+            written.map_err(|error| engine.blame_disk(error.into()))?
         };
         if awake.instance.has_exited() {
             return Err(Error::internal(awake.cause_of_death()));
         }
+        self.sandbox.check_disk();
         let checkpoint = Checkpoint {
             id: written.files.name.clone(),
             at,
@@ -155,17 +157,9 @@ impl Task {
 
     async fn wake(&mut self) -> Result<()> {
         let awake = self.revive(&self.plan()?, false).await?;
-        let name = awake.instance.name().to_owned();
-        let committed = self.commit(Durability::Sure, |record| {
-            (record.instance, record.at_work) = (Some(name.clone()), false);
-        });
-        if let Err(error) = committed.await {
-            drop(awake);
-            self.destroy(Some(name)).await;
-            return Err(error);
-        }
+        let awake = self.install(awake, |_| {}).await?;
+        tracing::info!(sandbox = self.sandbox.id, instance = awake.instance.name(), "woken");
         self.awake = Some(awake);
-        tracing::info!(sandbox = self.sandbox.id, instance = name, "woken");
         Ok(())
     }
 }

@@ -14,7 +14,7 @@ use crate::engine::pool::Start;
 use crate::engine::sandbox::Errand;
 use crate::engine::{Result, ports};
 use crate::network::Link;
-use crate::store::Durability;
+use crate::store::{Durability, Record};
 use crate::wire::{Envs, Request};
 
 pub enum Origin {
@@ -49,12 +49,31 @@ impl Task {
     /// Boots a running instance from the plan's checkpoint.
     pub(super) async fn revive(&self, plan: &Plan, is_new: bool) -> Result<Box<Awake>> {
         let (engine, sandbox) = (&self.engine, &self.sandbox);
-        let _turn = engine.boots.acquire().await;
-        engine.make_room(&sandbox.owner, Room::to_boot(plan.checkpoint.as_ref(), is_new)).await?;
+        let room = Room::to_boot(plan.checkpoint.as_ref(), is_new);
+        // Making room can be slow, so most of it is done before others have to wait for it.
+        engine.make_room(&sandbox.owner, room).await?;
+        let _turn = engine.boots.take(&sandbox.owner).await;
+        engine.make_room(&sandbox.owner, room).await?;
         let mut awake =
             engine.boot(Some(&sandbox.id), plan, plan.saved().as_ref(), !is_new).await?;
         awake.connect(&sandbox.gateway, false);
         Ok(awake)
+    }
+
+    /// Names a revived instance in the record, durably, or else destroys it. No call may get in
+    /// before this, or a crash would lose its work without a word.
+    pub(super) async fn install(
+        &mut self,
+        awake: Box<Awake>,
+        change: impl Fn(&mut Record),
+    ) -> Result<Box<Awake>> {
+        let name = awake.instance.name().to_owned();
+        let committed = self.commit(Durability::Sure, |record| {
+            (record.instance, record.at_work) = (Some(name.clone()), false);
+            change(record);
+        });
+        let installed = committed.await.map(|()| awake);
+        self.engine.destroy_on_error(&name, installed).await
     }
 
     async fn create(
@@ -66,10 +85,13 @@ impl Task {
         let plan = self.plan()?;
         let (awake, mut phase) = match plan.checkpoint {
             Some(_) => (self.revive(&plan, true).await?, Phase::Running),
-            None => self.obtain(&plan, for_python).await?,
+            None => {
+                let (mut awake, phase) = self.obtain(&plan, for_python).await?;
+                awake.connect(&self.sandbox.gateway, true);
+                (awake, phase)
+            }
         };
         let awake = self.awake.insert(awake);
-        awake.connect(&self.sandbox.gateway, true);
         let name = awake.instance.name().to_owned();
         if phase == Phase::Paused {
             // What it took to get ready is not the owner's doing.
@@ -106,7 +128,7 @@ impl Task {
             Start::Template(template) => Some(template).filter(|_| for_python),
             Start::Cold => None,
         };
-        let _turn = engine.boots.acquire().await;
+        let _turn = engine.boots.take(&self.sandbox.owner).await;
         // Others may have booted while this one waited.
         make_room().await?;
         if let Some(template) = template {

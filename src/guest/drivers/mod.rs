@@ -125,7 +125,7 @@ impl Compiler {
         let Self { file, build } = self;
         format!(
             r#"d=$(mktemp -d) && trap 'rm -rf "$d"' EXIT && cd "$d" && cat >{file} && {build} &&
-            exec 8<main && cd "$OLDPWD" && rm -r "$d" && exec stdbuf -oL /proc/self/fd/8"#
+            exec 8<main && cd "$OLDPWD" && rm -r "$d" && exec $(command -v stdbuf && echo -oL) /proc/self/fd/8"#
         )
     }
 }

@@ -2,12 +2,13 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use memchr::memmem;
 
 use super::{put, read};
 use crate::guest::{Result, environment, refuse};
+use crate::locked::Locked;
 use crate::wire::{Edit, Refusal, RefusalKind};
 
 const MAX_BYTES: usize = 16 << 20;
@@ -17,7 +18,7 @@ const LINES_NAMED: usize = 10;
 pub fn apply(edit: &Edit) -> Result<usize> {
     // Models send several edits of one file at once, and each must see the last one's result.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = ONE_AT_A_TIME.locked();
 
     let path = environment::resolve(&edit.path);
     let failed = |error| refuse(format_args!("edit {path:?}"), error);
@@ -29,16 +30,9 @@ pub fn apply(edit: &Edit) -> Result<usize> {
     }
     let (old, new) = with_line_ends_of(&bytes, edit);
     let places: Vec<usize> = memmem::find_iter(&bytes, &old).collect();
-    if bytes.len().max(bytes.len() + places.len() * new.len() - places.len() * old.len())
-        > MAX_BYTES
-    {
-        return Err(RefusalKind::Limit.because(format!(
-            "only files of up to {} MiB can be edited; use sed with runCommand",
-            MAX_BYTES >> 20
-        )));
-    }
+    check_size(bytes.len())?;
     check_matches(&path, &bytes, &places, edit)?;
-
+    check_size(bytes.len() + places.len() * new.len() - places.len() * old.len())?;
     let (mut edited, mut done) = (Vec::with_capacity(bytes.len()), 0);
     for &place in &places {
         edited.extend_from_slice(&bytes[done..place]);
@@ -48,6 +42,16 @@ pub fn apply(edit: &Edit) -> Result<usize> {
     edited.extend_from_slice(&bytes[done..]);
     put::replace(&put::follow_links(&path), &mut &edited[..], 0o644).map_err(failed)?;
     Ok(places.len())
+}
+
+fn check_size(bytes: usize) -> Result<()> {
+    if bytes > MAX_BYTES {
+        return Err(RefusalKind::Limit.because(format!(
+            "only files of up to {} MiB can be edited; use sed with runCommand",
+            MAX_BYTES >> 20
+        )));
+    }
+    Ok(())
 }
 
 /// Models write `\n` whatever the file has.

@@ -14,36 +14,26 @@ use std::collections::HashMap;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
-use std::{io, thread};
 
 use super::link::{Asker, Outbox};
+use super::workers::Workers;
 use super::{Result, environment};
+use crate::locked::Locked;
 use crate::wire::{Edit, HOME, RefusalKind, Request, RequestId, Source, Target};
 use transfer::{Download, Step, Upload};
 
-type Task = Box<dyn FnOnce() + Send>;
 type Transfers = Arc<Mutex<HashMap<RequestId, Sender<Step>>>>;
 
 pub struct Files {
     outbox: Outbox,
-    tasks: Sender<(Asker, Task)>,
+    workers: Workers,
     transfers: Transfers,
     booted: SystemTime,
 }
 
 impl Files {
-    pub fn new(outbox: Outbox) -> io::Result<Self> {
-        // The event loop cannot start threads, so this one does it on the loop's behalf.
-        let (tasks, queue) = mpsc::channel::<(Asker, Task)>();
-        let refusals = outbox.clone();
-        thread::Builder::new().spawn(move || {
-            for (asker, task) in queue {
-                if let Err(error) = thread::Builder::new().spawn(task) {
-                    refusals.refuse(asker, super::refuse("start a file operation", error));
-                }
-            }
-        })?;
-        Ok(Self { outbox, tasks, transfers: Transfers::default(), booted: SystemTime::now() })
+    pub fn new(outbox: Outbox, workers: Workers) -> Self {
+        Self { outbox, workers, transfers: Transfers::default(), booted: SystemTime::now() }
     }
 
     /// Takes any request about files.
@@ -61,7 +51,7 @@ impl Files {
             Request::Get { source } => self.get(asker, source),
             Request::Pull { transfer } => self.advance(asker, transfer, body, true)?,
             Request::Abandon { request } => {
-                lock(&self.transfers).remove(&request);
+                self.transfers.locked().remove(&request);
                 self.outbox.answer(asker, Ok(()));
             }
             _ => return Err(RefusalKind::Fault.because("the request is not about files")),
@@ -89,7 +79,9 @@ impl Files {
 
     /// Hands a transfer its next request.
     fn advance(&self, asker: Asker, transfer: RequestId, body: Vec<u8>, more: bool) -> Result<()> {
-        let sent = lock(&self.transfers)
+        let sent = self
+            .transfers
+            .locked()
             .get(&transfer)
             .map(|steps| steps.send(Step { asker, body, more }));
         sent.and_then(Result::ok)
@@ -97,7 +89,7 @@ impl Files {
     }
 
     pub fn abandon_all(&self) {
-        lock(&self.transfers).clear();
+        self.transfers.locked().clear();
     }
 
     fn start_transfer(
@@ -107,10 +99,10 @@ impl Files {
     ) {
         let (asker, transfers) = (first.asker, self.transfers.clone());
         let (sender, steps) = mpsc::channel();
-        lock(&transfers).insert(asker.id, sender);
-        self.spawn(asker, move || {
+        transfers.locked().insert(asker.id, sender);
+        self.workers.spawn(asker, move || {
             work(first, steps);
-            lock(&transfers).remove(&asker.id);
+            transfers.locked().remove(&asker.id);
         });
     }
 
@@ -120,12 +112,7 @@ impl Files {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) {
         let outbox = self.outbox.clone();
-        self.spawn(asker, move || outbox.answer(asker, work()));
-    }
-
-    /// Gives any work a thread.
-    pub fn spawn(&self, asker: Asker, task: impl FnOnce() + Send + 'static) {
-        let _ = self.tasks.send((asker, Box::new(task)));
+        self.workers.spawn(asker, move || outbox.answer(asker, work()));
     }
 }
 
@@ -138,8 +125,4 @@ pub fn may_change_programs(request: &Request) -> bool {
     };
     let resolved = environment::resolve(path);
     path.contains("..") || ![HOME, "/tmp"].iter().any(|own| resolved.starts_with(own))
-}
-
-fn lock(transfers: &Transfers) -> std::sync::MutexGuard<'_, HashMap<RequestId, Sender<Step>>> {
-    transfers.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

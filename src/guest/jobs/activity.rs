@@ -1,26 +1,25 @@
 //! Measures what the live jobs do, by which the daemon tells an idle server from work.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
 use super::Jobs;
-use crate::procfs::cpu_ticks;
+use crate::procfs::cpu_time;
 use crate::wire::Activity;
-
-const MS_PER_TICK: u64 = 10;
 
 impl Jobs {
     pub fn activity(&self) -> Activity {
-        let (mut ticks, mut fingerprint) = (0, DefaultHasher::new());
+        let (mut time, mut fingerprint) = (Duration::ZERO, DefaultHasher::new());
         let live = || self.table.0.iter().filter(|job| job.is_live());
         for group in live().filter_map(|job| job.group.as_ref()) {
             for pid in group.members() {
                 let io = group.proc_file(pid, "io").unwrap_or_default();
                 (pid, io.lines().find(|line| line.starts_with("wchar"))).hash(&mut fingerprint);
-                ticks += cpu_ticks(&group.proc_file(pid, "stat").unwrap_or_default());
+                time += cpu_time(&group.proc_file(pid, "stat").unwrap_or_default());
             }
         }
         Activity {
-            cpu_ms: ticks * MS_PER_TICK,
+            cpu_ms: time.as_millis() as u64,
             fingerprint: fingerprint.finish(),
             bounded: live().any(|job| job.is_bounded()),
         }

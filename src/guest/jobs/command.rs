@@ -69,7 +69,11 @@ fn program<'a>(command: &'a Command, cwd: &Path, envs: &Envs) -> Result<(&'a str
         return shell.ok_or_else(|| RefusalKind::Invalid.because(none));
     };
     let on_path = || environment::find_on(envs.get("PATH")?, name);
-    let path = if name.contains('/') { Some(cwd.join(name)) } else { on_path() };
+    let path = if name.contains('/') {
+        Some(cwd.join(name)).filter(|path| path.exists())
+    } else {
+        on_path()
+    };
     path.map(|path| (&**name, path)).ok_or_else(|| {
         RefusalKind::NotFound
             .because(format!("{NO_PROGRAM} {name:?}; for a command line, use: sh -c LINE"))

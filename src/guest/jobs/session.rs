@@ -325,7 +325,9 @@ impl Session {
     fn failed_start(&self, exit: Exit) -> Outcome {
         let cause = match exit {
             Exit::Code(code) => format!("exited with code {code}"),
-            Exit::Signal(_) => "was killed".into(),
+            Exit::Signal(_) => {
+                format!("was killed, or took over {} s to start,", START_LIMIT.as_secs())
+            }
         };
         let error = format!("{} {cause} before it could run the code; see stderr", self.language);
         Outcome::of(Status::Failed, Some(error))

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use nix::errno::Errno;
 use nix::sys::signal::Signal;
+use rustix::pty::{ptsname, unlockpt};
+use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::Jobs;
 use super::job::Job;
@@ -23,16 +24,12 @@ pub fn attach(job: &mut Job, size: Size) -> io::Result<PathBuf> {
     let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
     let master: OwnedFd =
         File::options().read(true).write(true).custom_flags(flags).open("/dev/pts/ptmx")?.into();
-    let (unlocked, mut number): (libc::c_int, libc::c_uint) = (0, 0);
-    // SAFETY: each of these requests reads or stores one int, and is given the address of one.
-    unsafe {
-        Errno::result(libc::ioctl(master.as_raw_fd(), libc::TIOCSPTLCK, &unlocked))?;
-        Errno::result(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTN, &mut number))?;
-    }
+    unlockpt(&master)?;
+    let path = ptsname(&master, Vec::new())?.to_string_lossy().into_owned();
     set_size(&master, size)?;
     (job.stdin, job.taps) = (Feed::of(master.try_clone()?), Taps::of(Tap::of(master.try_clone()?)));
     job.terminal = Some(master);
-    Ok(format!("/dev/pts/{number}").into())
+    Ok(path.into())
 }
 
 impl Jobs {
@@ -57,8 +54,6 @@ impl Jobs {
     }
 }
 
-fn set_size(master: &OwnedFd, Size { rows, columns }: Size) -> nix::Result<()> {
-    let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: this request reads one `winsize`, and is given the address of one.
-    Errno::result(unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
+fn set_size(master: &OwnedFd, Size { rows, columns }: Size) -> io::Result<()> {
+    Ok(tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }

@@ -116,8 +116,15 @@ impl Waiter {
                 if report.is_some() {
                     job.output.unpipe();
                 }
-                let drained = Drained { stdout_len: stdout.len(), report };
-                outbox.answer_with(self.asker, Ok(drained), &[stdout, stderr].concat());
+                let (is_last, stdout_len) = (report.is_some(), stdout.len());
+                outbox.answer_with(
+                    self.asker,
+                    Ok(Drained { stdout_len, report }),
+                    &[stdout, stderr].concat(),
+                );
+                if is_last {
+                    jobs.delivered(&self.job);
+                }
             }
             Want::Room => outbox.answer(self.asker, Ok(job.stdin.backlog() == 0)),
             Want::Status => outbox.answer(self.asker, Ok(job.status())),

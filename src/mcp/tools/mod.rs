@@ -1,6 +1,7 @@
 //! The tool table. A tool is a type: its fields are its arguments, and their comments are the
 //! descriptions that models read.
 
+mod call;
 mod download;
 mod images;
 mod jobs;
@@ -11,9 +12,9 @@ mod pictures;
 mod runs;
 mod sandbox;
 mod sandboxes;
-mod setback;
 mod snapshots;
 mod text_files;
+pub mod tidings;
 mod upload;
 
 use std::fs::File;
@@ -29,7 +30,8 @@ use tokio_util::sync::CancellationToken;
 
 pub use super::schema::Object;
 use super::{arguments, schema};
-use crate::engine::{self, Code, Engine, Error, Lease, Owner, Result};
+use crate::engine::{self, Code, Engine, Lease, Owner, Result};
+use crate::outline;
 use pictures::Image;
 pub use runs::language_named;
 
@@ -161,6 +163,9 @@ trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
 pub struct Entry {
     pub definition: Definition,
     run: for<'a> fn(Value, &'a Caller<'a>) -> BoxFuture<'a, Result<Answer>>,
+    /// Goes as far as a call does before it acts.
+    #[cfg(any(test, fuzzing))]
+    pub(super) parse: fn(Value) -> serde_json::Result<()>,
 }
 
 impl Entry {
@@ -171,80 +176,19 @@ impl Entry {
             .idempotent(matches!(T::EFFECT, Effect::Reads | Effect::Replaces))
             .open_world(T::OPEN_WORLD);
         let (input, mut output) = (schema::of_input::<T>(), schema::of_output::<T::Output>());
-        if setback::concerns(&input) {
-            setback::declare(&mut output);
+        if tidings::concerns(&input) {
+            tidings::declare(&mut output);
         }
         let definition = Definition::new(T::NAME, T::DESCRIPTION, input)
             .with_title(T::TITLE)
             .with_raw_output_schema(output.into())
             .with_annotations(annotations);
-        Self { definition, run: |arguments, caller| Box::pin(run::<T>(arguments, caller)) }
-    }
-
-    pub async fn call(&self, arguments: Object, caller: &Caller<'_>) -> Result<Answer> {
-        let arguments = arguments::read(&self.definition.input_schema, arguments);
-        let given = |name: &str| arguments.as_ref().ok()?[name].as_str();
-        let mut deed =
-            caller.engine.begin(caller.owner, &self.definition.name, given("sandbox_id"));
-        let snapshot = given("snapshot_id").or(given("from_snapshot")).map(String::from);
-        let result = async { self.carry_out(arguments?, caller).await }.await;
-        let field = |name: &str| result.as_ref().ok()?.value[name].as_str();
-        deed.subject = field("snapshot_id").map(String::from).or(snapshot);
-        // One call may end many sandboxes, and each gets a line.
-        let killed = result.as_ref().ok().and_then(|answer| answer.value["killed"].as_array());
-        let mut ids: Vec<_> = killed.into_iter().flatten().map(Value::as_str).collect();
-        ids.extend(ids.is_empty().then(|| field("sandbox_id")));
-        ids.into_iter()
-            .for_each(|id| caller.engine.conclude(deed.clone(), &result, field("status"), id));
-        result
-    }
-
-    async fn carry_out(&self, arguments: Value, caller: &Caller<'_>) -> Result<Answer> {
-        let concerned = setback::concerns(&self.definition.input_schema);
-        let sandbox = arguments["sandbox_id"].as_str().filter(|_| concerned).map(String::from);
-        let mut result = (self.run)(arguments, caller).await;
-        // A program may not read an error's words, and nobody reads a cancelled call's result.
-        let told = result.is_ok() && !caller.cancel.is_cancelled();
-        if let Some(setback) = sandbox.and_then(|id| caller.engine.setback(caller.owner, &id, told))
-        {
-            let output = self.definition.output_schema.as_deref();
-            match &mut result {
-                Ok(answer) => setback::tell(&mut answer.value, output, &setback),
-                Err(error) => setback::explain(error, &setback),
-            }
+        Self {
+            definition,
+            run: |arguments, caller| Box::pin(call::run::<T>(arguments, caller)),
+            #[cfg(any(test, fuzzing))]
+            parse: |arguments| serde_json::from_value::<T>(arguments).map(drop),
         }
-        result.map_err(|mut error| {
-            if error.code == Code::Internal {
-                tracing::error!(tool = %self.definition.name, owner = %caller.owner, "{:?}", error.message);
-            }
-            show_nuls(&mut error.message);
-            error
-        })
-    }
-}
-
-async fn run<T: Tool>(arguments: Value, caller: &Caller<'_>) -> Result<Answer> {
-    let tool: T = serde_json::from_value(arguments)
-        .map_err(|error| Code::InvalidArgument.because(error.to_string()))?;
-    let output = tool.call(caller).await?;
-    let mut value = serde_json::to_value(&output).map_err(Error::internal)?;
-    show_all_nuls(&mut value);
-    Ok(Answer { value, links: T::links(&output), pictures: T::pictures(output) })
-}
-
-/// A NUL in one result can break every later turn of a conversation.
-fn show_nuls(text: &mut String) {
-    if text.contains('\0') {
-        *text = text.replace('\0', "␀");
-    }
-}
-
-fn show_all_nuls(value: &mut Value) {
-    match value {
-        Value::String(text) => show_nuls(text),
-        Value::Array(items) => items.iter_mut().for_each(show_all_nuls),
-        Value::Object(fields) => fields.values_mut().for_each(show_all_nuls),
-        _ => {}
     }
 }
 
@@ -263,8 +207,9 @@ impl Paths {
         let paths = match self {
             Self::Many(paths) => paths,
             // The declared type leaves a model no way to send a list but as text.
-            Self::One(path) => serde_json::from_str(&path)
+            Self::One(path) => outline::check(path.as_bytes())
                 .ok()
+                .and_then(|()| serde_json::from_str(&path).ok())
                 .filter(|list: &Vec<_>| !list.is_empty())
                 .unwrap_or(vec![path]),
         };

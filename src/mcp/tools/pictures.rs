@@ -24,7 +24,7 @@ pub async fn fetch(
 ) -> Vec<Image> {
     let mut images = Vec::new();
     for path in paths.iter().take(MAX_SHOWN) {
-        match lease.picture(path, caller.cancel).await {
+        match caller.engine.picture(lease, path, caller.cancel).await {
             Ok(picture) => images.push(Image {
                 mime_type: picture.mime_type.into(),
                 base64: BASE64_STANDARD.encode(picture.bytes),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::network::Network;
 use super::sandbox::Sandbox;
 use super::{Caller, Effect, Tool};
-use crate::engine::{Access, Code, Filter, NewSandbox, Result, Update};
+use crate::engine::{Access, Code, Filter, LEAST, NewSandbox, Result, Update};
 use crate::wire::Envs;
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -35,13 +35,13 @@ pub struct CreateSandbox {
     /// files, variables, processes, envs and limits.
     from_snapshot: Option<String>,
     /// CPU limit, in cores. Default 2.
-    #[schemars(range(min = 0.1))]
+    #[schemars(range(min = LEAST.cpus))]
     cpus: Option<f64>,
     /// Memory limit, in MiB. Default 2048.
-    #[schemars(range(min = 128))]
+    #[schemars(range(min = LEAST.memory_mb))]
     memory_mb: Option<u64>,
     /// Space for the files that the sandbox writes, in MiB. Default 10240.
-    #[schemars(range(min = 16))]
+    #[schemars(range(min = LEAST.disk_mb))]
     disk_mb: Option<u64>,
     /// "public", the default, reaches the internet and no private address. "allowlist" reaches only
     /// allow_hosts, and "none" nothing.
@@ -152,10 +152,10 @@ pub struct UpdateSandbox {
     #[serde(default)]
     metadata: BTreeMap<String, String>,
     /// The new CPU limit, in cores.
-    #[schemars(range(min = 0.1))]
+    #[schemars(range(min = LEAST.cpus))]
     cpus: Option<f64>,
     /// The new memory limit, in MiB.
-    #[schemars(range(min = 128))]
+    #[schemars(range(min = LEAST.memory_mb))]
     memory_mb: Option<u64>,
     /// The new network access, as for createSandbox. Connections that it forbids are cut.
     network: Option<Network>,

@@ -199,7 +199,8 @@ fn decode_base64(text: &[u8]) -> Result<Vec<u8>> {
     let decode = |alphabet| GeneralPurpose::new(alphabet, config).decode(text);
     decode(&STANDARD).or_else(|_| decode(&URL_SAFE)).map_err(|_| {
         Code::InvalidArgument.because(
-            "file is not valid base64, a data: URI or a file:// URL; for plain text, use content",
+            "file is not valid base64, a data: URI or an http(s) or file:// URL; for plain text, \
+             use content",
         )
     })
 }

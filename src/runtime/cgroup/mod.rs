@@ -54,7 +54,9 @@ pub struct Cgroup {
 impl Cgroup {
     pub fn members(&self) -> Vec<Pid> {
         let members = self.memory().map(Controller::procs).unwrap_or_default();
-        members.iter().map(|member| Pid::from_raw(member.pid as i32)).collect()
+        // v2 lists a process that has just lost its id as 0, which to `kill` means our own group.
+        let pids = members.iter().map(|member| member.pid as i32).filter(|&pid| pid > 0);
+        pids.map(Pid::from_raw).collect()
     }
 
     /// A process with one thread joins by writing 0 to each of these. On v1, moving just a thread

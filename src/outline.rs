@@ -1,18 +1,34 @@
-//! Follows a line of JSON as it arrives, in fixed memory.
+//! Follows JSON as it arrives, in fixed memory, to see whether it is safe to parse.
 //!
 //! A request that is too large or malformed must still be answered under its own id, or the
-//! client waits for ever; and some clients put the id last. So the line's top level is kept, with
+//! client waits for ever; and some clients put the id last. So the top level is kept, with
 //! everything nested cut out.
 
-use rmcp::model::RequestId;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
+/// Each takes far more memory parsed than as text.
+const MAX_VALUES: usize = 100_000;
+/// The most that serde_json takes.
+const MAX_DEPTH: usize = 127;
 const MAX_KEPT_BYTES: usize = 4096;
+
+#[derive(Debug, thiserror::Error)]
+#[error("JSON may hold at most {MAX_VALUES} values, and nest {MAX_DEPTH} levels")]
+pub struct Excess;
+
+/// For a text that is all there.
+pub fn check(text: &[u8]) -> Result<(), Excess> {
+    let mut outline = Outline::default();
+    outline.feed(text);
+    outline.check()
+}
 
 #[derive(Default)]
 pub struct Outline {
     top_level: Vec<u8>,
     depth: usize,
+    deepest: usize,
     in_string: bool,
     escaped: bool,
     values: usize,
@@ -27,7 +43,8 @@ impl Outline {
                 (true, b'\\') => self.escaped = true,
                 (_, b'"') => self.in_string = !self.in_string,
                 (false, b'{' | b'[') => {
-                    (self.depth, self.values) = (self.depth + 1, self.values + 1)
+                    (self.depth, self.values) = (self.depth + 1, self.values + 1);
+                    self.deepest = self.deepest.max(self.depth);
                 }
                 (false, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
                 (false, b',') => self.values += 1,
@@ -39,21 +56,20 @@ impl Outline {
         }
     }
 
-    /// About how many values the line holds. Each takes far more memory parsed than as text.
-    pub fn values(&self) -> usize {
-        self.values
+    pub fn check(&self) -> Result<(), Excess> {
+        (self.values <= MAX_VALUES && self.deepest <= MAX_DEPTH).then_some(()).ok_or(Excess)
     }
 
     /// The id, if the top level is readable as far as that.
-    pub fn id(&self) -> Option<RequestId> {
+    pub fn id<T: DeserializeOwned>(&self) -> Option<T> {
         #[derive(Deserialize)]
-        struct Envelope {
-            id: RequestId,
+        struct Envelope<T> {
+            id: T,
         }
         let text = self.top_level.trim_ascii();
         let ends = (1..text.len()).rev().filter(|&end| b",}".contains(&text[end]));
         let parse =
-            |end: usize| serde_json::from_slice::<Envelope>(&[&text[..end], b"}"].concat()).ok();
+            |end: usize| serde_json::from_slice::<Envelope<T>>(&[&text[..end], b"}"].concat()).ok();
         ends.filter_map(parse).map(|envelope| envelope.id).next()
     }
 }
@@ -74,7 +90,7 @@ mod tests {
         ] {
             let mut outline = Outline::default();
             line.as_bytes().chunks(3).for_each(|part| outline.feed(part));
-            assert_eq!(outline.id(), id.map(RequestId::Number), "{line}");
+            assert_eq!(outline.id(), id, "{line}");
         }
     }
 }

@@ -1,0 +1,89 @@
+//! What lies between a running instance's disk and the host's.
+//!
+//! A sandbox's disk is a sparse file, so its file system accepts writes for which the host may
+//! have no room. That shows only when the kernel writes them back, and the data is then lost
+//! without a word to the guest. So the daemon counts what is on its way, closes the disk to new
+//! data in time, and finds out if it was too late.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use nix::sys::stat::{major, minor};
+
+use super::disk::BLOCK_BYTES;
+
+pub struct Backing {
+    overlay: File,
+    image: PathBuf,
+    /// The blocks that ext4 gives to no new data, not even root's. What it has accepted still gets
+    /// its place.
+    reserve: PathBuf,
+    blocks: u64,
+    closed: AtomicBool,
+    damaged: AtomicBool,
+}
+
+impl Backing {
+    /// None for an overlay that lies on the host's own file system, which refuses in time.
+    pub(super) fn of(overlay: &File, image: PathBuf) -> Result<Option<Self>> {
+        let Ok(meta) = image.metadata() else { return Ok(None) };
+        let overlay = File::open(format!("/proc/self/fd/{}", overlay.as_raw_fd()))?;
+        let device = overlay.metadata()?.dev();
+        let device = fs::read_link(format!("/sys/dev/block/{}:{}", major(device), minor(device)));
+        let name = device.unwrap_or_default().file_name().unwrap_or_default().to_owned();
+        let reserve = PathBuf::from_iter(["/sys/fs/ext4".into(), name, "reserved_clusters".into()]);
+        let blocks = meta.len() / u64::from(BLOCK_BYTES);
+        // An earlier daemon may have closed it.
+        let reserved = fs::read_to_string(&reserve).unwrap_or_default();
+        let closed = (reserved.trim().parse() == Ok(blocks - 1)).into();
+        Ok(Some(Self { overlay, image, reserve, blocks, closed, damaged: false.into() }))
+    }
+
+    /// What the disk holds beyond what the host has given it.
+    pub fn owed_bytes(&self) -> u64 {
+        let bytes = |meta: std::io::Result<fs::Metadata>| meta.map_or(0, |it| it.blocks() * 512);
+        bytes(self.overlay.metadata()).saturating_sub(bytes(self.image.metadata()))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
+    }
+
+    /// While it is closed, a write that needs a new block fails with "no space left".
+    pub fn set_closed(&self, closed: bool) -> Result<()> {
+        if self.closed.swap(closed, Ordering::Relaxed) != closed {
+            let ext4s_own = (self.blocks / 50).min(4096);
+            let reserved = if closed { self.blocks - 1 } else { ext4s_own };
+            fs::write(&self.reserve, reserved.to_string())
+                .with_context(|| format!("writing {:?}", self.reserve))?;
+        }
+        Ok(())
+    }
+
+    /// Has the kernel start on what it would otherwise keep in memory for half a minute.
+    pub fn write_back(&self) {
+        self.sync(0, libc::SYNC_FILE_RANGE_WRITE);
+    }
+
+    /// Whether writing back has failed since the last time that this was asked.
+    pub fn has_lost_writes(&self) -> bool {
+        // Beyond the file's end there is nothing to wait for, and an error is still reported.
+        let lost = self.sync(1 << 60, libc::SYNC_FILE_RANGE_WAIT_BEFORE) != 0;
+        self.damaged.fetch_or(lost, Ordering::Relaxed);
+        lost
+    }
+
+    /// gVisor can die of reading what was lost.
+    pub fn has_ever_lost_writes(&self) -> bool {
+        self.has_lost_writes() || self.damaged.load(Ordering::Relaxed)
+    }
+
+    fn sync(&self, from: i64, flags: u32) -> i32 {
+        // SAFETY: the call takes only numbers.
+        unsafe { libc::sync_file_range(self.overlay.as_raw_fd(), from, 0, flags) }
+    }
+}

@@ -1,0 +1,7 @@
+//! Goes past the limits of `docs/limits.md` that no test of a feature does.
+
+mod arguments;
+mod connections;
+mod images;
+mod sandboxes;
+mod storage;
