@@ -2,10 +2,11 @@
 # Sets up what the checks need, then runs all of them: linters, unit tests, and integration tests
 # on real gVisor sandboxes.
 #
-# Usage: scripts/test.sh [--debian-runsc] [--bench] [FILTER]
+# Usage: scripts/test.sh [--debian-runsc] [--bench | --soak] [FILTER]
 #
 #   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
 #   --bench         run the benchmarks instead
+#   --soak          run only the soak, for 30 minutes or as many as CRYOBOX_TEST_SOAK says
 #   FILTER          run only the tests whose names contain this, and no linters
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
@@ -18,11 +19,11 @@ IMAGES=(base python full)
 VENV=$TARGET/venv
 CLIENTS=tests/clients
 
-runsc=upstream bench='' filter=()
+runsc=upstream instead='' filter=()
 for argument in "$@"; do
     case $argument in
         --debian-runsc) runsc=debian ;;
-        --bench) bench=1 ;;
+        --bench | --soak) instead=$argument ;;
         -h | --help) usage ;;
         -*) die "unknown option '$argument'; see --help" ;;
         *) filter+=("$argument") ;;
@@ -59,6 +60,7 @@ ensure_tools() {
 lint() {
     say "Linting"
     cargo fmt --check
+    rustfmt --check --edition 2024 fuzz/src/bin/*.rs
     cargo clippy --locked --all-targets -- -D warnings
     git ls-files -z --cached --others --exclude-standard '*.sh' .ci/run | xargs -0 shellcheck -x
     "$VENV/bin/ruff" check --no-cache .
@@ -76,7 +78,7 @@ mkdir -p "$TARGET"
 say "Building the images, with their log in $TARGET/images.log"
 scripts/fetch-images.sh --no-import "${IMAGES[@]}" >"$TARGET/images.log" 2>&1 &
 images=$!
-if [[ -n $bench ]]; then
+if [[ -n $instead ]]; then
     build release
 else
     build debug
@@ -94,11 +96,12 @@ wait "$images" || die "cannot build the images: $(tail -n 30 "$TARGET/images.log
 # Only the test programs run as root, so that the build's files stay the user's.
 if ((EUID != 0)); then
     host=$(rustc -vV | sed -n 's/^host: //p' | tr a-z- A-Z_)
-    export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,PATH"
+    export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,CRYOBOX_TEST_EARLIER,CRYOBOX_TEST_KILLS,CRYOBOX_TEST_SEED,CRYOBOX_TEST_SOAK,PATH"
 fi
-if [[ -n $bench ]]; then
-    exec cargo bench --locked --bench speed -- "${filter[@]}"
-fi
+case $instead in
+    --bench) exec cargo bench --locked --bench speed -- "${filter[@]}" ;;
+    --soak) CRYOBOX_TEST_SOAK=${CRYOBOX_TEST_SOAK:-30} exec cargo test --locked --release --test soak -- --nocapture ;;
+esac
 say "Testing"
 # The tests spend much of their time waiting, so more of them run at once than there are cores.
 cargo test --locked -- --test-threads "$(($(nproc) + 1))" "${filter[@]}"

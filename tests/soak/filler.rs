@@ -1,0 +1,66 @@
+//! Fills the state folder's disk now and then, in each of the ways in which that happens.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use crate::Stage;
+use crate::support::*;
+
+const FULL_FOR: Duration = Duration::from_secs(3);
+const LONGEST_CALM: Duration = Duration::from_secs(45);
+const HOG_DISK_MB: u64 = 4000;
+
+type Way = fn(&Stage);
+
+pub fn work(stage: &Stage, round: u32, length: Duration) {
+    let ways: [(&str, Way); 3] =
+        [("by a sandbox", by_a_sandbox), ("for good", for_good), ("at a stroke", at_a_stroke)];
+    for (name, fill) in ways.iter().cycle().skip(round as usize) {
+        if !stage.wait(LONGEST_CALM.min(length * 2 / 5)) {
+            return;
+        }
+        fill(stage);
+        stage.tally.count(&format!("disk filled {name}"));
+        // Any write that was lost now shows.
+        stage.daemon.stored("sandboxes").iter().for_each(|instance| host::evict(instance));
+    }
+}
+
+fn disk<'a>(stage: &'a Stage) -> &'a StateDisk {
+    stage.daemon.disk.as_ref().unwrap()
+}
+
+fn by_a_sandbox(stage: &Stage) {
+    let (client, mut made) = (stage.daemon.client(), None);
+    let new = json!({"sandbox_name": "root-filler", "image": "base", "disk_mb": HOG_DISK_MB});
+    eventually("there is room for the hog", || {
+        made = client.outcome(client.start("createSandbox", new.clone())).ok();
+        made.is_some()
+    });
+    let hog = Sandbox { client, id: text(&made.unwrap()["sandbox_id"]).into() };
+    // While it has a job with a timeout, it stays awake.
+    hog.call("runCommand", json!({"cmd": "cat", "background": true, "timeout": 300}));
+    assert!(stage.daemon.has_limits(&hog.id, 2048, HOG_DISK_MB));
+    let _most_of_it = disk(stage).fill(200);
+    has(
+        text(&hog.call("runCommand", json!({"cmd": "yes > big", "wait": 100}))["stderr"]),
+        "No space left",
+    );
+    std::thread::sleep(FULL_FOR);
+    hog.call("killSandbox", json!({}));
+}
+
+fn at_a_stroke(stage: &Stage) {
+    let _filler = disk(stage).fill(0);
+    std::thread::sleep(FULL_FOR);
+}
+
+/// Takes the daemon's reserve too, as soon as that is let go.
+fn for_good(stage: &Stage) {
+    let (filler, since) = (disk(stage).fill(0), Instant::now());
+    while since.elapsed() < FULL_FOR {
+        disk(stage).top_up(&filler, 0);
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
