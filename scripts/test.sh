@@ -57,11 +57,20 @@ ensure_tools() {
     fi
 }
 
+# Each of these lets cryobox be passed on under Apache-2.0, with the dependency's notice.
+check_licences() {
+    local others allowed='0BSD|Apache-2.0|BSD-[23]-Clause|BSL-1.0|CC0-1.0|ISC|LLVM-exception|MIT|MIT-0|Unicode-3.0|Unlicense|Zlib'
+    others=$(cargo tree --locked --prefix none --no-dedupe --format '{l}: {p}' | sort -u |
+        { grep -vE "^[(]?($allowed)(([ /()]|OR|AND|WITH)+($allowed))*[)]?: " || true; })
+    [[ -z $others ]] || die "these dependencies have a licence that has not been checked: $others"
+}
+
 lint() {
     say "Linting"
     cargo fmt --check
     rustfmt --check --edition 2024 fuzz/src/bin/*.rs
     cargo clippy --locked --all-targets -- -D warnings
+    check_licences
     git ls-files -z --cached --others --exclude-standard '*.sh' .ci/run | xargs -0 shellcheck -x
     "$VENV/bin/ruff" check --no-cache .
     "$VENV/bin/ruff" format --no-cache --check .

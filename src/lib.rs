@@ -3,6 +3,8 @@
 //! One program is the daemon, its clients, and the agent inside each sandbox.
 //! `docs/architecture.md` says how the modules fit together.
 
+#![warn(unused_crate_dependencies)]
+
 mod allocator;
 mod cli;
 mod clock;

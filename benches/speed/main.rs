@@ -11,6 +11,7 @@ mod calls;
 mod chart;
 mod crowd;
 mod files;
+mod growth;
 mod network;
 mod peer;
 mod plain;
@@ -33,6 +34,7 @@ const PARTS: &[(&str, Part)] = &[
     ("files", files::run),
     ("network", network::run),
     ("crowd", crowd::run),
+    ("growth", growth::run),
 ];
 
 fn main() -> ExitCode {

@@ -36,6 +36,7 @@ mod sharing;
 mod snapshots;
 mod terminal;
 mod text_files;
+mod tree;
 mod upgrades;
 mod users;
 mod work;

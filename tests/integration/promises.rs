@@ -1,28 +1,14 @@
-//! What every release owes to the one before, and rules of the source tree that no compiler checks.
+//! The tools, commands and settings that every release owes to the one before.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use walkdir::WalkDir;
 
 use crate::support::*;
 
 const SURFACE: &str = "tests/integration/formats/surface.txt";
-
-/// Each module, and the others that it may use. Any may use those that are not listed.
-const LAYERS: &[(&str, &[&str])] = &[
-    ("cli", &["daemon", "mcp", "engine", "runtime", "network", "image", "guest"]),
-    ("daemon", &["mcp", "engine", "runtime", "network"]),
-    ("mcp", &["engine", "store", "network"]),
-    ("engine", &["runtime", "network", "image", "store"]),
-    ("store", &["network"]),
-    ("runtime", &[]),
-    ("network", &[]),
-    ("image", &[]),
-    ("guest", &[]),
-];
 
 /// A line for each thing in a schema that a program may rely on.
 fn describe(place: &str, schema: &Value, lines: &mut BTreeSet<String>) {
@@ -104,45 +90,4 @@ fn no_tool_command_or_setting_is_taken_away() {
     let updated = installed("surface.txt");
     fs::write(&updated, now.iter().map(|line| format!("{line}\n")).collect::<String>()).unwrap();
     assert!(now == recorded, "to promise what is new, copy {updated:?} to {SURFACE}");
-}
-
-#[test]
-fn dependencies_point_one_way() {
-    let is_layer = |name: &str| LAYERS.iter().any(|(layer, _)| *layer == name);
-    for (path, code) in files("src").filter(|(path, _)| path != "main.rs") {
-        let module = path.split(['/', '.']).next().unwrap();
-        let allowed = LAYERS.iter().find(|(layer, _)| *layer == module).map_or(&[][..], |it| it.1);
-        for rest in code.split("crate::").skip(1) {
-            let named = rest
-                .strip_prefix('{')
-                .map_or(rest.split([':', ';']), |it| it.split(['}', ';']))
-                .next()
-                .unwrap();
-            for used in named.split(',').map(str::trim).filter(|used| is_layer(used)) {
-                assert!(used == module || allowed.contains(&used), "{path} may not use {used}");
-            }
-        }
-    }
-}
-
-#[test]
-fn every_test_that_a_security_promise_names_exists() {
-    let tests: String = files("tests/integration").map(|(_, code)| code).collect();
-    let promises = fs::read_to_string(source("SECURITY.md")).unwrap();
-    let named = promises.split('`').filter(|it| it.matches('_').count() > 3 && !it.contains(' '));
-    let named: Vec<_> = named.collect();
-    assert!(named.len() > 20);
-    named.iter().for_each(|name| assert!(tests.contains(&format!("fn {name}()")), "{name}"));
-}
-
-/// Each Rust file's path below the folder, and its text.
-fn files(folder: &str) -> impl Iterator<Item = (String, String)> {
-    let root = source(folder);
-    let paths = WalkDir::new(&root).into_iter().map(|entry| entry.unwrap().into_path());
-    paths.filter(|path| path.extension() == Some("rs".as_ref())).map(move |path| {
-        (
-            path.strip_prefix(&root).unwrap().display().to_string(),
-            fs::read_to_string(&path).unwrap(),
-        )
-    })
 }

@@ -80,6 +80,14 @@ check_disk_limit() {
     [[ $(run "$1" .stderr 'head -c 100M /dev/zero > big; rm big') == *'No space left'* ]] || fail "no disk limit"
 }
 
+# The service's own confinement must let it close a sandbox's disk.
+check_full_host() {
+    fallocate -l $(($(df --output=avail -m /var/lib/cryobox | tail -n 1) - 20))M /var/lib/filler
+    sleep 5
+    [[ $(run "$1" .stderr 'head -c 1M /dev/zero > big; rm big') == *'No space left'* ]] || fail "no guard"
+    rm /var/lib/filler
+}
+
 # The guest has no way out, so a denial and an exposed port stand for the rest.
 check_network() {
     local port
@@ -106,6 +114,7 @@ check_service() {
     check_variable alice
     check_limits alice
     check_disk_limit alice
+    check_full_host alice
     check_network alice
     [[ $(cgroup_of alice) == */cryobox-sandboxes.service/* ]] || fail "the sandbox is outside its unit"
 
