@@ -66,11 +66,15 @@ pub struct NoRoom;
 
 impl Default for Room {
     fn default() -> Self {
-        Self(Semaphore::new(MAX_MESSAGES_MIB << 10).into())
+        Self::of_mib(MAX_MESSAGES_MIB)
     }
 }
 
 impl Room {
+    pub fn of_mib(size: usize) -> Self {
+        Self(Semaphore::new(size << 10).into())
+    }
+
     pub fn take(&self, bytes: usize) -> Result<Space, NoRoom> {
         let mut space = Space::default();
         self.widen(&mut space, bytes).map(|()| space)

@@ -127,7 +127,7 @@ impl Client {
 pub async fn connect(layout: &Layout) -> Result<Option<Link>> {
     let socket = layout.control_socket();
     let error = match UnixStream::connect(&socket).await {
-        Ok(stream) => return Ok(Some(Link::to_daemon(stream))),
+        Ok(stream) => return Ok(Some(Link::new(stream))),
         Err(error) => error,
     };
     match error.kind() {

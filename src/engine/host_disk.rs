@@ -5,14 +5,18 @@
 //! that takes the rest at a stroke, the daemon holds a reserve, which also serves the records.
 
 use std::fs::File;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
+
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::{Code, Engine, Error, Result, blocking, host_cpus};
 
 const CLOSE_BELOW_MB: u64 = 128;
 const OPEN_ABOVE_MB: u64 = 192;
 const RESERVE_MB: u64 = 128;
+/// So low that the reserve does not open the disks again.
+const FREE_RESERVE_BELOW_MB: u64 = OPEN_ABOVE_MB - RESERVE_MB;
 const TAKE_RESERVE_ABOVE_MB: u64 = 512;
 /// With less, what guests write is not left waiting in memory.
 const HURRY_BELOW_MB: u64 = 1024;
@@ -26,6 +30,8 @@ const SLOWEST: Duration = Duration::from_secs(1);
 struct Watch {
     closed: bool,
     reserve: Option<File>,
+    has_warned: bool,
+    writing_back: Option<JoinHandle<()>>,
 }
 
 impl Engine {
@@ -61,20 +67,30 @@ impl Engine {
         let free_mb = self.runtime.disk.owe(backings().map(|it| it.owed_bytes()).sum())?;
         let closed = free_mb < if watch.closed { OPEN_ABOVE_MB } else { CLOSE_BELOW_MB };
         for error in backings().filter_map(|backing| backing.set_closed(closed).err()) {
-            tracing::warn!("cannot guard a sandbox's disk against the host's filling: {error:#}");
+            if !std::mem::replace(&mut watch.has_warned, true) {
+                tracing::warn!(
+                    "cannot guard sandboxes' disks against the host's filling: {error:#}"
+                );
+            }
         }
         match (std::mem::replace(&mut watch.closed, closed), closed) {
             (false, true) => tracing::warn!("the disk is nearly full, so sandboxes cannot write"),
             (true, false) => tracing::info!("the disk has room again"),
             _ => {}
         }
-        if closed {
+        if free_mb < FREE_RESERVE_BELOW_MB {
             watch.reserve = None;
         } else if watch.reserve.is_none() && free_mb > TAKE_RESERVE_ABOVE_MB {
             watch.reserve = self.runtime.disk.set_aside(RESERVE_MB).ok();
         }
-        if free_mb < HURRY_BELOW_MB {
-            backings().for_each(|backing| backing.write_back());
+        if free_mb < HURRY_BELOW_MB && watch.writing_back.as_ref().is_none_or(|it| it.is_finished())
+        {
+            let meters: Vec<_> = meters.iter().map(Arc::downgrade).collect();
+            watch.writing_back = Some(spawn_blocking(move || {
+                for meter in meters.iter().filter_map(Weak::upgrade) {
+                    meter.backing.iter().for_each(|backing| backing.write_back());
+                }
+            }));
         }
         sandboxes.iter().for_each(|sandbox| sandbox.check_disk());
         let seconds = free_mb as f64 / (MB_PER_SECOND_AND_CPU * host_cpus() as f64);

@@ -24,8 +24,12 @@ pub const DOCUMENTS: &[&str] = &[
     media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
     media::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
-const CONFIGURATIONS: &[&str] =
-    &[media::IMAGE_CONFIG_MEDIA_TYPE, media::IMAGE_DOCKER_CONFIG_MEDIA_TYPE];
+const CONFIGURATIONS: &[&str] = &[
+    media::IMAGE_CONFIG_MEDIA_TYPE,
+    media::IMAGE_DOCKER_CONFIG_MEDIA_TYPE,
+    // As older versions of Docker wrote.
+    "application/octet-stream",
+];
 /// `docker save` marks a signature or an attestation with this.
 const SUBJECT: &str = "io.containerd.manifest.subject";
 
@@ -157,9 +161,7 @@ fn profile(bytes: &[u8]) -> Result<Profile> {
     }
     let config = config.unwrap_or_default();
     let pairs = config.env().iter().flatten().filter(|pair| !pair.contains('\0'));
-    // BuildKit writes "/" for an image that names none.
-    let workdir =
-        config.working_dir().as_ref().filter(|folder| !["", "/"].contains(&folder.as_str()));
+    let workdir = config.working_dir().as_ref().filter(|folder| !folder.is_empty());
     Ok(Profile {
         envs: pairs
             .filter_map(|pair| pair.split_once('='))

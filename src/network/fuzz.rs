@@ -23,7 +23,8 @@ pub fn dns(data: &[u8]) {
     assert!(bytes.len() <= 512 && Query::read(&bytes).is_none());
 }
 
-/// How the bytes are cut into packets changes no verdict.
+/// How the bytes are cut into packets changes no verdict, and no body or trailer hides the request
+/// after it.
 pub fn sniff(data: &[u8]) {
     let Some((&step, data)) = data.split_first() else { return };
     let hosts = |step: usize| -> BTreeSet<String> {
@@ -31,6 +32,15 @@ pub fn sniff(data: &[u8]) {
         data.chunks(step).flat_map(|part| sniffer.feed(part)).collect()
     };
     assert_eq!(hosts(usize::from(step) + 1), hosts(usize::MAX));
+
+    let (start, size) =
+        (b"PUT / HTTP/1.1\nTransfer-Encoding: chunked\n\n", format!("{:x}\r\n", data.len() + 1));
+    let trailers = "A: b\r\n".repeat(usize::from(step % 3));
+    let end = format!(".\r\n0\r\n{trailers}\r\nGET / HTTP/1.1\nHost: a\n\n");
+    assert_eq!(
+        Sniffer::default().feed(&[start, size.as_bytes(), data, end.as_bytes()].concat()),
+        ["a"]
+    );
 }
 
 /// Takes a rule, and on the next line a host. The rule reads back the same from the records, and

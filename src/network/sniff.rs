@@ -91,6 +91,7 @@ impl Sniffer {
                 _ => unreadable(),
             }),
             (Part::Trailer, b"\r\n" | b"\n") => Some((Vec::new(), Part::Start, 0)),
+            (Part::Trailer, _) => Some((Vec::new(), Part::Trailer, 0)),
             _ => None,
         }
     }
@@ -214,7 +215,7 @@ mod tests {
                 &["a", "b"],
             ),
             (
-                "PUT / HTTP/1.1\nTransfer-Encoding: chunked\n\n1\r\n\0\r\n0\r\n\r\nGET http://b HTTP/1.1\n\n",
+                "PUT / HTTP/1.1\nTransfer-Encoding: chunked\n\n1\r\n\0\r\n0\r\nA: b\r\n\r\nGET http://b HTTP/1.1\n\n",
                 &["b"],
             ),
             ("PUT / HTTP/1.1\nTransfer-Encoding: chunked\nContent-Length: 2\n\n", &[UNREADABLE]),

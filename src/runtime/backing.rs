@@ -22,7 +22,9 @@ pub struct Backing {
     /// The blocks that ext4 gives to no new data, not even root's. What it has accepted still gets
     /// its place.
     reserve: PathBuf,
-    blocks: u64,
+    /// What that is while the disk is open, and while it is closed.
+    usual_reserve: u64,
+    all_blocks: u64,
     closed: AtomicBool,
     damaged: AtomicBool,
 }
@@ -36,11 +38,20 @@ impl Backing {
         let device = fs::read_link(format!("/sys/dev/block/{}:{}", major(device), minor(device)));
         let name = device.unwrap_or_default().file_name().unwrap_or_default().to_owned();
         let reserve = PathBuf::from_iter(["/sys/fs/ext4".into(), name, "reserved_clusters".into()]);
-        let blocks = meta.len() / u64::from(BLOCK_BYTES);
+        let usual_reserve = (meta.len() / u64::from(BLOCK_BYTES) / 50).min(4096);
+        let all_blocks = nix::sys::statvfs::fstatvfs(&overlay)?.blocks();
         // An earlier daemon may have closed it.
         let reserved = fs::read_to_string(&reserve).unwrap_or_default();
-        let closed = (reserved.trim().parse() == Ok(blocks - 1)).into();
-        Ok(Some(Self { overlay, image, reserve, blocks, closed, damaged: false.into() }))
+        let closed = (reserved.trim().parse() == Ok(all_blocks)).into();
+        Ok(Some(Self {
+            overlay,
+            image,
+            reserve,
+            usual_reserve,
+            all_blocks,
+            closed,
+            damaged: false.into(),
+        }))
     }
 
     /// What the disk holds beyond what the host has given it.
@@ -55,16 +66,17 @@ impl Backing {
 
     /// While it is closed, a write that needs a new block fails with "no space left".
     pub fn set_closed(&self, closed: bool) -> Result<()> {
-        if self.closed.swap(closed, Ordering::Relaxed) != closed {
-            let ext4s_own = (self.blocks / 50).min(4096);
-            let reserved = if closed { self.blocks - 1 } else { ext4s_own };
+        if self.is_closed() != closed {
+            let reserved = if closed { self.all_blocks } else { self.usual_reserve };
             fs::write(&self.reserve, reserved.to_string())
                 .with_context(|| format!("writing {:?}", self.reserve))?;
+            self.closed.store(closed, Ordering::Relaxed);
         }
         Ok(())
     }
 
-    /// Has the kernel start on what it would otherwise keep in memory for half a minute.
+    /// Has the kernel start on what it would otherwise keep in memory for half a minute. It blocks
+    /// while the disk is busy.
     pub fn write_back(&self) {
         self.sync(0, libc::SYNC_FILE_RANGE_WRITE);
     }

@@ -1,6 +1,6 @@
 //! The file system that holds the state folder.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,11 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::Result;
 use nix::fcntl::{FallocateFlags, fallocate};
 
+use crate::procfs;
+
 #[derive(Clone)]
 pub struct HostDisk {
     checkpoints: PathBuf,
     disks: PathBuf,
-    /// What guests have written, or set aside, that has no place on the host yet.
+    /// What guests have written that has no place on the host yet.
     owed_bytes: Arc<AtomicU64>,
 }
 
@@ -34,7 +36,10 @@ impl HostDisk {
 
     /// Returns what is then left for the sandboxes' disks, in MiB.
     pub fn owe(&self, bytes: u64) -> Result<u64> {
-        self.owed_bytes.store(bytes, Ordering::Relaxed);
+        // Blocks that a guest has only set aside, or that the host has compressed, are not coming.
+        let memory = if bytes > 0 { fs::read_to_string("/proc/meminfo")? } else { String::new() };
+        let unwritten = ["Dirty", "Writeback"].iter().filter_map(|it| procfs::bytes(&memory, it));
+        self.owed_bytes.store(bytes.min(unwritten.sum()), Ordering::Relaxed);
         self.free_mb_at(&self.disks)
     }
 

@@ -203,7 +203,7 @@ fn a_layout_is_read_as_other_tools_write_it_and_held_to_its_limits() {
         let config = layout.add(kind, config.to_string().as_bytes());
         layout.document(MANIFEST, json!({"config": config, "layers": vec![&unpadded; layers]}))
     };
-    let plain = image(CONFIG, json!({"config": {"WorkingDir": "/"}}), 1);
+    let plain = image("application/octet-stream", json!({"config": {"WorkingDir": ""}}), 1);
     let platform = json!({"platform": {"os": "linux", "architecture": OWN}});
     for (manifests, refusal) in [
         (json!([image(CONFIG, json!({}), 1001)]), "over 1000 layers"),

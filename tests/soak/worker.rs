@@ -90,7 +90,7 @@ impl<'a> Worker<'a> {
         self.stage.tally.count(&match &outcome {
             Ok(_) => format!("tool {tool}"),
             Err(error) if error.starts_with("internal: ") => format!("error {error}"),
-Err(error) => format!("error {}", error.split(':').next().unwrap()),
+            Err(error) => format!("error {}", error.split(':').next().unwrap()),
         });
         outcome
     }

@@ -22,8 +22,6 @@ const READ_BYTES: usize = 1 << 20;
 pub struct Link {
     pub socket: UnixStream,
     sending: Mutex<()>,
-    /// The daemon's end holds what it receives to the limits.
-    room: Option<Room>,
 }
 
 pub struct Received<T> {
@@ -34,12 +32,8 @@ pub struct Received<T> {
 }
 
 impl Link {
-    pub fn to_daemon(socket: UnixStream) -> Self {
-        Self { socket, sending: Mutex::default(), room: None }
-    }
-
-    pub(super) fn to_client(socket: UnixStream, room: Room) -> Self {
-        Self { room: Some(room), ..Self::to_daemon(socket) }
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket, sending: Mutex::default() }
     }
 
     pub async fn send(
@@ -62,20 +56,28 @@ impl Link {
         Ok(())
     }
 
-    /// Not safe to cancel and call again. An error that is a refusal holds an [`Error`].
+    /// Not safe to cancel and call again.
     pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<Received<T>> {
+        self.receive_within(None).await
+    }
+
+    /// With a room, the message is held to the limits. An error that is a refusal holds an [`Error`].
+    pub(super) async fn receive_within<T: DeserializeOwned>(
+        &self,
+        room: Option<&Room>,
+    ) -> io::Result<Received<T>> {
         let (mut length, mut file) = ([0; 8], None);
         self.fill(&mut length, &mut file).await?;
         let length = u64::from_le_bytes(length) as usize;
         mcp::check_length(length).map_err(refuse)?;
-        let space = self.room.as_ref().map(|room| room.take(length)).transpose().map_err(refuse)?;
+        let space = room.map(|room| room.take(length)).transpose().map_err(refuse)?;
         let mut bytes = Vec::new();
         while bytes.len() < length {
             let filled = bytes.len();
             bytes.resize(length.min(filled + READ_BYTES), 0);
             self.fill(&mut bytes[filled..], &mut file).await?;
         }
-        if self.room.is_some() {
+        if room.is_some() {
             outline::check(message::head(&bytes).unwrap_or_default()).map_err(refuse)?;
         }
         let (message, body) = message::decode(bytes)

@@ -27,8 +27,8 @@ pub async fn serve(
     owner: Owner,
     stop: CancellationToken,
 ) {
-    let link = Link::to_client(stream, room);
-    let result = match link.receive().await {
+    let link = Link::new(stream);
+    let result = match link.receive_within(Some(&room)).await {
         Ok(Received { message, file, space: _space, .. }) => {
             let (opened, answers) = mpsc::channel(1);
             let (typed, input) = mpsc::channel(1);
@@ -81,7 +81,11 @@ impl Session<'_> {
         typed: mpsc::Sender<Input>,
         ends_with_connection: bool,
     ) -> std::convert::Infallible {
-        while let Ok(Received { message, file, body, .. }) = self.link.receive().await {
+        // Its own, so that the user's other calls cannot cut this one off.
+        let room = Room::of_mib(1);
+        while let Ok(Received { message, file, body, .. }) =
+            self.link.receive_within(Some(&room)).await
+        {
             match message {
                 Remark::Input => drop(typed.try_send(Input::Bytes(body))),
                 Remark::Resize(size) => drop(typed.try_send(Input::Size(size))),

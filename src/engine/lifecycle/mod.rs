@@ -78,6 +78,11 @@ impl<T> Lifecycle<T> {
         wanted && self.inside == 0 && self.phase != Phase::Hibernated
     }
 
+    /// Whether it goes on running after the save that is next.
+    pub fn stays(&self) -> bool {
+        matches!(self.queue.front(), Some((Need::Snapshot, _)))
+    }
+
     pub fn is_busy(&self) -> bool {
         self.busy
     }

@@ -41,7 +41,7 @@ impl Engine {
             let has_room = Memory::of_host()
                 .is_ok_and(|it| it.available_mb > min_free_mb + ROOM_MB)
                 && self.runtime.disk.free_mb().is_ok_and(|free| free > ROOM_MB);
-            let chore = pool.next_chore().filter(|_| has_room);
+            let chore = pool.next_chore(!self.boots.are_idle()).filter(|_| has_room);
             let was_idle = chore.is_none();
             if let Some(chore) = chore {
                 self.attempt(chore).await;
@@ -93,7 +93,7 @@ impl Engine {
         // A template would make each of those boots cheaper.
         while !self.boots.are_idle() {
             sleep(BREATHER).await;
-            if matches!(self.pool.next_chore(), Some(Chore::Template(_))) {
+            if matches!(self.pool.next_chore(true), Some(Chore::Template(_))) {
                 break;
             }
         }
@@ -190,7 +190,8 @@ impl Engine {
 }
 
 impl Pool {
-    fn next_chore(&self) -> Option<Chore> {
+    /// In a rush, a spare would be taken as often as it was made, and a template never get its turn.
+    fn next_chore(&self, in_a_rush: bool) -> Option<Chore> {
         let stocks = self.stocks();
         let spare = stocks.spares.iter().rev().find(|spare| spare.blank.is_none());
         let lacks = |shape: &Shape| {
@@ -207,7 +208,8 @@ impl Pool {
             .filter(|it| it.retry_at <= Instant::now() && lacks(it).is_some())
             .min_by_key(|it| (it.ready.len(), !it.is_default));
         match (emptiest.and_then(lacks), spare) {
-            (chore @ Some(Chore::Template(_)), _) | (chore, None) => chore,
+            (chore @ Some(Chore::Template(_)), _) if in_a_rush => chore,
+            (chore, None) => chore,
             (_, Some(spare)) => Some(Chore::Spare(spare.mould.clone())),
         }
     }

@@ -32,6 +32,10 @@ impl Task {
             Step::Save => {
                 let Some(awake) = &mut self.awake else { return Ok(()) };
                 let running = self.life.phase() == Phase::Running;
+                if running && !self.life.stays() {
+                    // Newer versions of gVisor would restore them as if they had ended in good order.
+                    self.sandbox.gateway.cut_all().await;
+                }
                 let jobs = if running { awake.freeze().await } else { Vec::new() };
                 match awake.pause().await {
                     Ok(()) => self.save(jobs).await,
