@@ -24,8 +24,8 @@ impl Tidings {
         let damage = self.damaged_at.map(|at| {
             format!(
                 "the host's disk was full or failed at {at:.0}, so what the sandbox wrote to files \
-                 in the minute before may be damaged, and reading it may crash the sandbox; write \
-                 that again, or use restoreSnapshot"
+                 in the minute before may be damaged, and reading or saving it may crash the \
+                 sandbox; download what you need, then use restoreSnapshot or a new sandbox"
             )
         });
         let full = "the host's disk is nearly full, so the sandbox's writes fail with \"no space \
@@ -52,6 +52,15 @@ impl Sandbox {
             record.damaged_at = Some(Timestamp::now());
             tracing::warn!(sandbox = self.id, "the host's disk has lost some of its writes");
             self.command(Command::Record);
+        }
+    }
+
+    /// To follow the cause of a failure of gVisor's.
+    pub(super) fn because_of_damage(&self) -> &'static str {
+        self.check_disk();
+        match self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_damaged()) {
+            true => ", after the host's disk, being full or faulty, lost some of its writes",
+            false => "",
         }
     }
 

@@ -27,6 +27,7 @@ pub struct Backing {
     all_blocks: u64,
     closed: AtomicBool,
     damaged: AtomicBool,
+    untold: AtomicBool,
 }
 
 impl Backing {
@@ -51,6 +52,7 @@ impl Backing {
             all_blocks,
             closed,
             damaged: false.into(),
+            untold: false.into(),
         }))
     }
 
@@ -75,27 +77,29 @@ impl Backing {
         Ok(())
     }
 
-    /// Has the kernel start on what it would otherwise keep in memory for half a minute. It blocks
-    /// while the disk is busy.
+    /// Writes what the kernel would otherwise keep in memory for half a minute, and waits for that.
     pub fn write_back(&self) {
-        self.sync(0, libc::SYNC_FILE_RANGE_WRITE);
+        // Only this tells of lost metadata. It also tells again of data that is known to be lost.
+        if nix::unistd::syncfs(&self.overlay).is_err()
+            && !self.damaged.swap(true, Ordering::Relaxed)
+        {
+            self.untold.store(true, Ordering::Relaxed);
+        }
     }
 
     /// Whether writing back has failed since the last time that this was asked.
     pub fn has_lost_writes(&self) -> bool {
         // Beyond the file's end there is nothing to wait for, and an error is still reported.
-        let lost = self.sync(1 << 60, libc::SYNC_FILE_RANGE_WAIT_BEFORE) != 0;
-        self.damaged.fetch_or(lost, Ordering::Relaxed);
-        lost
-    }
-
-    /// gVisor can die of reading what was lost.
-    pub fn has_ever_lost_writes(&self) -> bool {
-        self.has_lost_writes() || self.damaged.load(Ordering::Relaxed)
-    }
-
-    fn sync(&self, from: i64, flags: u32) -> i32 {
+        let (fd, beyond) = (self.overlay.as_raw_fd(), 1 << 60);
         // SAFETY: the call takes only numbers.
-        unsafe { libc::sync_file_range(self.overlay.as_raw_fd(), from, 0, flags) }
+        let lost =
+            unsafe { libc::sync_file_range(fd, beyond, 0, libc::SYNC_FILE_RANGE_WAIT_BEFORE) } != 0;
+        self.damaged.fetch_or(lost, Ordering::Relaxed);
+        self.untold.swap(false, Ordering::Relaxed) || lost
+    }
+
+    /// gVisor can die of reading what was lost, or fail to save it.
+    pub fn is_damaged(&self) -> bool {
+        self.damaged.load(Ordering::Relaxed)
     }
 }

@@ -119,6 +119,15 @@ fn a_reboot_costs_only_what_was_not_saved_and_says_so() {
 }
 
 #[test]
+fn a_death_in_the_middle_of_a_save_is_not_taken_for_a_failed_save() {
+    // runsc reports the failure a moment before gVisor counts as dead.
+    let wrapper = r#"case " $* " in *" checkpoint "*) pid=$(cat pid); (sleep .2; kill -9 "$pid") & exit 128;; esac; exec "$RUNSC" "$@""#;
+    let daemon = Daemon::with(Setup { runsc_wrapper: Some(wrapper), ..Setup::default() });
+    let sandbox = daemon.sandbox_with(json!({"image": "base"}));
+    has(sandbox.refused("updateSandbox", json!({"hibernate": true}), "ended"), "gVisor died");
+}
+
+#[test]
 fn when_the_agent_hangs_the_call_ends_and_the_files_can_be_rescued() {
     let daemon = Daemon::start();
     daemon.expect_errors();

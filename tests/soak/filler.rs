@@ -14,12 +14,17 @@ const HOG_DISK_MB: u64 = 4000;
 type Way = fn(&Stage);
 
 pub fn work(stage: &Stage, round: u32, length: Duration) {
-    let ways: [(&str, Way); 3] =
-        [("by a sandbox", by_a_sandbox), ("for good", for_good), ("at a stroke", at_a_stroke)];
-    for (name, fill) in ways.iter().cycle().skip(round as usize) {
+    let ways: [(&str, Way); 4] = [
+        ("by a sandbox", by_a_sandbox),
+        ("for good", for_good),
+        ("steadily", steadily),
+        ("at a stroke", at_a_stroke),
+    ];
+    for (name, fill) in ways.iter().cycle().skip(2 * round as usize) {
         if !stage.wait(LONGEST_CALM.min(length * 2 / 5)) {
             return;
         }
+        stage.tally.fillings.lock().unwrap().insert(jiff::Timestamp::now().as_second(), name);
         fill(stage);
         stage.tally.count(&format!("disk filled {name}"));
         // Any write that was lost now shows.
@@ -49,6 +54,16 @@ fn by_a_sandbox(stage: &Stage) {
     );
     std::thread::sleep(FULL_FOR);
     hog.call("killSandbox", json!({}));
+}
+
+/// At 200 MiB a second, and then for good.
+fn steadily(stage: &Stage) {
+    let filler = disk(stage).fill(1200);
+    for leave_mb in (0..60).rev().map(|step| step * 20) {
+        disk(stage).top_up(&filler, leave_mb);
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    for_good(stage);
 }
 
 fn at_a_stroke(stage: &Stage) {

@@ -93,7 +93,7 @@ fn crash(worker: &mut Worker) -> Option<()> {
             _ => None,
         }
     });
-    eventually("the victim has gone", || !is_part(&victim));
+    eventually("the victim has gone", || host::status(victim, "State").is_empty());
     eventually("the sandbox is back, or has ended", || {
         verify(worker).is_some() || worker.id.is_none()
     });

@@ -14,6 +14,8 @@ pub struct Tally {
     counts: Mutex<BTreeMap<String, u64>>,
     /// Of each owner's calls.
     times: Mutex<BTreeMap<&'static str, Vec<Duration>>>,
+    /// When the disk began to fill, in unix seconds, and how.
+    pub fillings: Mutex<BTreeMap<i64, &'static str>>,
     /// Each owner's latest sandbox or snapshot, for the others to try.
     pub latest: Mutex<BTreeMap<(&'static str, &'static str), String>>,
 }

@@ -17,6 +17,8 @@ use crate::{Stage, acts, mischief};
 pub const MEMORY_MB: u64 = 256;
 pub const DISK_MB: u64 = 64;
 
+const DAMAGE: &str = "lost some of its writes";
+
 /// Gives up, with None, at the first call that fails.
 pub type Act = (&'static str, fn(&mut Worker) -> Option<()>);
 
@@ -89,7 +91,9 @@ impl<'a> Worker<'a> {
         self.stage.tally.time(self.owner.name, since.elapsed());
         self.stage.tally.count(&match &outcome {
             Ok(_) => format!("tool {tool}"),
-            Err(error) if error.starts_with("internal: ") => format!("error {error}"),
+            Err(error) if error.starts_with("internal: ") && !error.contains(DAMAGE) => {
+                format!("error {error}")
+            }
             Err(error) => format!("error {}", error.split(':').next().unwrap()),
         });
         outcome
@@ -118,13 +122,16 @@ impl<'a> Worker<'a> {
             }
             Err(error) => {
                 let by_crash = self.may_have_crashed(&error) && !error.starts_with("internal: ");
-                let is_excused = self.ledger.is_damaged || error.contains("may be damaged");
+                let is_excused = self.ledger.is_damaged
+                    || [DAMAGE, "may be damaged"].iter().any(|it| error.contains(it));
                 assert!(by_crash || is_excused || blames_the_disk(&error), "{context}");
                 return None;
             }
         };
-        if result["damaged_at"].is_u64() {
-            self.stage.tally.count("warning of damage");
+        if let Some(at) = result["damaged_at"].as_i64() {
+            let way =
+                *self.stage.tally.fillings.lock().unwrap().range(..=at).next_back().unwrap().1;
+            self.stage.tally.count(&format!("warning of damage, with the disk filled {way}"));
             self.ledger.is_damaged = true;
         }
         if result["rolled_back_to"].is_u64() {
@@ -148,7 +155,7 @@ impl<'a> Worker<'a> {
     }
 
     fn may_have_crashed(&self, words: &str) -> bool {
-        self.has_crashed || words.contains("lost some of its writes")
+        self.has_crashed || words.contains(DAMAGE)
     }
 
     fn clear_up(mut self) {

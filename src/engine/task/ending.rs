@@ -18,9 +18,8 @@ pub const NO_ANSWER: &str = "gVisor stopped answering";
 impl Task {
     /// A pause or a resume has failed. If gVisor lives, a save and a restore may yet mend that.
     pub(super) async fn stumble(&mut self, error: anyhow::Error) -> Result<(), Exit> {
-        let Some(awake) = &self.awake else { return Ok(()) };
-        if tokio::time::timeout(DEATH_THROES, awake.instance.exited()).await.is_ok() {
-            return self.lose(awake.cause_of_death()).await;
+        if let Some(cause) = self.await_death().await {
+            return self.lose(cause).await;
         }
         tracing::error!(sandbox = self.sandbox.id, "{error:#}");
         if std::mem::replace(&mut self.stumbled, true) {
@@ -28,6 +27,13 @@ impl Task {
         }
         self.unstick();
         Ok(())
+    }
+
+    /// After gVisor has failed at something: the cause, if that is because it is dying.
+    pub(super) async fn await_death(&self) -> Option<String> {
+        let awake = self.awake.as_ref()?;
+        tokio::time::timeout(DEATH_THROES, awake.instance.exited()).await.ok()?;
+        Some(awake.cause_of_death())
     }
 
     /// Has the sandbox saved and restored, before anything else is done.
@@ -40,15 +46,7 @@ impl Task {
 
     /// The instance is gone. The sandbox goes back to its checkpoint, or ends if it has none.
     pub(super) async fn lose(&mut self, mut cause: String) -> Result<(), Exit> {
-        if self
-            .sandbox
-            .meter()
-            .iter()
-            .flat_map(|it| &it.backing)
-            .any(|it| it.has_ever_lost_writes())
-        {
-            cause += " after the host's disk, being full or faulty, lost some of its writes";
-        }
+        cause += self.sandbox.because_of_damage();
         let saved_at = self.sandbox.record().checkpoint.as_ref().map(|checkpoint| checkpoint.at);
         let Some(to) = saved_at else { return Err(Exit::Ended(EndReason::Crashed, cause)) };
         tracing::warn!(sandbox = self.sandbox.id, cause, "going back to its checkpoint of {to:.0}");

@@ -56,6 +56,9 @@ impl Task {
             self.life.done(step);
             return Ok(());
         };
+        if error.code == Code::Internal {
+            self.await_death().await;
+        }
         match &self.awake {
             Some(awake) if awake.instance.has_exited() => self.lose(awake.cause_of_death()).await,
             Some(_) if self.stumbled => self.lose(NO_ANSWER.into()).await,
@@ -105,7 +108,8 @@ impl Task {
         let (id, cause) = (&self.sandbox.id, &error.message);
         let message = match step {
             Step::Save => {
-                format!("sandbox {id} could not be saved, and lives on as it was: {cause}")
+                let damage = self.sandbox.because_of_damage();
+                format!("sandbox {id} could not be saved{damage}, and lives on as it was: {cause}")
             }
             _ => format!("sandbox {id} could not be woken, and stays hibernated: {cause}"),
         };
