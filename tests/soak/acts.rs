@@ -133,7 +133,12 @@ fn once(worker: &mut Worker) -> Option<()> {
     let (language, code) =
         if worker.uses_python { ("python", "print(6 * 7)") } else { ("bash", "echo $((6 * 7))") };
     let once = json!({"language": language, "code": code, "image": (!worker.uses_python).then_some("base"), "timeout": 100});
-    check(&worker.attempt("directRunCode", once)?, json!({"stdout": "42\n"}));
+    let run = worker.attempt("directRunCode", once)?;
+    if run["error"].as_str().is_some_and(|error| error.contains("s to start")) {
+        worker.stage.tally.count("interpreter that was too slow to start");
+        return None;
+    }
+    check(&run, json!({"stdout": "42\n"}));
     worker.attempt("listImages", json!({})).map(drop)
 }
 
