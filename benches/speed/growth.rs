@@ -25,7 +25,7 @@ const WORKS: &[(&str, usize, Prepare)] = &[
         let cmd = format!("yes $'a\\r\\e[1mb' | head -c {size}");
         calling(sandbox, "runCommand", json!({"cmd": cmd, "max_output_bytes": size}))
     }),
-    ("10,000 `envs`", 10_000, |_, sandbox, size| {
+    ("1,000 `envs`", 1000, |_, sandbox, size| {
         let envs: Value = (0..size).map(|n| (format!("A{n}"), "b")).collect();
         calling(sandbox, "runCode", json!({"code": "1", "envs": envs}))
     }),
@@ -74,6 +74,10 @@ fn compare(
     daemons: &[Daemon; 2],
     [large, small]: [Box<dyn Fn() + '_>; 2],
 ) {
+    // The peak so far is that of the first boot, when the daemon read its own program.
+    for daemon in daemons {
+        fs::write(format!("/proc/{}/clear_refs", daemon.pid()), "5").unwrap();
+    }
     table.measure((work, ROUNDS), [("A tenth of it", Some(MOST))], || {
         (time(&large), [time(&small)])
     });

@@ -65,7 +65,9 @@ def lie(name, session, number):
         "twice": lambda: [report(stdout=text) for text in ("honest", "again")],
         "many notes": lambda: report(notes=[""] * 3_000_000),
         "long output": lambda: report(stdout='"' * (5 << 20)),
-        "long refusal": lambda: answer(session, number, {"kind": "invalid", "message": "\0" * (1 << 20)}, kind="Err"),
+        "long refusal": lambda: answer(
+            session, number, {"kind": "invalid", "message": "\0" * (1 << 20)}, kind="Err"
+        ),
         "host paths": lambda: report(images=["/etc/shadow", "../../records.db"]),
         "exit": lambda: os._exit(0),
     }[name]()

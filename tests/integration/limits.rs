@@ -104,6 +104,14 @@ fn a_full_disk_gives_no_space_left_and_recovers() {
 }
 
 #[test]
+fn python_starts_on_a_full_disk() {
+    let daemon = Daemon::start();
+    let sandbox = limited(&daemon, 256, json!({}));
+    sandbox.command("yes > big; for n in $(seq 5000); do echo > $n || break; done");
+    check(&sandbox.python("import os; os.remove('big')\n%pwd"), json!({"value": "'/home/user'"}));
+}
+
+#[test]
 fn a_sandbox_with_no_cpu_to_spare_still_answers() {
     let daemon = Daemon::start();
     let sandbox = limited(&daemon, 256, json!({"cpus": 1}));

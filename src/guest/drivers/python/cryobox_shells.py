@@ -128,14 +128,18 @@ class Rich:
         config = Config()
         config.HistoryManager.enabled = False
         self.cell, self.code, self.parts = Cell(0), "", 0
-        self.shell = Shell.instance(
-            config=config,
-            colors="nocolor",
-            compiler_class=Compiler,
-            displayhook_class=Hook,
-            display_pub_class=Publisher,
-            ipython_dir="/var/cache/ipython",
-        )
+        options = {
+            "config": config,
+            "colors": "nocolor",
+            "compiler_class": Compiler,
+            "displayhook_class": Hook,
+            "display_pub_class": Publisher,
+        }
+        try:
+            self.shell = Shell.instance(ipython_dir="/var/cache/ipython", **options)
+        except OSError:
+            # IPython writes files as it starts, and the disk may be full.
+            self.shell = Shell.instance(ipython_dir="/dev/shm/.ipython", **options)
         self.shell.loop_runner = Loop()
         self.shell.register_magic_function(lambda line: None, "line", "matplotlib")
         formatter = self.shell.display_formatter.ipython_display_formatter
