@@ -19,6 +19,7 @@ ensure_packages g++
 PATH=$PATH:$TARGET/tools/bin
 has cargo-fuzz || cargo install --debug --locked --root "$TARGET/tools" cargo-fuzz
 cp Cargo.lock fuzz/
+cp fuzz/manifest.toml fuzz/Cargo.toml
 # Sanitizers need a nightly compiler, and these parsers have no unsafe code.
 cargo fuzz build --sanitizer none --codegen-units 16 --target-dir "$TARGET/fuzz"
 
