@@ -113,5 +113,5 @@ case $instead in
 esac
 say "Testing"
 # The tests spend much of their time waiting, so more of them run at once than there are cores.
-cargo test --locked -- --test-threads "$(($(nproc) + 1))" "${filter[@]}"
+cargo test --locked -- --test-threads "$(($(nproc) + 1))" ${filter:+--include-ignored} "${filter[@]}"
 ((${#filter[@]})) || tests/packaged.sh

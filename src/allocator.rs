@@ -9,3 +9,22 @@ pub fn keep_buffers() {
         unsafe { libc::mallopt(setting, bytes) };
     }
 }
+
+/// Left alone, the allocator makes up to eight heaps for each CPU, and each keeps its own spare
+/// memory. This must come before any thread starts.
+pub fn share_heaps() {
+    // SAFETY: the call takes only numbers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2)
+    };
+}
+
+/// Returns the free pages in the middle of the heaps, which would otherwise stay at their peak.
+pub fn give_back() {
+    // SAFETY: the call takes only a number.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::{Client, Daemon, Sandbox, host, shell, text};
+use crate::support::{Client, Daemon, Sandbox, shell, text};
 use crate::table::{Table, time};
 
 pub fn run(table: &mut Table) {
@@ -13,13 +13,14 @@ pub fn run(table: &mut Table) {
     shell(&format!("head -c 1000000000 /dev/urandom >{folder}/big"));
     let client = Client::stdio(daemon.command(&["mcp", "--share", &folder])).initialized();
     let sandbox = Sandbox::create(client, json!({}));
-    let peak = || host::status(daemon.pid(), "VmHWM").parse::<f64>().unwrap() / 1024.0;
+    let peak = || daemon.peak_mb() as f64;
     let round_trip = |name: &str| {
         let file = json!({"save_path": "f", "file": format!("file://{folder}/{name}")});
         sandbox.call("writeSandboxFiles", json!({"file_list": [file]}));
         sandbox.call("downloadSandboxFiles", json!({"path": "f"}))["files"][0]["host_path"].take()
     };
     shell(&format!("head -c 100000000 {folder}/big >{folder}/small"));
+    daemon.forget_peak();
     round_trip("small");
     let before = peak();
     table.measure(("A 1 GB file, in and out", 3), [("`cp` there and back", Some(4.0))], || {

@@ -74,10 +74,7 @@ fn compare(
     daemons: &[Daemon; 2],
     [large, small]: [Box<dyn Fn() + '_>; 2],
 ) {
-    // The peak so far is that of the first boot, when the daemon read its own program.
-    for daemon in daemons {
-        fs::write(format!("/proc/{}/clear_refs", daemon.pid()), "5").unwrap();
-    }
+    daemons.iter().for_each(Daemon::forget_peak);
     table.measure((work, ROUNDS), [("A tenth of it", Some(MOST))], || {
         (time(&large), [time(&small)])
     });

@@ -73,7 +73,10 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     start_logging();
     let options = options(cli.state_dir, cli.config)?;
     let mut runtime = match cli.command {
-        Command::Serve { .. } => tokio::runtime::Builder::new_multi_thread(),
+        Command::Serve { .. } => {
+            crate::allocator::share_heaps();
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = runtime.enable_all().max_blocking_threads(BLOCKING_THREADS).build()?;

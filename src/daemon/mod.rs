@@ -94,6 +94,7 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
     let serve_mcp = mcp.serve(speak_mcp, mcp::refusal);
     let serve_control = control.serve(take_orders, control::refusal);
     tokio::spawn(log::keep_short(layout.log()));
+    tokio::spawn(keep_small());
     let serve_http = OptionFuture::from(web.map(|web| http::serve(web, engine.clone(), site)));
     stop.run_until_cancelled(async { tokio::join!(serve_mcp, serve_control, serve_http) }).await;
 
@@ -174,5 +175,12 @@ impl mcp::Backend for Local {
             },
         )
         .await
+    }
+}
+
+async fn keep_small() {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+        crate::allocator::give_back();
     }
 }

@@ -42,10 +42,10 @@ impl Engine {
 
     /// Binds a port that no sandbox has, not even one that has yet to get its own back.
     pub(super) fn bind_free_port(&self) -> Result<(u16, TcpListener)> {
-        let mut candidates = (0..200).map(|_| rand::random_range(HOST_PORTS));
-        let attempt =
-            |port| Some((port, bind(port).ok().filter(|_| !self.network.is_reserved(port))?));
-        candidates.find_map(attempt).ok_or_else(|| {
+        let start = rand::random_range(HOST_PORTS);
+        let candidates = (start..HOST_PORTS.end).chain(HOST_PORTS.start..start);
+        let mut unreserved = candidates.filter(|&port| !self.network.is_reserved(port));
+        unreserved.find_map(|port| Some((port, bind(port).ok()?))).ok_or_else(|| {
             Code::Unavailable.because("the host has no port free; close one with exposePort")
         })
     }

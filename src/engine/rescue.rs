@@ -2,8 +2,10 @@
 //!
 //! Each call then gets a second agent of its own, through `runsc exec`, which serves only files.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::channel::Channel;
 use super::sandbox::Reach;
@@ -12,6 +14,30 @@ use crate::wire::Request;
 
 const MAX_RESCUES: usize = 16;
 const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+/// The places for one sandbox's rescuing agents.
+pub struct Rescues(Arc<Semaphore>);
+
+impl Default for Rescues {
+    fn default() -> Self {
+        Self(Semaphore::new(MAX_RESCUES).into())
+    }
+}
+
+impl Rescues {
+    pub fn any(&self) -> bool {
+        self.0.available_permits() < MAX_RESCUES
+    }
+
+    fn admit(&self) -> Result<OwnedSemaphorePermit> {
+        self.0.clone().try_acquire_owned().map_err(|_| {
+            Code::Unavailable.because(format!(
+                "the sandbox's agent has hung, so it takes only {MAX_RESCUES} calls at once; wait \
+                 for one to end"
+            ))
+        })
+    }
+}
 
 impl Lease {
     /// Gives a doubtful agent a moment to show that it lives, or else does without it.
@@ -23,20 +49,17 @@ impl Lease {
         if ping.await.is_ok() {
             return Ok(self);
         }
-        if self.sandbox.rescues.load(Ordering::SeqCst) >= MAX_RESCUES {
-            return Err(Code::Unavailable.because(format!("the sandbox's agent has hung, so it takes only {MAX_RESCUES} calls at once; wait for one to end")));
-        }
+        let place = self.sandbox.rescues.admit()?;
         let (pipes, rescue) = rescuer.start()?;
         let (sandbox, channel) = (self.sandbox.clone(), Channel::open(pipes));
         let lease = Self { sandbox, channel: channel.clone(), reach: Reach::FilesOnly };
-        self.sandbox.rescues.fetch_add(1, Ordering::SeqCst);
         // The first lease keeps the sandbox running until the second agent has gone.
         tokio::spawn(async move {
             let cause = rescue.await.err().map(|error| format!(" ({error:#})")).unwrap_or_default();
             channel.close(Code::Interrupted.because(format!(
                 "the sandbox's agent has hung, and its files could not be reached{cause}; try again"
             )));
-            self.sandbox.rescues.fetch_sub(1, Ordering::SeqCst);
+            drop(place);
             drop(self);
         });
         Ok(lease)

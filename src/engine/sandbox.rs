@@ -1,6 +1,5 @@
 //! The handle by which calls reach a sandbox's task.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use tokio::time::timeout;
 use super::channel::Channel;
 use super::holds::Holds;
 use super::lifecycle::Need;
+use super::rescue::Rescues;
 use super::snapshots::{Saved, Snapshot};
 use super::{Error, Owner, Result, Update, access};
 use crate::locked::Locked;
@@ -101,8 +101,7 @@ pub struct Sandbox {
     pub owner: Owner,
     /// Made for one call: it is not listed, never hibernates, and leaves no record.
     pub throwaway: bool,
-    /// How many rescuing agents it has.
-    pub rescues: AtomicUsize,
+    pub rescues: Rescues,
     pub gateway: Arc<Gateway>,
     record: Mutex<Record>,
     /// Here rather than with the task, so that neither a panic nor a shutdown lets go of them.
@@ -130,12 +129,14 @@ impl Sandbox {
         throwaway: bool,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Command>) {
         let (commands, queue) = mpsc::unbounded_channel();
+        let gateway =
+            Gateway::new(network.clone(), owner.to_string(), access::policy(&record.machine));
         let sandbox = Self {
             id: record.id.clone(),
             owner,
             throwaway,
-            rescues: AtomicUsize::new(0),
-            gateway: Gateway::new(network.clone(), access::policy(&record.machine)),
+            rescues: Rescues::default(),
+            gateway,
             record: Mutex::new(record),
             holds: Mutex::new(Some(holds)),
             status: Mutex::new(Status::default()),

@@ -34,8 +34,8 @@ pub struct Gateway {
     pub(super) network: Arc<Network>,
     state: Mutex<State>,
     pub outflow: Outflow,
-    /// Its share of the network's.
-    lookups: Arc<Semaphore>,
+    /// A lookup takes a turn of each: the sandbox's, its owner's and the host's.
+    lookups: [Arc<Semaphore>; 3],
     recalling: tokio::sync::Mutex<()>,
 }
 
@@ -97,10 +97,11 @@ pub enum Unresolved {
 }
 
 impl Gateway {
-    pub fn new(network: Arc<Network>, policy: Policy) -> Arc<Self> {
+    pub fn new(network: Arc<Network>, owner: String, policy: Policy) -> Arc<Self> {
         let state = Mutex::new(State { policy, ..State::default() });
-        let (lookups, (outflow, recalling)) =
-            (Semaphore::new(MAX_LOOKUPS).into(), Default::default());
+        let own = Semaphore::new(MAX_LOOKUPS).into();
+        let lookups = [own, network.owners_lookups.of(&owner), network.lookups.clone()];
+        let (outflow, recalling) = Default::default();
         Arc::new(Self { network, state, outflow, lookups, recalling })
     }
 
@@ -141,8 +142,11 @@ impl Gateway {
 
     pub(super) fn note(&self, text: String) {
         let notes = &mut self.state().notes;
-        if notes.len() < MAX_NOTES && !notes.contains(&text) {
-            notes.push(text);
+        match notes.len() {
+            _ if notes.contains(&text) => {}
+            ..MAX_NOTES => notes.push(text),
+            MAX_NOTES => notes.push(format!("only the first {MAX_NOTES} network notes are shown")),
+            _ => {}
         }
     }
 
@@ -208,10 +212,12 @@ impl Gateway {
     }
 
     async fn look_up(&self, name: String) -> Result<Vec<IpAddr>, Unresolved> {
-        let own_turn = self.lookups.clone().acquire_owned().await;
-        let turn = (own_turn, self.network.lookups.clone().acquire_owned().await);
+        let mut turns = Vec::new();
+        for line in &self.lookups {
+            turns.push(line.clone().acquire_owned().await);
+        }
         let lookup = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _turns = turns;
             dns_lookup::lookup_host(&name).map(Iterator::collect).map_err(|error| {
                 match error.kind() {
                     LookupErrorKind::NoName | LookupErrorKind::NoData => Unresolved::NoSuchName,
@@ -289,4 +295,27 @@ impl Drop for Pass {
 pub fn blocked(what: impl Display, denial: Denial) -> String {
     let what: String = what.to_string().escape_debug().take(300).collect();
     format!("the network blocked {what}: {denial}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_lookup_waits_while_the_sandbox_its_owner_or_the_host_has_too_many() {
+        let network = Network::new(Default::default()).unwrap();
+        let gateway = |owner: &str| Gateway::new(network.clone(), owner.into(), Policy::default());
+        let (first, sibling, stranger) = (gateway("a"), gateway("a"), gateway("b"));
+        for (line, most) in first.lookups.iter().zip([16, 256, 1024]) {
+            let all = line.try_acquire_many(most).unwrap();
+            for (gateway, waits) in [(&first, true), (&sibling, most > 16), (&stranger, most > 256)]
+            {
+                let patience = Duration::from_millis(if waits { 20 } else { 60_000 });
+                // An address resolves to itself, so no query is sent.
+                let lookup = tokio::time::timeout(patience, gateway.look_up("127.0.0.1".into()));
+                assert_eq!(lookup.await.is_err(), waits, "with {most} taken");
+            }
+            drop(all);
+        }
+    }
 }

@@ -30,6 +30,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{OnceCell, Semaphore};
 
 use crate::locked::Locked;
+use crate::quota::Quotas;
 pub use fetch::{Failure, Fetched, cryptography};
 pub use gateway::{Gateway, Tunnel};
 pub use link::{Link, helper};
@@ -41,6 +42,7 @@ pub use settings::{Audience, Furniture, Settings};
 /// How long the list of the host's own addresses is trusted.
 const OWN_ADDRESSES_TTL: Duration = Duration::from_millis(200);
 const MAX_LOOKUPS: usize = 1024;
+const MAX_OWNERS_LOOKUPS: usize = 256;
 
 /// What all gateways share.
 pub struct Network {
@@ -52,6 +54,7 @@ pub struct Network {
     able: OnceCell<()>,
     /// Each takes one of the daemon's threads, and cannot be called off.
     lookups: Arc<Semaphore>,
+    owners_lookups: Quotas<String>,
 }
 
 /// While this lives, no gateway dials the port on any of the host's addresses.
@@ -67,6 +70,7 @@ impl Network {
             own_ports: Mutex::default(),
             able: OnceCell::new(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            owners_lookups: Quotas::new(MAX_OWNERS_LOOKUPS),
         }))
     }
 

@@ -50,6 +50,11 @@ class Web(http.server.SimpleHTTPRequestHandler):
             elif verb == "short":
                 self.start(200, Content_Length=9 << 20)
                 self.wfile.write(bytes(5 << 20))
+            elif verb == "trickle":
+                self.start(200)
+                while True:
+                    self.wfile.write(b"a")
+                    time.sleep(1)
             elif verb == "mib":
                 self.start(200)
                 for _ in range(int(rest)):
@@ -77,12 +82,18 @@ class Sink(socketserver.StreamRequestHandler):
 
 
 class Names(socketserver.BaseRequestHandler):
-    """Knows no name, and logs those that it is asked for."""
+    """Knows every name under many.test, ignores those under silent.test, and denies the rest."""
 
     def handle(self):
         query, channel = self.request
         log(f"dns {query[12:]!r}")
-        channel.sendto(query[:2] + b"\x81\x83" + query[4:], self.client_address)
+        if b"\4many\4test\0\0\1" in query:
+            record = bytes.fromhex("c00c 0001 0001 00000000 0004") + bytes([203, 0, 113, 10])
+            head = bytes.fromhex("8180 0001 0001 0000 0000")
+            channel.sendto(query[:2] + head + query[12:] + record, self.client_address)
+        elif b"\6silent\4test" not in query:
+            code = b"\x80" if b"\4many" in query else b"\x83"
+            channel.sendto(query[:2] + b"\x81" + code + query[4:], self.client_address)
 
 
 class Tcp(socketserver.ThreadingTCPServer):

@@ -1,7 +1,6 @@
 //! What is left when the daemon, gVisor, the agent or the whole host fails.
 
 use std::fs;
-use std::process::Command;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -134,18 +133,7 @@ fn when_the_agent_hangs_the_call_ends_and_the_files_can_be_rescued() {
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
     let snapshot = sandbox.snapshot();
     sandbox.command("echo precious > f; sleep 1000 &");
-    // Only the host can reach the agent's event loop, which is the first child of PID 1.
-    let runsc = |arguments: &[&str]| {
-        let mut command = Command::new(Daemon::runsc());
-        command.arg("--root").arg(daemon.state.join("live/runsc")).args(arguments);
-        let output = command.arg(&daemon.stored("sandboxes")[0]);
-        let output = output.args(arguments.contains(&"kill").then_some("STOP")).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
-        output.stdout
-    };
-    let pids: Vec<u32> = serde_json::from_slice(&runsc(&["ps", "--format=json"])).unwrap();
-    runsc(&["kill", "--pid", &pids[1].to_string()]);
-
+    daemon.hang_agent(&sandbox.id);
     has(
         sandbox.refused("runCommand", json!({"cmd": "true", "wait": 0}), "internal"),
         "did not answer",

@@ -29,7 +29,9 @@ const LONGEST_ROUND: Duration = Duration::from_secs(180);
 const LOOK: Duration = Duration::from_millis(100);
 const DISK_MB: u64 = 6000;
 /// The allocator's luck, which does not grow with the calls.
-const MEMORY_SLACK_MB: u64 = 40;
+const MEMORY_SLACK_MB: u64 = 16;
+/// A little more than the daemon takes to give back the memory that it has freed.
+const STILL: Duration = Duration::from_secs(6);
 /// For each instance in the pool, which may be fuller after one round than after another.
 const DESCRIPTORS_EACH: usize = 10;
 
@@ -69,23 +71,21 @@ fn nothing_is_lost_leaked_or_starved_under_a_mix_of_everything() {
         Daemon::with(Setup { config, warm: true, disk_mb: Some(DISK_MB), ..Setup::default() });
     daemon.expect_errors();
     let (owners, tally) = (Owner::all(&daemon), Tally::default());
-    println!("at the start: {:?}", holdings(&daemon));
-    let mut first = None;
+    let mut history: Vec<Holdings> = Vec::new();
     for round in 0..rounds {
         let stage = Stage { daemon: &daemon, tally: &tally, over: false.into() };
         play(&stage, &owners, round, time / rounds);
         owners.iter().for_each(|owner| owner.clear_up(&daemon));
-        let first = first.get_or_insert_with(|| holdings(&daemon));
-        let mut now = holdings(&daemon);
-        eventually(&format!("the descriptors of {first:?} are enough for {now:?}"), || {
-            now = holdings(&daemon);
-            now.descriptors
-                <= first.descriptors + DESCRIPTORS_EACH * now.pool.saturating_sub(first.pool)
-        });
-        println!("after round {round}: {now:?}");
-        assert!(now.memory_mb <= first.memory_mb + MEMORY_SLACK_MB, "it had {first:?}");
+        history.push(holdings(&daemon));
+        println!("after round {round}: {:?}", history[round as usize]);
     }
     println!("the daemon's peak: {} MiB", daemon.peak_mb());
+    let first = &history[0];
+    for later in &history {
+        let allowed = first.descriptors + DESCRIPTORS_EACH * later.pool.saturating_sub(first.pool);
+        assert!(later.descriptors <= allowed, "{later:?} after {first:?}");
+        assert!(later.memory_mb <= first.memory_mb + MEMORY_SLACK_MB, "{later:?} after {first:?}");
+    }
     tally.check(&daemon.client());
 }
 
@@ -120,7 +120,7 @@ fn holdings(daemon: &Daemon) -> Holdings {
         {
             last = (names, Instant::now());
         }
-        last.1.elapsed() > Duration::from_secs(1)
+        last.1.elapsed() > STILL
     });
     Holdings {
         memory_mb: host::status(daemon.pid(), "RssAnon").parse::<u64>().unwrap() >> 10,

@@ -80,20 +80,22 @@ impl Client {
             {
                 return unclaimed.remove(index);
             }
-            let mut input = self.input.borrow_mut();
-            if input.buffer().is_empty() {
-                let readable = PollFd::new(self.input_fd.as_fd(), PollFlags::POLLIN);
-                assert_ne!(
-                    poll(&mut [readable], PollTimeout::try_from(PATIENCE).unwrap()),
-                    Ok(0),
-                    "request {id} got no reply"
-                );
-            }
-            let mut line = String::new();
-            assert_ne!(input.read_line(&mut line).unwrap(), 0, "the server hung up");
-            assert!(line.len() < 10 << 20, "some clients refuse a message of {} bytes", line.len());
-            unclaimed.push(serde_json::from_str(&line).unwrap());
+            unclaimed.push(self.next_reply());
         }
+    }
+
+    /// Waits for whichever message comes next.
+    pub fn next_reply(&self) -> Value {
+        let mut input = self.input.borrow_mut();
+        if input.buffer().is_empty() {
+            let readable = PollFd::new(self.input_fd.as_fd(), PollFlags::POLLIN);
+            let ready = poll(&mut [readable], PollTimeout::try_from(PATIENCE).unwrap());
+            assert_ne!(ready, Ok(0), "a request got no reply");
+        }
+        let mut line = String::new();
+        assert_ne!(input.read_line(&mut line).unwrap(), 0, "the server hung up");
+        assert!(line.len() < 10 << 20, "some clients refuse a message of {} bytes", line.len());
+        serde_json::from_str(&line).unwrap()
     }
 
     pub fn request(&self, method: &str, params: Value) -> Value {

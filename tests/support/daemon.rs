@@ -245,6 +245,11 @@ impl Daemon {
         host::status(self.pid(), "VmHWM").parse::<u64>().unwrap() >> 10
     }
 
+    /// The peak is otherwise that of the first boot, when the daemon reads its own program.
+    pub fn forget_peak(&self) {
+        fs::write(format!("/proc/{}/clear_refs", self.pid()), "5").unwrap();
+    }
+
     /// Reads back from the host that a sandbox which is awake has its limits, and says whether it is.
     pub fn has_limits(&self, id: &str, memory_mb: u64, disk_mb: u64) -> bool {
         let Some(name) = self.instance_of(id) else { return false };
@@ -259,6 +264,22 @@ impl Daemon {
             && has(&["pids.max"], &|tasks| tasks == 8192)
             && has(&["cpu.cfs_quota_us", "cpu.max"], &|quota| quota > 0)
             && disk.is_ok_and(|disk| (disk_mb..3 * disk_mb + 65).contains(&(disk.len() >> 20)))
+    }
+
+    /// Stops the event loop of a running sandbox's agent, which only the host can reach.
+    pub fn hang_agent(&self, id: &str) {
+        let runsc = |verb: &[&str]| {
+            let mut command = Command::new(Self::runsc());
+            command
+                .arg("--root")
+                .arg(self.state.join("live/runsc"))
+                .args(verb)
+                .arg(self.instance(id));
+            command
+        };
+        let pids = super::stdout_of(&mut runsc(&["ps", "--format=json"]));
+        let first_child = serde_json::from_str::<Value>(&pids).unwrap()[1].to_string();
+        super::stdout_of(runsc(&["kill", "--pid", &first_child]).arg("STOP"));
     }
 
     pub fn expect_errors(&self) {

@@ -1,7 +1,8 @@
 //! A test host, in a network namespace that is joined to the daemon's and to nothing else.
 //!
 //! Its addresses are from the ranges for documentation. The daemon is told to let in those of
-//! `a.test`, `b.test` and `x.wild.test`. That leaves out `private.test`, and its own.
+//! `a.test`, `b.test`, `x.wild.test` and `void.test`, where nothing answers. That leaves out
+//! `private.test`, and its own.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -17,8 +18,12 @@ const HOSTS: &str = "127.0.0.1 localhost
 203.0.113.11 b.test
 203.0.113.12 x.wild.test
 198.51.100.10 private.test
+203.0.113.13 void.test
 203.0.113.1 own.test
 ";
+
+/// Patient enough that the daemon gives up first.
+const RESOLVER: &str = "nameserver 203.0.113.10\noptions timeout:30 attempts:1\n";
 
 pub struct TestHost {
     pub folder: TempDir,
@@ -32,7 +37,7 @@ impl TestHost {
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
         let path = folder.path().to_str().unwrap();
         fs::write(folder.path().join("hosts"), HOSTS).unwrap();
-        fs::write(folder.path().join("resolv.conf"), "nameserver 203.0.113.10\n").unwrap();
+        fs::write(folder.path().join("resolv.conf"), RESOLVER).unwrap();
         fs::write(folder.path().join("sources.list"), "deb [trusted=yes] http://a.test/apt ./\n")
             .unwrap();
         shell(&format!(
@@ -83,6 +88,7 @@ impl TestHost {
             ip link add near type veth peer name far netns {pid}
             ip link set near addrgenmode none up
             ip address add 203.0.113.1/24 dev near
+            ip neighbour add 203.0.113.13 lladdr 02:00:00:00:00:01 dev near
             ip route add 198.51.100.0/24 dev near
             nsenter --net --target {pid} sh -ec 'ip link set far up
                 for address in 203.0.113.10 203.0.113.11 203.0.113.12 198.51.100.10; do

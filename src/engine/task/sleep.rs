@@ -4,7 +4,6 @@
 //! before the record names it, and the one before it stays until then. The record names an instance
 //! before any call is let in, and until that instance's state is in the checkpoint.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -123,7 +122,7 @@ impl Task {
     async fn save(&mut self, jobs: Vec<LiveJob>) -> Result<()> {
         let engine = self.engine.clone();
         let Some(awake) = &mut self.awake else { return Err(self.sandbox.farewell()) };
-        if self.sandbox.rescues.load(Ordering::SeqCst) > 0 {
+        if self.sandbox.rescues.any() {
             return Err(Code::Unavailable.because("its files are being rescued; try again later"));
         }
         let (at, usage) = (Timestamp::now(), awake.instance.meter.usage());

@@ -72,13 +72,22 @@ impl Sink for Output {
 
 /// Keeps the latest of what an interpreter prints between cells, for the next cell to show.
 #[derive(Default)]
-pub struct Interlude([Vec<u8>; 2]);
+pub struct Interlude {
+    kept: [Vec<u8>; 2],
+    omitted: [usize; 2],
+}
 
 impl Interlude {
     const MAX_BYTES: usize = 64 << 10;
 
     pub fn move_to(&mut self, sink: &mut dyn Sink) {
-        for (stream, bytes) in std::mem::take(&mut self.0).iter().enumerate() {
+        let Self { kept, omitted } = std::mem::take(self);
+        for (stream, bytes) in kept.iter().enumerate() {
+            if omitted[stream] > 0 {
+                let marker =
+                    format!("[... {} bytes from between cells omitted ...]\n", omitted[stream]);
+                sink.append(stream, marker.as_bytes());
+            }
             sink.append(stream, bytes);
         }
     }
@@ -86,9 +95,9 @@ impl Interlude {
 
 impl Sink for Interlude {
     fn append(&mut self, stream: usize, bytes: &[u8]) {
-        let kept = &mut self.0[stream];
+        let kept = &mut self.kept[stream];
         kept.extend_from_slice(bytes);
-        kept.drain(..kept.len().saturating_sub(Self::MAX_BYTES));
+        self.omitted[stream] += kept.drain(..kept.len().saturating_sub(Self::MAX_BYTES)).len();
     }
 }
 

@@ -10,8 +10,6 @@ use crate::wire::{Cursor, RefusalKind, Report, Truncation, View};
 /// Redraws can shrink to nothing, so this much is looked at from each end whatever the budget.
 const MIN_WINDOW: usize = 1 << 20;
 
-const MAX_IMAGES: usize = 100;
-
 /// Some clients close the connection on a message over 10 MiB.
 const MAX_MESSAGE_BYTES: usize = 9 << 20;
 
@@ -43,13 +41,7 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
         exit_code: outcome.and_then(|outcome| outcome.exit_code),
         value: value.map(|_| value_text),
         error: error.map(|_| error_text),
-        images: job
-            .images
-            .iter()
-            .take(MAX_IMAGES)
-            .filter(|_| !job.delivered || cursor.is_some())
-            .cloned()
-            .collect(),
+        images: job.images.iter().filter(|_| !job.delivered || cursor.is_some()).cloned().collect(),
         state_lost: job.state_lost,
         left_behind: job.left_behind(),
         port_ready: job.port.as_ref().map(Port::is_ready),

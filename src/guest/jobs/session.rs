@@ -27,6 +27,7 @@ use crate::wire::{Cell, Envs, GRACE_MS, LAST_CELL, Language, Status};
 
 const STARVED: &str =
     "the interpreter was killed since its last cell, because the sandbox ran out of memory";
+const MAX_IMAGES: usize = 100;
 const MAX_NOTES: usize = 20;
 const START_LIMIT: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_millis(GRACE_MS);
@@ -349,11 +350,21 @@ impl Session {
 
 fn finish(job: &mut Job, finished: Finished) {
     job.helpers = finished.helpers;
-    job.images = finished.images;
-    job.notes.extend(finished.notes.into_iter().take(MAX_NOTES));
+    job.images = first(finished.images, MAX_IMAGES, "pictures are listed", &mut job.notes);
+    let notes = first(finished.notes, MAX_NOTES, "notes are given", &mut job.notes);
+    job.notes.extend(notes);
     job.end(Outcome {
         value: finished.value,
         error: finished.error,
         ..Exit::Code(finished.exit_code).into()
     });
+}
+
+/// Says so in `notes` if any are left out.
+fn first(mut all: Vec<String>, most: usize, what: &str, notes: &mut Vec<String>) -> Vec<String> {
+    if all.len() > most {
+        notes.push(format!("only the first {most} of {} {what}; see /tmp/outputs", all.len()));
+    }
+    all.truncate(most);
+    all
 }

@@ -1,5 +1,5 @@
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -126,4 +126,16 @@ while True: held.append(server.accept()[0]); held[-1].send(b\"%d\\n\" % len(held
     waiting.set_read_timeout(Some(PATIENCE)).unwrap();
     assert_eq!(first_line(&waiting), "129");
     sandbox.call("killSandbox", json!({}));
+}
+
+#[test]
+fn the_hosts_last_free_port_is_found_and_the_next_is_refused() {
+    allow_many_files();
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox_with(json!({"image": "base"}));
+    let others = (20_000..32_000).filter(|&port| port != 25_000);
+    let _taken: Vec<_> =
+        others.map(|port| TcpListener::bind(("127.0.0.1", port)).unwrap()).collect();
+    check(&sandbox.call("exposePort", json!({"port": 80})), json!({"host_port": 25_000}));
+    has(sandbox.refused("exposePort", json!({"port": 81}), "unavailable"), "no port free");
 }

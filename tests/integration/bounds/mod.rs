@@ -3,5 +3,7 @@
 mod arguments;
 mod connections;
 mod images;
+mod names;
 mod sandboxes;
 mod storage;
+mod waits;

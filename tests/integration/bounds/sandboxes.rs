@@ -42,6 +42,7 @@ fn finished_jobs_hold_so_much_output() {
 fn stdin_edits_pictures_values_and_descriptors_have_their_limits() {
     let daemon = Daemon::start();
     let sandbox = daemon.sandbox();
+    daemon.forget_peak();
     let job = sandbox.call("runCommand", json!({"cmd": "sleep 999", "background": true}));
     let feed = json!({"job_id": job["job_id"], "stdin": "a".repeat(8 << 20)});
     (0..2).for_each(|_| drop(sandbox.call("controlJob", feed.clone())));
@@ -66,4 +67,32 @@ fn stdin_edits_pictures_values_and_descriptors_have_their_limits() {
     let run = sandbox.python(opens);
     check(&run, json!({"status": "failed", "stdout": "(65536, 65536)\n"}));
     assert!(daemon.peak_mb() < 200, "the daemon took {} MiB", daemon.peak_mb());
+}
+
+#[test]
+fn a_cell_says_when_pictures_notes_or_earlier_output_are_left_out() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox();
+    let run = sandbox.python(
+        "from PIL import Image; from IPython.display import HTML
+display(*[Image.new('1', (1, 1))] * 101, *[HTML('a')] * 21)",
+    );
+    assert_eq!(run["images"].as_array().unwrap().len(), 100);
+    let notes = run["notes"].to_string();
+    assert_eq!(notes.matches("was saved to").count(), 20);
+    for note in ["first 6 pictures", "100 of 101 pictures", "20 of 21 notes"] {
+        has(&notes, note);
+    }
+
+    // The thread prints while a command, and no cell, keeps the sandbox running.
+    sandbox.python(
+        "import os, threading; os.mkfifo('go'); os.mkfifo('done')
+def chat(): open('go').read(); print(end='a' * 100_000 + 'z'); open('done', 'w').close()
+threading.Thread(target=chat).start()",
+    );
+    sandbox.output(": > go; cat done; sleep .5");
+    let run = sandbox.call("runCode", json!({"code": "pass", "max_output_bytes": 1 << 20}));
+    let (marker, kept) = text(&run["stdout"]).split_once('\n').unwrap();
+    has(marker, "bytes from between cells omitted");
+    assert!(kept.ends_with("az") && (64 << 10..100_000).contains(&kept.len()));
 }
