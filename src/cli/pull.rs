@@ -50,7 +50,7 @@ pub async fn pull(source: &Source, folder: &Path) -> Result<()> {
     let registry = Registry::open(source)?;
     fs::create_dir_all(folder.join("blobs/sha256"))?;
     let mut image = registry.image.clone();
-    for _ in 0..3 {
+    for _ in 0..layout::MAX_NESTING {
         let ask = async || {
             registry.log_in().await?;
             registry.client.pull_manifest_raw(&image, &registry.auth, layout::DOCUMENTS).await

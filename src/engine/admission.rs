@@ -71,20 +71,26 @@ impl Engine {
     }
 
     pub(super) fn check_disk_budget(&self, owner: &Owner) -> Result<()> {
-        let used = || {
-            let sandboxes = self.registry.lock().owned_by(owner);
-            let snapshots = self.snapshots.owned_by(owner);
-            // One checkpoint may serve a snapshot, its parent and its copies.
-            let checkpoints: HashMap<String, u64> = sandboxes
-                .iter()
-                .filter_map(|sandbox| sandbox.record().checkpoint.clone())
-                .chain(snapshots.iter().map(|snapshot| snapshot.record.checkpoint.clone()))
-                .map(|checkpoint| (checkpoint.id, checkpoint.size))
-                .collect();
-            let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
-            disks.chain(checkpoints.into_values()).sum::<u64>() + self.downloads.bytes_of(owner)
-        };
-        check_budget("disk, with your snapshots and downloads", self.limits.owner_disk_mb, used)
+        self.room_for_downloads(owner).map(drop)
+    }
+
+    /// The bytes of the owner's budget that nothing else takes. Fails if downloads take those.
+    pub(super) fn room_for_downloads(&self, owner: &Owner) -> Result<u64> {
+        let Some(budget_mb) = self.limits.owner_disk_mb else { return Ok(u64::MAX) };
+        let sandboxes = self.registry.lock().owned_by(owner);
+        let snapshots = self.snapshots.owned_by(owner);
+        // One checkpoint may serve a snapshot, its parent and its copies.
+        let checkpoints: HashMap<String, u64> = sandboxes
+            .iter()
+            .filter_map(|sandbox| sandbox.record().checkpoint.clone())
+            .chain(snapshots.iter().map(|snapshot| snapshot.record.checkpoint.clone()))
+            .map(|checkpoint| (checkpoint.id, checkpoint.size))
+            .collect();
+        let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
+        let stored: u64 = disks.chain(checkpoints.into_values()).sum();
+        let used = || stored + self.downloads.bytes_of(owner);
+        check_budget("disk, with your snapshots and downloads", Some(budget_mb), used)?;
+        Ok(budget_mb.saturating_mul(1 << 20) - stored)
     }
 
     /// Of each of the owner's sandboxes that is awake.

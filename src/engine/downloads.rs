@@ -27,8 +27,51 @@ const ENTER_ONLY: u32 = 0o711;
 const PARTIAL: &str = ".partial";
 const TOKEN: &str = ".token";
 
-/// The bytes of each owner's. They are counted anew whenever some have been removed.
-type Totals = Arc<Mutex<HashMap<Owner, u64>>>;
+type Totals = Arc<Mutex<HashMap<Owner, Total>>>;
+
+/// The bytes of one owner's downloads.
+#[derive(Default)]
+struct Total {
+    /// Counted anew whenever some have been removed.
+    kept: u64,
+    pending: u64,
+}
+
+/// The bytes of a download that is not kept yet, which count until this is dropped.
+struct Charge {
+    totals: Totals,
+    owner: Owner,
+    bytes: u64,
+}
+
+impl Charge {
+    /// Fails if the owner's other downloads take `room`, and at once makes way for those.
+    fn add(&mut self, bytes: u64, room: u64) -> Result<()> {
+        let mut totals = self.totals.locked();
+        let total = totals.entry(self.owner.clone()).or_default();
+        if total.kept + total.pending - self.bytes >= room {
+            total.pending -= std::mem::take(&mut self.bytes);
+            return Err(Code::LimitExceeded.because(
+                "your other downloads take the rest of your budget of disk; download less at once",
+            ));
+        }
+        (self.bytes, total.pending) = (self.bytes + bytes, total.pending + bytes);
+        Ok(())
+    }
+
+    fn settle(&mut self, keep: bool) {
+        let (bytes, mut totals) = (std::mem::take(&mut self.bytes), self.totals.locked());
+        let total = totals.entry(self.owner.clone()).or_default();
+        total.pending -= bytes;
+        total.kept += if keep { bytes } else { 0 };
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.settle(false);
+    }
+}
 
 pub struct Downloads {
     folder: PathBuf,
@@ -46,14 +89,13 @@ pub struct Download {
     pub expires_at: Timestamp,
     pub notes: Vec<String>,
     folder: TempDir,
-    owner: Owner,
-    totals: Totals,
+    charge: Charge,
 }
 
 impl Download {
     pub fn keep(&mut self) {
         self.folder.disable_cleanup(true);
-        *self.totals.locked().entry(self.owner.clone()).or_default() += self.size;
+        self.charge.settle(true);
     }
 }
 
@@ -72,7 +114,9 @@ impl Downloads {
         Ok(downloads)
     }
 
-    pub fn start(&self) -> Result<Partial> {
+    /// It fails once the owner's other downloads take `room` bytes, so that however many run at
+    /// once, only one can go beyond that.
+    pub fn start(&self, owner: &Owner, room: u64) -> Result<Partial> {
         let expires_at = Timestamp::now() + LIFETIME;
         let prefix = format!("{}-", expires_at.as_second());
         let folder = tempfile::Builder::new()
@@ -89,16 +133,16 @@ impl Downloads {
             file: file.map_err(failed)?,
             folder,
             hasher: Sha256::new(),
-            size: 0,
+            charge: Charge { totals: self.totals.clone(), owner: owner.clone(), bytes: 0 },
+            room,
             max_mb: self.max_mb,
             disk: self.disk.clone(),
-            totals: self.totals.clone(),
             expires_at,
         })
     }
 
     pub fn bytes_of(&self, owner: &Owner) -> u64 {
-        self.totals.locked().get(owner).copied().unwrap_or(0)
+        self.totals.locked().get(owner).map_or(0, |total| total.kept + total.pending)
     }
 
     pub fn remove_all_of(&self, owner: &Owner) {
@@ -131,9 +175,10 @@ impl Downloads {
     }
 
     fn count(&self) {
-        let mut totals = HashMap::new();
-        self.all().for_each(|(_, owner, size)| *totals.entry(owner).or_default() += size);
-        *self.totals.locked() = totals;
+        let found: Vec<_> = self.all().map(|(_, owner, size)| (owner, size)).collect();
+        let mut totals = self.totals.locked();
+        totals.values_mut().for_each(|total| total.kept = 0);
+        found.into_iter().for_each(|(owner, size)| totals.entry(owner).or_default().kept += size);
     }
 
     /// Each finished one's folder, owner and size.
@@ -150,17 +195,17 @@ pub struct Partial {
     folder: TempDir,
     file: File,
     hasher: Sha256,
-    size: u64,
+    charge: Charge,
+    room: u64,
     max_mb: u64,
     disk: HostDisk,
-    totals: Totals,
     expires_at: Timestamp,
 }
 
 impl Partial {
     pub fn append(mut self, bytes: &[u8]) -> Result<Self> {
-        self.size += bytes.len() as u64;
-        if self.size.div_ceil(1 << 20) > self.max_mb {
+        self.charge.add(bytes.len() as u64, self.room)?;
+        if self.charge.bytes.div_ceil(1 << 20) > self.max_mb {
             return Err(Code::LimitExceeded.because(format!(
                 "a download may be at most {} MiB on this host; compress or split the data",
                 self.max_mb
@@ -174,7 +219,8 @@ impl Partial {
         Ok(self)
     }
 
-    pub fn finish(self, exported: Exported, owner: &Owner) -> Result<Download> {
+    pub fn finish(self, exported: Exported) -> Result<Download> {
+        let owner = &self.charge.owner;
         if let Owner::Token(name) = owner {
             symlink(name, self.folder.path().join(TOKEN)).map_err(failed)?;
         }
@@ -186,13 +232,12 @@ impl Partial {
         Ok(Download {
             sandbox_path: exported.path,
             host_path,
-            size: self.size,
+            size: self.charge.bytes,
             sha256: hex::encode(self.hasher.finalize()),
             expires_at: self.expires_at,
             notes: exported.notes,
             folder: self.folder,
-            owner: owner.clone(),
-            totals: self.totals,
+            charge: self.charge,
         })
     }
 }

@@ -195,9 +195,9 @@ impl Engine {
         cancel: &CancellationToken,
     ) -> Result<Download> {
         let owner = &lease.sandbox.owner;
-        self.check_disk_budget(owner)?;
+        let file = self.downloads.start(owner, self.room_for_downloads(owner)?)?;
         let append = |file: Partial, chunk: Vec<u8>| blocking(move || file.append(&chunk));
-        let (file, exported) = lease.pull(source, self.downloads.start()?, append, cancel).await?;
-        file.finish(exported, owner)
+        let (file, exported) = lease.pull(source, file, append, cancel).await?;
+        file.finish(exported)
     }
 }

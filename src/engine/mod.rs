@@ -113,6 +113,8 @@ pub struct Engine {
     decodings: Turns<Owner>,
     fetches: Quotas<Owner>,
     evicting: Mutex<()>,
+    /// The instances whose teardown has failed.
+    leftovers: Mutex<Vec<String>>,
     closed: OnceCell<Result<()>>,
     default_image: Option<String>,
     hibernate_after: Option<Duration>,

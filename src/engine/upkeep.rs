@@ -24,6 +24,7 @@ use crate::store::Store;
 
 const TOMBSTONE_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
 const HOUSEKEEPING: Duration = Duration::from_secs(600);
+const RETRY: Duration = Duration::from_secs(10);
 const WATCH: Duration = Duration::from_secs(1);
 /// Idle sandboxes start to hibernate this long before all together would reach their cap.
 const MEMORY_MARGIN_MB: u64 = 256;
@@ -64,6 +65,7 @@ impl Engine {
             decodings: Turns::new(2),
             fetches: Quotas::new(fetch::MAX_FETCHES),
             evicting: Mutex::default(),
+            leftovers: Mutex::default(),
             closed: OnceCell::new(),
             default_image: settings.default_image,
             hibernate_after: settings.hibernate_after,
@@ -92,6 +94,7 @@ impl Engine {
         tokio::spawn(engine.clone().watch_disk());
         tokio::spawn(engine.clone().expire_snapshots());
         tokio::spawn(engine.clone().keep_house());
+        tokio::spawn(engine.clone().retry_teardowns());
         Ok(engine)
     }
 
@@ -124,7 +127,20 @@ impl Engine {
 
     pub(super) async fn destroy(&self, instance: &str) {
         if let Err(error) = self.runtime.destroy(instance).await {
-            tracing::error!(instance, "teardown failed, and is left to the next start: {error:#}");
+            tracing::error!(instance, "teardown failed, and will be tried again: {error:#}");
+            self.leftovers.lock().await.push(instance.into());
+        }
+    }
+
+    async fn retry_teardowns(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(RETRY).await;
+            let mut leftovers = std::mem::take(&mut *self.leftovers.lock().await);
+            while let Some(instance) = leftovers.pop() {
+                if self.runtime.destroy(&instance).await.is_err() {
+                    self.leftovers.lock().await.push(instance);
+                }
+            }
         }
     }
 
@@ -152,9 +168,10 @@ impl Engine {
             let engine = self.clone();
             let swept = blocking(move || {
                 engine.downloads.remove_expired();
-                engine.runtime.sweep()?;
-                engine.images.sweep()?;
-                Ok(engine.store.forget_ended_before(Timestamp::now() - TOMBSTONE_LIFETIME)?)
+                let (kits, images) = (engine.runtime.sweep(), engine.images.sweep());
+                engine.store.forget_ended_before(Timestamp::now() - TOMBSTONE_LIFETIME)?;
+                kits?;
+                Ok(images?)
             });
             if let Err(error) = swept.await {
                 tracing::warn!("cannot remove old files and tombstones: {error}");

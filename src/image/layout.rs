@@ -15,7 +15,7 @@ use crate::wire::Profile;
 
 pub const MARKER: &str = "oci-layout";
 pub const INDEX: &str = "index.json";
-const MAX_NESTING: usize = 4;
+pub const MAX_NESTING: usize = 4;
 const MAX_LAYERS: usize = 1000;
 /// The media types of a [`Document`].
 pub const DOCUMENTS: &[&str] = &[

@@ -45,6 +45,8 @@ type InProgress = HashMap<RequestId, (CancellationToken, Slot)>;
 pub struct Lines {
     messages: mpsc::Receiver<ClientJsonRpcMessage>,
     replies: Option<Replies>,
+    /// Those of progress that a client has not read. Any more are dropped.
+    notifications: Arc<Semaphore>,
     reader: JoinHandle<()>,
     writer: JoinHandle<()>,
 }
@@ -66,6 +68,7 @@ impl Lines {
         Self {
             messages,
             replies: Some(replies),
+            notifications: Semaphore::new(MAX_REQUESTS).into(),
             reader,
             writer: tokio::spawn(write_lines(output, queue)),
         }
@@ -83,7 +86,13 @@ impl Transport<RoleServer> for Lines {
             match id_of(&message).map(|id| replies.in_progress().remove(id)) {
                 // The request was cancelled, and gets no answer.
                 Some(None) => {}
-                request => replies.send(&message, request.flatten().map(|(_, slot)| slot)),
+                Some(Some((_, slot))) => replies.send(&message, Some(slot)),
+                None if matches!(message, JsonRpcMessage::Notification(_)) => {
+                    if let Ok(slot) = self.notifications.clone().try_acquire_owned() {
+                        replies.send(&message, Some(slot.into()));
+                    }
+                }
+                None => replies.send(&message, None),
             }
         }
         std::future::ready(Ok(()))
@@ -243,5 +252,26 @@ async fn write_lines(
         if output.write_all(&line).await.is_err() || output.flush().await.is_err() {
             return;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn progress_does_not_pile_up_for_a_client_that_has_stopped_reading() {
+        let (mut client, output) = tokio::io::duplex(1);
+        let mut lines = Lines::new(tokio::io::empty(), output, Room::default());
+        let progress = r#"{"jsonrpc": "2.0", "method": "notifications/progress",
+            "params": {"progressToken": 1, "progress": 2}}"#;
+        for _ in 0..10_000 {
+            lines.send(serde_json::from_str(progress).unwrap()).await.unwrap();
+        }
+        let mut written = String::new();
+        tokio::try_join!(lines.close(), client.read_to_string(&mut written)).unwrap();
+        assert_eq!(written.lines().count(), MAX_REQUESTS);
     }
 }

@@ -235,6 +235,8 @@ mod tests {
         assert_eq!(request("A: b\n".repeat(MAX_HEADERS - 1)), ["a"]);
         assert_eq!(request("A: b\n".repeat(MAX_HEADERS)), [UNREADABLE]);
         assert_eq!(request(format!("A: {}\n", "b".repeat(MAX_BYTES))), [UNREADABLE]);
+        let (start, record) = (b"\x16\x03\x01\x00\x04\x01\x00\xff\xff", b"\x16\x03\x01\x00\x01\n");
+        assert_eq!(hosts(&[&start[..], &record.repeat(MAX_BYTES / 6)].concat()), [UNREADABLE]);
     }
 
     #[test]

@@ -106,10 +106,14 @@ impl Store {
     pub fn tombstone(&self, owner: &str, id_or_name: &str) -> Result<Option<Record>> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            // With OR, SQLite would go through all of the owner's.
+            // With OR, SQLite would go through all of the owner's. Each save gives a row the highest
+            // rowid, and by that order the index spares it going through all of one name.
             "SELECT record FROM (
                 SELECT * FROM sandboxes WHERE +owner = ?1 AND id = ?2
-                UNION ALL SELECT * FROM sandboxes WHERE owner = ?1 AND name = ?2
+                UNION ALL SELECT * FROM (
+                    SELECT * FROM sandboxes WHERE owner = ?1 AND name = ?2
+                    AND +ended_at IS NOT NULL ORDER BY rowid DESC LIMIT 1
+                )
             ) WHERE +ended_at IS NOT NULL ORDER BY +ended_at DESC LIMIT 1",
         )?;
         query.query_row([owner, id_or_name], |row| row.get(0)).optional()?.map(parse).transpose()

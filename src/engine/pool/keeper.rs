@@ -19,7 +19,8 @@ const TICK: Duration = Duration::from_secs(60);
 const WARMING_LIMIT: Duration = Duration::from_secs(300);
 /// Nothing is made ahead unless this much memory and disk is free, beyond what the host keeps.
 const ROOM_MB: u64 = 1024;
-const MAX_REJECTIONS: u32 = 2;
+/// A shape goes without a template while two have been unusable within this time.
+const DISTRUST: Duration = Duration::from_secs(3600);
 
 enum Chore {
     Spare(Mould),
@@ -196,7 +197,8 @@ impl Pool {
         let spare = stocks.spares.iter().rev().find(|spare| spare.blank.is_none());
         let lacks = |shape: &Shape| {
             let plan = || shape.plan.clone();
-            let may_have = self.settings.templates && shape.rejections < MAX_REJECTIONS;
+            let distrusts = shape.rejections[0].is_some_and(|at| at.elapsed() < DISTRUST);
+            let may_have = self.settings.templates && !distrusts;
             if shape.template.is_none() && may_have && starts_python(&shape.plan.machine) {
                 return Some(Chore::Template(plan()));
             }

@@ -64,8 +64,8 @@ struct Shape {
     uses: u32,
     wanted_at: Instant,
     template: Option<Checkpoint>,
-    /// How many of its templates could not be restored.
-    rejections: u32,
+    /// When its templates last could not be restored.
+    rejections: [Option<Instant>; 2],
     /// After a failure, it is not stocked before this.
     retry_at: Instant,
     #[allow(clippy::vec_box, reason = "they come and go boxed")]
@@ -120,8 +120,9 @@ impl Pool {
     /// It could not be restored.
     pub fn reject(&self, template: &Checkpoint) {
         for shape in &mut self.stocks().shapes {
-            let rejected = shape.template.take_if(|it| it.files.name == template.files.name);
-            shape.rejections += u32::from(rejected.is_some());
+            if shape.template.take_if(|it| it.files.name == template.files.name).is_some() {
+                shape.rejections = [shape.rejections[1], Some(Instant::now())];
+            }
         }
     }
 
@@ -155,7 +156,7 @@ impl Stocks {
             uses: 0,
             wanted_at,
             template: None,
-            rejections: 0,
+            rejections: [None; 2],
             retry_at: wanted_at,
             ready: Vec::new(),
         });

@@ -163,6 +163,11 @@ impl Job {
         !self.is_live() && !self.taps.is_open()
     }
 
+    /// Such a job must be kept, since it is the only way to watch and kill them.
+    pub fn has_helpers(&self) -> bool {
+        self.group.as_ref().is_some_and(|group| !group.members().is_empty())
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.stop.is_some()
     }

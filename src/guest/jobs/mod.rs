@@ -76,7 +76,8 @@ impl Table {
             if kept().count() <= MAX_KEPT && memory <= MAX_KEPT_MEMORY && disk <= MAX_KEPT_DISK {
                 return;
             }
-            let Some((index, _)) = kept().min_by_key(|(_, job)| !job.delivered) else { return };
+            let idle = kept().filter(|(_, job)| !job.has_helpers());
+            let Some((index, _)) = idle.min_by_key(|(_, job)| !job.delivered) else { return };
             self.0.remove(index);
         }
     }

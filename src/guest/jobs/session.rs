@@ -339,8 +339,9 @@ impl Session {
         let mut taps = Some(interpreter.taps);
         for job in table.0.iter_mut().rev().filter(|job| job.language == Some(self.language)) {
             if job.left_behind() == 0 {
-                let helpers = job.is_done().then(|| job.group.take()).flatten();
-                helpers.into_iter().for_each(|group| group.kill());
+                if job.is_done() && job.group.is_some() {
+                    job.kill(Status::Killed);
+                }
             } else if let Some(taps) = taps.take_if(|_| !job.taps.is_open()) {
                 job.taps = taps;
             }
@@ -350,7 +351,8 @@ impl Session {
 
 fn finish(job: &mut Job, finished: Finished) {
     job.helpers = finished.helpers;
-    job.images = first(finished.images, MAX_IMAGES, "pictures are listed", &mut job.notes);
+    job.images =
+        first(finished.images, MAX_IMAGES, "pictures in /tmp/outputs are listed", &mut job.notes);
     let notes = first(finished.notes, MAX_NOTES, "notes are given", &mut job.notes);
     job.notes.extend(notes);
     job.end(Outcome {
@@ -363,7 +365,7 @@ fn finish(job: &mut Job, finished: Finished) {
 /// Says so in `notes` if any are left out.
 fn first(mut all: Vec<String>, most: usize, what: &str, notes: &mut Vec<String>) -> Vec<String> {
     if all.len() > most {
-        notes.push(format!("only the first {most} of {} {what}; see /tmp/outputs", all.len()));
+        notes.push(format!("only the first {most} of {} {what}", all.len()));
     }
     all.truncate(most);
     all

@@ -59,8 +59,20 @@ fn http_refuses_a_crowd_a_long_head_a_greedy_token_and_silence() {
     let (web, other) = (Web::new(&daemon, "greedy"), Web::new(&daemon, "other"));
     assert_eq!(web.curl("/metrics", &["-H", &format!("A: {}", "a".repeat(100 << 10))]).0, 431);
 
+    let id = web.call("createSandbox", json!({"image": "base"})).unwrap()["sandbox_id"].take();
     let idle = host::descriptors(daemon.pid());
-    let unfinished: Vec<_> = (0..512).map(|_| web.begin("POST /mcp", 9, "{")).collect();
+    let flood = json!({"language": "bash", "code": "printf %4000000s", "image": "base", "max_output_bytes": 4 << 20});
+    let flood = Web::request("directRunCode", flood);
+    let _deaf = other.begin("POST /mcp", flood.len(), &flood);
+    // These count 10, 32 and 470.
+    let mut unfinished = vec![
+        web.begin("POST /mcp", 10 << 20, &" ".repeat(9 << 20)),
+        web.begin(&format!("PUT /sandboxes/{}/files?path=f", text(&id)), 9, ""),
+    ];
+    eventually("the upload has begun", || {
+        web.call("listSandboxes", json!({})).unwrap()["sandboxes"][0]["state"] == "running"
+    });
+    unfinished.extend((0..470).map(|_| web.begin("POST /mcp", 9, "{")));
     eventually("the token has had its share", || web.curl("/mcp", &["-d", "{}"]).0 == 429);
     other.call("listSandboxes", json!({})).unwrap();
 
@@ -72,14 +84,14 @@ fn http_refuses_a_crowd_a_long_head_a_greedy_token_and_silence() {
     silent[0].set_read_timeout(Some(PATIENCE)).unwrap();
     assert!(["", "HTTP/1.1 408 Request Timeout"].contains(&&*first_line(&silent[0])));
     drop((unfinished, silent));
-    eventually("the connections have gone", || host::descriptors(daemon.pid()) <= idle + 1);
+    eventually("the connections have gone", || host::descriptors(daemon.pid()) <= idle);
     web.call("listSandboxes", json!({})).unwrap();
     assert!(daemon.peak_mb() < 300, "the daemon took {} MiB", daemon.peak_mb());
 }
 
 #[test]
 fn fetches_are_few_and_follow_neither_a_long_trail_nor_a_silent_server() {
-    let (daemon, _host) = TestHost::start("");
+    let (daemon, _host) = TestHost::start("[limits]\ndownload_mb = 2");
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
     let upload = |url: &str| json!({"file_list": [{"save_path": "f", "file": url}]});
     let trail = |length| {
@@ -87,6 +99,11 @@ fn fetches_are_few_and_follow_neither_a_long_trail_nor_a_silent_server() {
     };
     sandbox.call("writeSandboxFiles", trail(10));
     has(sandbox.refused("writeSandboxFiles", trail(11), "unavailable"), "redirects");
+
+    has(
+        sandbox.refused("writeSandboxFiles", upload("http://a.test/mib/3"), "limit_exceeded"),
+        "2 MiB",
+    );
 
     let calls: Vec<_> =
         (0..65).map(|_| sandbox.start("writeSandboxFiles", upload("http://a.test:9/"))).collect();

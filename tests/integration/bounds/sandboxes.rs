@@ -96,3 +96,43 @@ threading.Thread(target=chat).start()",
     has(marker, "bytes from between cells omitted");
     assert!(kept.ends_with("az") && (64 << 10..100_000).contains(&kept.len()));
 }
+
+#[test]
+fn finished_jobs_hold_so_much_memory_but_one_with_a_pools_workers_stays() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox();
+    sandbox.python("import multiprocessing; pool = multiprocessing.Pool(2)");
+    // Each holds 128 KiB.
+    let flood = json!({"code": "import os; [os.write(fd, bytes(65536)) for fd in (1, 2)]", "max_output_bytes": 100});
+    let runs: Vec<_> = (0..140).map(|_| sandbox.call("runCode", flood.clone())).collect();
+    sandbox.refused("readJob", json!({"job_id": runs[0]["job_id"]}), "not_found");
+    sandbox.on_job("readJob", &runs[20], json!({}));
+    sandbox.call("runCode", json!({"code": "", "reset": true}));
+    eventually("the workers have gone", || sandbox.output("pgrep -c python") == "1\n");
+}
+
+#[test]
+fn python_forgets_the_text_of_its_oldest_cells_and_keeps_what_they_made() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox();
+    sandbox.python("import linecache\ndef f(): return [linecache.getline('<cell 1>', 1), 7]");
+    check(&sandbox.python("f()"), json!({"value": "['import linecache\\n', 7]"}));
+    (0..5).for_each(|_| drop(sandbox.python(&format!("0 #{}", "a".repeat(7 << 20)))));
+    check(&sandbox.python("f()"), json!({"value": "['', 7]"}));
+}
+
+#[test]
+fn a_picture_that_is_too_long_or_does_not_fit_in_the_message_is_left_out() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.sandbox();
+    let code = "import os; from PIL import Image; Image.new('1', (65536, 1)).save('long.png')
+print('a' * (4 << 20)); display(*[Image.frombytes('RGB', (550, 550), os.urandom(907500))] * 2)";
+    let call = sandbox.start("runCode", json!({"code": code, "max_output_bytes": 4 << 20}));
+    let blocks = sandbox.client.reply(call)["result"]["content"].take();
+    check(&blocks[1], json!({"type": "image"}));
+    has(text(&blocks[2]["text"]), "do not fit");
+    has(
+        sandbox.call("readSandboxFile", json!({"path": "long.png"}))["notes"].to_string(),
+        "too large",
+    );
+}

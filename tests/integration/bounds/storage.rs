@@ -36,6 +36,11 @@ fn only_the_newest_tombstones_are_kept() {
     let count = || records.query_row("SELECT count(*) FROM sandboxes", [], |row| row.get(0));
     eventually("the oldest have gone", || count() == Ok(100_000));
     sandbox.refused("runCommand", json!({"cmd": ":"}), "not_found");
+
+    let age = "UPDATE sandboxes SET ended_at = ended_at - iif(id = '9', 6, 8) * 86400000";
+    records.execute_batch(age).unwrap();
+    daemon.restart(Signal::SIGTERM);
+    eventually("those over a week old have gone", || count() == Ok(1));
 }
 
 #[test]
@@ -52,4 +57,34 @@ fn the_operators_names_and_files_have_their_limits() {
     has(serve("other", &long), "larger than 1 MiB");
     has(serve("other", &config), "larger than 1 MiB");
     has(serve(&"a".repeat(94), &config), "too long a path");
+}
+
+#[test]
+fn downloads_in_one_call_or_in_many_at_once_count_towards_the_budget() {
+    let daemon = Daemon::configured("limits.owner_disk_mb = 100");
+    let sandbox = daemon.sandbox_with(json!({"image": "base"}));
+    sandbox.output("truncate -s 60M f");
+    sandbox.refused("downloadSandboxFiles", json!({"path": ["f", "f", "f"]}), "limit_exceeded");
+    let calls = [(); 8].map(|()| sandbox.start("downloadSandboxFiles", json!({"path": "f"})));
+    let kept = calls.into_iter().filter(|&call| sandbox.client.outcome(call).is_ok()).count();
+    assert!((1..=2).contains(&kept), "{kept} were kept");
+    assert_eq!(fs::read_dir(daemon.state.join("downloads")).unwrap().count(), kept);
+}
+
+#[test]
+fn a_teardown_that_fails_is_tried_again() {
+    let daemon = Daemon::start();
+    daemon.expect_errors();
+    let sandbox = daemon.sandbox_with(json!({"image": "base"}));
+    let obstacle =
+        daemon.state.join("private/sandboxes").join(daemon.instance(&sandbox.id)).join("x");
+    // A mount point cannot be removed.
+    let in_its_namespace =
+        |line| shell(&format!("nsenter --mount --target {} {line} {obstacle:?}", daemon.pid()));
+    fs::create_dir(&obstacle).unwrap();
+    in_its_namespace("mount -t tmpfs none");
+    sandbox.call("killSandbox", json!({}));
+    in_its_namespace("umount");
+    has(daemon.log(), "teardown failed");
+    daemon.check_clean();
 }

@@ -33,7 +33,7 @@ class Cell:
 
     def save(self, kind: str, data: bytes) -> None:
         """Keeps rich output in a file, and lists that in the result."""
-        path = f"{OUTPUTS}/{os.urandom(4).hex()}.{PICTURES.get(kind) or DOCUMENTS[kind]}"
+        path = f"{OUTPUTS}/{os.urandom(8).hex()}.{PICTURES.get(kind) or DOCUMENTS[kind]}"
         try:
             os.makedirs(OUTPUTS, exist_ok=True)
             with open(path, "wb") as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import importlib
 import linecache
@@ -14,6 +15,28 @@ from typing import Any
 
 from cryobox_cell import Cell
 from cryobox_display import publish, show_figure
+
+
+class Sources:
+    """Lets go of the oldest cells' text, which only tracebacks and `inspect` read."""
+
+    MAX_BYTES = 32 << 20
+
+    def __init__(self) -> None:
+        self.kept: collections.deque[tuple[str, int]] = collections.deque()
+        self.size = 0
+
+    def add(self, name: str, code: str) -> list[str]:
+        """Returns the names of those that went."""
+        self.kept.append((name, len(code) + 60 * code.count("\n") + 500))
+        self.size += self.kept[-1][1]
+        gone = []
+        while self.size > self.MAX_BYTES and len(self.kept) > 1:
+            oldest, size = self.kept.popleft()
+            self.size -= size
+            linecache.cache.pop(oldest, None)
+            gone.append(oldest)
+        return gone
 
 
 class Loop:
@@ -43,10 +66,11 @@ class Plain:
 
     def __init__(self) -> None:
         self.module = sys.modules["__main__"] = types.ModuleType("__main__")
-        self.loop = Loop()
+        self.loop, self.sources = Loop(), Sources()
 
     def run(self, cell: Cell, code: str) -> None:
         linecache.cache[cell.name] = (len(code), None, code.splitlines(True), cell.name)
+        self.sources.add(cell.name, code)
         tree = ast.parse(code, cell.name)
         last = tree.body[-1] if tree.body else None
         if not isinstance(last, ast.Expr):
@@ -78,13 +102,16 @@ class Rich:
         from IPython.core.interactiveshell import InteractiveShell
         from traitlets.config import Config
 
-        rich = self
+        rich, sources = self, Sources()
 
         class Compiler(CachingCompiler):
             def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
                 # A magic such as %%capture runs a cell within the cell.
                 rich.parts += 1
-                return rich.cell.name if rich.parts == 1 else f"{rich.cell.name[:-1]}.{rich.parts}>"
+                name = rich.cell.name if rich.parts == 1 else f"{rich.cell.name[:-1]}.{rich.parts}>"
+                for gone in sources.add(name, transformed_code):
+                    getattr(self, "_filename_map", {}).pop(gone, None)
+                return name
 
         class Hook(DisplayHook):
             def __call__(self, result: Any = None) -> None:
