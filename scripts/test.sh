@@ -2,11 +2,12 @@
 # Sets up what the checks need, then runs all of them: linters, unit tests, and integration tests
 # on real gVisor sandboxes.
 #
-# Usage: scripts/test.sh [--debian-runsc] [--bench | --soak] [FILTER]
+# Usage: scripts/test.sh [--debian-runsc] [--bench | --soak | --slow] [FILTER]
 #
 #   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
 #   --bench         run the benchmarks instead
 #   --soak          run only the soak, for 30 minutes or as many as CRYOBOX_TEST_SOAK says
+#   --slow          run only the tests that wait too long for the suite
 #   FILTER          run only the tests whose names contain this, and no linters
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
@@ -24,6 +25,7 @@ for argument in "$@"; do
     case $argument in
         --debian-runsc) runsc=debian ;;
         --bench | --soak) instead=$argument ;;
+        --slow) filter+=(--ignored) ;;
         -h | --help) usage ;;
         -*) die "unknown option '$argument'; see --help" ;;
         *) filter+=("$argument") ;;
@@ -113,5 +115,5 @@ case $instead in
 esac
 say "Testing"
 # The tests spend much of their time waiting, so more of them run at once than there are cores.
-cargo test --locked -- --test-threads "$(($(nproc) + 1))" ${filter:+--include-ignored} "${filter[@]}"
+cargo test --locked -- --test-threads "$(($(nproc) + 1))" "${filter[@]}"
 ((${#filter[@]})) || tests/packaged.sh

@@ -142,7 +142,7 @@ impl Downloads {
     }
 
     pub fn bytes_of(&self, owner: &Owner) -> u64 {
-        self.totals.locked().get(owner).map_or(0, |total| total.kept + total.pending)
+        self.totals.locked().get(owner).map_or(0, |total| total.kept)
     }
 
     pub fn remove_all_of(&self, owner: &Owner) {

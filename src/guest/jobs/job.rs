@@ -158,14 +158,16 @@ impl Job {
         !self.is_done() || self.left_behind > 0
     }
 
-    /// Nothing more can happen to this job.
+    /// Nothing more can happen to this job, and no helper needs it to be watched or killed.
     pub fn is_settled(&self) -> bool {
-        !self.is_live() && !self.taps.is_open()
+        !self.is_live() && !self.taps.is_open() && self.group.is_none()
     }
 
-    /// Such a job must be kept, since it is the only way to watch and kill them.
-    pub fn has_helpers(&self) -> bool {
-        self.group.as_ref().is_some_and(|group| !group.members().is_empty())
+    /// Nothing tells us when the last of them has gone.
+    pub fn recount_helpers(&mut self) {
+        if !self.is_live() {
+            self.group.take_if(|group| group.members().is_empty());
+        }
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -69,6 +69,7 @@ impl Table {
 
     /// Forgets the oldest finished jobs beyond the budget, starting with those already read.
     fn trim(&mut self) {
+        self.0.iter_mut().for_each(Job::recount_helpers);
         loop {
             let kept = || self.0.iter().enumerate().filter(|(_, job)| job.is_settled());
             let memory: u64 = kept().map(|(_, job)| job.output.memory()).sum();
@@ -76,8 +77,7 @@ impl Table {
             if kept().count() <= MAX_KEPT && memory <= MAX_KEPT_MEMORY && disk <= MAX_KEPT_DISK {
                 return;
             }
-            let idle = kept().filter(|(_, job)| !job.has_helpers());
-            let Some((index, _)) = idle.min_by_key(|(_, job)| !job.delivered) else { return };
+            let Some((index, _)) = kept().min_by_key(|(_, job)| !job.delivered) else { return };
             self.0.remove(index);
         }
     }

@@ -73,7 +73,11 @@ fn http_refuses_a_crowd_a_long_head_a_greedy_token_and_silence() {
         web.call("listSandboxes", json!({})).unwrap()["sandboxes"][0]["state"] == "running"
     });
     unfinished.extend((0..470).map(|_| web.begin("POST /mcp", 9, "{")));
-    eventually("the token has had its share", || web.curl("/mcp", &["-d", "{}"]).0 == 429);
+    eventually("the token has had its share", || {
+        // A probe counts too, and may have taken the place of the last.
+        unfinished.extend((unfinished.len() < 475).then(|| web.begin("POST /mcp", 9, "{")));
+        web.curl("/mcp", &["-d", "{}"]).0 == 429
+    });
     other.call("listSandboxes", json!({})).unwrap();
 
     let connect = || TcpStream::connect(&URL["http://".len()..]).unwrap();

@@ -34,7 +34,7 @@ fn a_stuck_interpreter_file_step_and_dial_are_given_up_on_and_rescues_are_few() 
 }
 
 #[test]
-#[ignore = "it waits for ten minutes, so it runs only when named"]
+#[ignore = "it waits for ten minutes, so only `scripts/test.sh --slow` runs it"]
 fn a_fetch_that_never_ends_is_cut_off() {
     let (daemon, _host) = TestHost::start("");
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
