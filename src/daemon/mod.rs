@@ -15,8 +15,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::OptionFuture;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::stat::{Mode, umask};
+use nix::sys::time::TimeValLike;
 use sd_notify::NotifyState;
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
@@ -178,9 +179,19 @@ impl mcp::Backend for Local {
     }
 }
 
+/// Gives back freed memory after work. An idle daemon is spared the search for it.
 async fn keep_small() {
+    const WORK_MS: i64 = 100;
+    let cpu_ms = || {
+        let usage = getrusage(UsageWho::RUSAGE_SELF);
+        usage.map_or(0, |it| (it.user_time() + it.system_time()).num_milliseconds())
+    };
+    let mut last = 0;
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(5)).await;
-        crate::allocator::give_back();
+        if cpu_ms() - last >= WORK_MS {
+            crate::allocator::give_back();
+            last = cpu_ms();
+        }
     }
 }
