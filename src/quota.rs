@@ -32,18 +32,22 @@ impl<Party: Clone + Eq + Hash> Quotas<Party> {
 /// served at once, so its backlog does not stand in front of the others.
 pub struct Turns<Party> {
     own: Quotas<Party>,
-    shared: Semaphore,
+    shared: Arc<Semaphore>,
+}
+
+/// The turn lasts until this is dropped.
+pub struct Turn {
+    _permits: [Option<OwnedSemaphorePermit>; 2],
 }
 
 impl<Party: Clone + Eq + Hash> Turns<Party> {
     pub fn new(at_once: usize) -> Self {
-        Self { own: Quotas::new(at_once), shared: Semaphore::new(at_once) }
+        Self { own: Quotas::new(at_once), shared: Semaphore::new(at_once).into() }
     }
 
-    /// The turn lasts until the result is dropped.
-    pub async fn take(&self, party: &Party) -> impl Send + use<'_, Party> {
-        let own = self.own.of(party).acquire_owned().await;
-        (self.shared.acquire().await, own)
+    pub async fn take(&self, party: &Party) -> Turn {
+        let own = self.own.of(party).acquire_owned().await.ok();
+        Turn { _permits: [self.shared.clone().acquire_owned().await.ok(), own] }
     }
 
     pub fn are_idle(&self) -> bool {

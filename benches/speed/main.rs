@@ -16,6 +16,7 @@ mod network;
 mod peer;
 mod plain;
 mod starting;
+mod steady;
 mod table;
 mod waking;
 
@@ -30,6 +31,7 @@ const PARTS: &[(&str, Part)] = &[
     ("off", starting::pool_off),
     ("burst", starting::burst),
     ("calls", calls::run),
+    ("steady", steady::run),
     ("waking", waking::run),
     ("files", files::run),
     ("network", network::run),

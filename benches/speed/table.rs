@@ -49,7 +49,7 @@ impl Table {
         }
     }
 
-    /// For a figure that is measured once, and is not a time.
+    /// For a figure that is not a median.
     pub fn compare(
         &mut self,
         (work, ours): (&str, f64),
@@ -76,7 +76,7 @@ pub fn milliseconds(time: f64) -> String {
 }
 
 /// In milliseconds.
-fn quantile(samples: impl Iterator<Item = Duration>, fraction: f64) -> f64 {
+pub fn quantile(samples: impl Iterator<Item = Duration>, fraction: f64) -> f64 {
     let mut sorted: Vec<_> = samples.collect();
     sorted.sort();
     sorted[((sorted.len() - 1) as f64 * fraction).round() as usize].as_secs_f64() * 1000.0

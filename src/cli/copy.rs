@@ -6,13 +6,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::json;
 
 use super::client::{self, Client};
 use super::{progress, remark, share};
 use crate::daemon::control::{Event, Request};
 use crate::mcp::tools::LocalSource;
-use crate::wire::{Exported, Stored};
+use crate::wire::Exported;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -49,19 +48,13 @@ fn own_name(path: &str) -> Option<&Path> {
 
 async fn copy_in(client: &Client, from: &str, sandbox: &str, to: &str) -> Result<()> {
     let (source, file) = share::open(Path::new(from), true)?;
-    let mut path = to.to_owned();
-    if let (LocalSource::Folder { special, .. }, name) = (&source, own_name(from)) {
-        let there =
-            client.tool("listSandboxFiles", json!({"sandbox_id": sandbox, "path": [to]})).await?;
-        if let Some(name) = name.filter(|_| there["paths"][0]["path_type"] == "directory") {
-            path = Path::new(to).join(name).display().to_string();
-        }
-        if *special > 0 {
-            remark(&format!("{special} pipes, sockets or devices were left out"));
-        }
+    if let LocalSource::Folder { special: special @ 1.., .. } = source {
+        remark(&format!("{special} pipes, sockets or devices were left out"));
     }
-    let request = Request::CopyIn { sandbox: sandbox.into(), path, source };
-    progress::following("copying", &file, client.ask::<Stored>(&request, Some(&file))).await?;
+    let name = own_name(from).map(|name| name.display().to_string());
+    let request = Request::CopyIn { sandbox: sandbox.into(), path: to.into(), name, source };
+    let copied = progress::following("copying", &file, client.ask(&request, Some(&file))).await?;
+    super::remark_notes(&copied);
     Ok(())
 }
 

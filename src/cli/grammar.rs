@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::{copy, exec, images, run, sandboxes, setup, tokens};
+use super::{copy, exec, images, prune, run, sandboxes, setup, tokens};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -68,6 +68,8 @@ pub enum Command {
         #[arg(required = true, value_name = "SANDBOX")]
         sandboxes: Vec<String>,
     },
+    /// Destroy your sandboxes and snapshots that are no longer used
+    Prune(prune::Arguments),
     /// List, pull, import and remove images
     #[command(subcommand)]
     Image(images::Command),
@@ -78,7 +80,7 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// Get gVisor and a first image, and print the configuration for an MCP client
     Setup(setup::Arguments),
-    /// Boot a sandbox, and name the remedy for whatever this host lacks
+    /// Boot, hibernate and wake a sandbox, and name the remedy for whatever this host lacks
     Doctor,
     /// Hibernate all sandboxes, stop the daemon, and wait for it
     Stop,

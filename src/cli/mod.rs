@@ -9,6 +9,7 @@ mod grammar;
 mod images;
 mod launch;
 mod progress;
+mod prune;
 mod pull;
 mod relay;
 mod run;
@@ -103,6 +104,7 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         Command::Shell(place) => return exec::shell(&client, place).await,
         Command::Cp(arguments) => copy::copy(&client, arguments).await?,
         Command::Kill { sandboxes } => return sandboxes::kill(&client, sandboxes).await,
+        Command::Prune(arguments) => prune::prune(&client, arguments).await?,
         Command::Image(command) => images::run(&client, command).await?,
         Command::Token(command) => tokens::run(&client, command).await?,
         Command::Completions { shell } => print(&completions(shell))?,

@@ -40,8 +40,8 @@ pub struct Create {
     /// Disk limit, in MiB or as 20g
     #[arg(long = "disk", alias = "disk-mb", value_name = "SIZE", value_parser = mebibytes)]
     disk_mb: Option<u64>,
-    /// Destroy it after this many seconds [default: 24 hours after its last use]
-    #[arg(long, value_name = "SECONDS")]
+    /// Destroy it after this many seconds [default: never]
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
     max_alive_time: Option<f64>,
     /// What it may reach
     #[arg(long, value_parser = ["public", "allowlist", "none"])]
@@ -123,7 +123,10 @@ fn row(sandbox: &Value) -> [String; 8] {
         format!("{}/{} MiB", sandbox["memory_used_mb"], sandbox["memory_mb"]),
         sandbox["jobs"].as_array().map_or(0, Vec::len).to_string(),
         span(since("created_at")),
-        format!("in {}", span(-since("expires_at"))),
+        match sandbox["expires_at"].is_null() {
+            true => "never".into(),
+            false => format!("in {}", span(-since("expires_at"))),
+        },
     ]
 }
 

@@ -28,7 +28,7 @@ pub enum Command {
     /// Revoke a token, and the URLs of its downloads
     Rm {
         name: String,
-        /// Also destroy its sandboxes, snapshots and downloads, which otherwise stay until they expire
+        /// Also destroy its sandboxes, snapshots and downloads, which otherwise stay
         #[arg(long)]
         kill: bool,
     },
@@ -56,7 +56,10 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
         }
         Command::Rm { name, kill } => {
             let token: TokenInfo = client.ask(&Request::RemoveToken { name, kill }, None).await?;
-            tell_of_things(&token, "stay until they expire, for a new token of that name");
+            tell_of_things(
+                &token,
+                "stay, for a new token of that name or `cryobox prune --all-owners`",
+            );
             Ok(())
         }
     }

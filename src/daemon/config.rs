@@ -27,6 +27,7 @@ pub struct Config {
     pub directfs: bool,
     /// In seconds. Zero is never.
     hibernate_after: f64,
+    pub autosave: bool,
     pub min_free_memory_mb: Option<u64>,
     pool_size: usize,
     templates: bool,
@@ -43,6 +44,7 @@ impl Default for Config {
             socket_group: None,
             directfs: true,
             hibernate_after: 300.0,
+            autosave: true,
             min_free_memory_mb: None,
             pool_size: 2,
             templates: true,
@@ -102,6 +104,7 @@ impl Config {
             ("pool_size", Some(self.pool_size as f64), 0.0, 1000.0),
             ("spares", Some(self.spares as f64), 0.0, 16.0),
             ("limits.max_alive_time", Some(limits.max_alive_time), 1.0, TEN_YEARS),
+            ("limits.max_idle_time", limits.max_idle_time, 1.0, TEN_YEARS),
             ("limits.cpus", limits.cpus, LEAST.cpus, any),
             ("limits.memory_mb", size(limits.memory_mb), memory, any),
             ("limits.owner_memory_mb", size(limits.owner_memory_mb), memory, any),

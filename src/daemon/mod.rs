@@ -144,6 +144,7 @@ fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<e
         downloads: layout.downloads(),
         audit_log: layout.audit_log(),
         hibernate_after: config.hibernate_after(),
+        autosave: config.autosave,
         pool: config.pool(),
         min_free_memory_mb: config.min_free_memory_mb,
         default_image: config.default_image,

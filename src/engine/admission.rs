@@ -5,6 +5,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use super::error::SEE_PRUNE;
 use super::lifecycle::Need;
 use super::{Code, Engine, Owner, Result};
 use crate::runtime::{Memory, Usage};
@@ -13,7 +14,7 @@ use crate::store::Checkpoint;
 /// With less than this free, a boot would endanger the sandboxes that there are.
 pub const MIN_FREE_MB: u64 = 256;
 /// What is left of the disk for the records, when more than that would cost someone their work.
-const LAST_DISK_MB: u64 = 32;
+pub const LAST_DISK_MB: u64 = 32;
 const EVICTION_LIMIT: Duration = Duration::from_secs(40);
 const EVICTION_POLL: Duration = Duration::from_millis(10);
 
@@ -54,20 +55,22 @@ impl Engine {
         self.free_memory(room.memory_mb).await
     }
 
-    /// Hibernates idle sandboxes until the host has this much memory free.
+    /// Hibernates idle sandboxes until there is this much memory for others.
     pub(super) async fn free_memory(&self, wanted_mb: u64) -> Result<()> {
-        let enough = || check_free("memory", Memory::of_host()?.available_mb, wanted_mb);
-        if enough().is_err() {
-            self.empty_pool().await;
-        }
-        self.evict_until(None, enough).await
+        self.free_until(|| check_free("memory", self.free_memory_mb()?, wanted_mb)).await
     }
 
-    /// Whether a checkpoint of a sandbox with this use fits on the disk.
-    pub(super) fn check_space_to_save(&self, usage: Usage, last_chance: bool) -> Result<()> {
-        let reserve = if last_chance { LAST_DISK_MB } else { MIN_FREE_MB };
-        let size = usage.state_bytes() >> 20;
-        check_free("disk", self.runtime.disk.free_mb()?, size + reserve)
+    /// Hibernates idle sandboxes until the host's own programs have this much.
+    pub(super) async fn free_host_memory(&self, wanted_mb: u64) -> Result<()> {
+        self.free_until(|| check_free("memory", Memory::of_host()?.available_mb, wanted_mb)).await
+    }
+
+    async fn free_until(&self, enough: impl Fn() -> Result<()>) -> Result<()> {
+        if enough().is_ok() {
+            return Ok(());
+        }
+        self.empty_pool().await;
+        self.evict_until(None, enough).await
     }
 
     pub(super) fn check_disk_budget(&self, owner: &Owner) -> Result<()> {
@@ -129,11 +132,12 @@ impl Engine {
     }
 }
 
-fn check_free(what: &str, free_mb: u64, needed_mb: u64) -> Result<()> {
+pub fn check_free(what: &str, free_mb: u64, needed_mb: u64) -> Result<()> {
     if free_mb < needed_mb {
+        let prune = if what == "disk" { format!(". {SEE_PRUNE}") } else { String::new() };
         return Err(Code::Unavailable.because(format!(
             "the host has only {free_mb} MiB of {what} free, and this needs {needed_mb}; end a \
-             sandbox, or try again later"
+             sandbox, or try again later{prune}"
         )));
     }
     Ok(())
@@ -143,7 +147,7 @@ fn check_budget(what: &str, budget_mb: Option<u64>, used: impl FnOnce() -> u64) 
     match budget_mb.map(|budget| (used() >> 20, budget)) {
         Some((used, budget)) if used >= budget => Err(Code::LimitExceeded.because(format!(
             "your sandboxes use {used} MiB of {what}, and your budget is {budget} MiB; end one \
-             with killSandbox, or free some in it"
+             with killSandbox, or free some in it. {SEE_PRUNE}"
         ))),
         _ => Ok(()),
     }

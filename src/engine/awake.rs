@@ -1,13 +1,14 @@
 //! A sandbox's instance, with the channel to its agent.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::engine::channel::{Channel, Health};
-use crate::engine::{Error, Result, memory};
+use crate::engine::host_memory::Growth;
+use crate::engine::{Engine, Error, Result, memory};
 use crate::network::{Gateway, Link};
 use crate::runtime::{Instance, Pipes};
 use crate::wire::{LiveJob, MAX_LIVE_JOBS, Request};
@@ -22,15 +23,31 @@ pub struct Awake {
     pub health: watch::Receiver<Health>,
     /// Present while users' code may be running.
     memory_watch: Option<AbortOnDropHandle<()>>,
+    pub growth: Arc<Growth>,
+    engine: Weak<Engine>,
     frozen: bool,
     link: Option<Link>,
 }
 
 impl Awake {
-    pub fn new((instance, pipes): (Instance, Pipes), link: Option<Link>) -> Box<Self> {
+    pub fn new(
+        engine: &Engine,
+        (instance, pipes): (Instance, Pipes),
+        link: Option<Link>,
+    ) -> Box<Self> {
         let channel = Channel::open(pipes);
         let health = channel.health();
-        Box::new(Self { instance, channel, health, memory_watch: None, frozen: false, link })
+        let (growth, engine) = (Arc::default(), engine.this.clone());
+        Box::new(Self {
+            instance,
+            channel,
+            health,
+            memory_watch: None,
+            growth,
+            engine,
+            frozen: false,
+            link,
+        })
     }
 
     pub fn connect(&mut self, gateway: &Arc<Gateway>, is_new: bool) {
@@ -107,13 +124,15 @@ impl Awake {
             let memory_mb = self.instance.meter.memory_limit() >> 20;
             return format!("it ran out of memory, with memory_mb at {memory_mb}");
         }
-        "gVisor died".into()
+        self.instance.panic().map_or("gVisor died".into(), |panic| format!("gVisor died ({panic})"))
     }
 
     fn watch_memory(&mut self) {
-        let (meter, channel) = (self.instance.meter.clone(), self.channel.clone());
-        let start = || AbortOnDropHandle::new(tokio::spawn(memory::watch(meter, channel)));
-        self.memory_watch.get_or_insert_with(start);
+        self.memory_watch.get_or_insert_with(|| {
+            let (meter, channel) = (self.instance.meter.clone(), self.channel.clone());
+            let watch = memory::watch(self.engine.clone(), meter, channel, self.growth.clone());
+            AbortOnDropHandle::new(tokio::spawn(watch))
+        });
     }
 }
 

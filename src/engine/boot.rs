@@ -5,6 +5,7 @@ use futures_util::future::OptionFuture;
 
 use super::awake::Awake;
 use super::holds::Holds;
+use super::sandbox::Sandbox;
 use super::{Code, Engine, Error, Result, blocking, ids};
 use crate::image;
 use crate::network::{Furniture, Link};
@@ -22,15 +23,24 @@ pub struct Plan {
 
 impl Plan {
     pub fn saved(&self) -> Option<runtime::Checkpoint> {
-        let (Checkpoint { hash, size, disk_bytes, .. }, files) =
+        let (Checkpoint { hash, size, memory_bytes, disk_bytes, .. }, files) =
             self.checkpoint.clone().zip(self.holds.checkpoint.clone())?;
-        Some(runtime::Checkpoint { files, hash, size, disk_bytes })
+        Some(runtime::Checkpoint { files, hash, size, memory_bytes, disk_bytes })
     }
 
     pub fn mould(&self, from: Option<&runtime::Checkpoint>) -> Result<Mould> {
         let Machine { cpus, memory_mb, disk_mb, .. } = self.machine;
         let (image, resources) = (&self.holds.image, Resources { cpus, memory_mb, disk_mb });
         Ok(Mould::new((image, &image::root_of(image)), &self.holds.kit, resources, from)?)
+    }
+}
+
+impl Sandbox {
+    /// What its record says that it is.
+    pub fn plan(&self) -> Result<Plan> {
+        let holds = self.holds().clone().ok_or_else(|| self.farewell())?;
+        let record = self.record();
+        Ok(Plan { machine: record.machine.clone(), checkpoint: record.checkpoint.clone(), holds })
     }
 }
 
@@ -63,7 +73,7 @@ impl Engine {
                 }
                 let started = created.start(from).await;
                 verified.clone().await?;
-                let mut awake = Awake::new(started?, link);
+                let mut awake = Awake::new(self, started?, link);
                 awake.greet(lenient).await.map(|()| awake)
             };
             self.destroy_on_error(&name, started.await).await

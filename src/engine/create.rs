@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -13,9 +14,10 @@ use super::ids::Kind;
 use super::limits::{self, at_most};
 use super::sandbox::{Command, Sandbox};
 use super::task::{self, Origin};
-use super::{Access, Code, Description, Engine, Lease, Owner, Result};
+use super::{Access, Code, Description, Engine, Lease, Owner, Result, host_memory};
 use crate::network::Mode;
-use crate::store::{Checkpoint, EndReason, Machine, Record, Runsc};
+use crate::runtime::Memory;
+use crate::store::{Checkpoint, EndReason, Initial, Machine, Record, Runsc};
 use crate::wire::{Envs, Language};
 
 const DEFAULT_CPUS: f64 = 2.0;
@@ -51,9 +53,17 @@ impl Engine {
         cancel: &CancellationToken,
     ) -> Result<(Description, bool)> {
         let (sandbox, created) = self.start(owner, new, false).await?;
-        let description = sandbox.describe().await?;
+        let description = sandbox.describe(&self.limits).await?;
         if created && cancel.is_cancelled() {
-            sandbox.command(Command::End(EndReason::Killed, "the call that made it was cancelled"));
+            // Under the lock, so that nobody can come upon it between the look and its end.
+            let mut live = self.registry.lock();
+            if !sandbox.was_named.load(Ordering::Relaxed) {
+                live.remove(&sandbox);
+                sandbox.command(Command::End(
+                    EndReason::Killed,
+                    "the call that made it was cancelled",
+                ));
+            }
         }
         Ok((description, created))
     }
@@ -106,10 +116,13 @@ impl Engine {
         {
             return Ok((existing, false));
         }
-        let (machine, checkpoint, holds) = source?;
+        let ((machine, checkpoint, mut holds), id) = (source?, Kind::Sandbox.new_id());
+        let has_envs = !new.envs.is_empty();
+        holds.initial_envs = (has_envs && !throwaway).then(|| self.initial_envs.hold(&id));
         let record = Record {
             machine: self.resized(machine, &new)?,
-            id: Kind::Sandbox.new_id(),
+            id,
+            initial: Some(Initial { has_envs }),
             owner: owner.to_string(),
             name: new.name,
             metadata: new.metadata,
@@ -162,17 +175,21 @@ impl Engine {
             },
             languages: image.languages.iter().map(Language::to_string).collect(),
             cpus: DEFAULT_CPUS,
-            memory_mb: DEFAULT_MEMORY_MB.min(most.memory_mb),
+            memory_mb: default_memory_mb()?.min(most.memory_mb),
             disk_mb: DEFAULT_DISK_MB.min(most.disk_mb),
             network: policy.mode,
             allow_hosts: policy.rules,
             linked,
         };
-        Ok((machine, None, Holds { image: image.content, kit, checkpoint: None }))
+        Ok((
+            machine,
+            None,
+            Holds { image: image.content, kit, checkpoint: None, initial_envs: None },
+        ))
     }
 
     fn snapshot_source(&self, owner: &Owner, snapshot: &str, new: &NewSandbox) -> Result<Source> {
-        let snapshot = self.snapshots.find(owner, snapshot)?;
+        let snapshot = self.use_snapshot(owner, snapshot)?;
         let (machine, checkpoint) = (&snapshot.record.machine, &snapshot.record.checkpoint);
         if new.image.as_ref().is_some_and(|image| *image != machine.image) {
             return Err(Code::InvalidArgument.because(format!(
@@ -224,9 +241,13 @@ impl Engine {
         new.name.as_deref().map(|name| limits::check_name(Kind::Sandbox, name)).transpose()?;
         limits::check_metadata(&new.metadata)?;
         limits::check_envs(&new.envs)?;
-        let lifetime = new
-            .max_alive_time
-            .map(|time| at_most("max_alive_time", time, self.limits.max_alive_time));
-        Ok(lifetime.transpose()?.map(Duration::from_secs_f64))
+        self.limits.lifetime(new.max_alive_time)
     }
+}
+
+/// A small host's sandboxes are not shown more than they could ever get.
+fn default_memory_mb() -> Result<u64> {
+    let host = Memory::of_host()?;
+    let obtainable = (host.total_mb - host.reserve_mb()).saturating_sub(host_memory::margin_mb());
+    Ok(obtainable.clamp(limits::LEAST.memory_mb, DEFAULT_MEMORY_MB))
 }

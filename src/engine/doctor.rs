@@ -36,7 +36,13 @@ impl Engine {
         let mut checks =
             vec![check("runtime", host), check("image", image.map_err(|error| error.message))];
         if checks.iter().all(|check| check.finding.is_ok()) {
-            checks.push(check("sandbox", self.probe(owner).await.map_err(|error| error.message)));
+            let probed = self.probe(owner).await.map_err(|error| error.cause().into());
+            let works = probed.is_ok();
+            checks.push(check("sandbox", probed));
+            if works {
+                let woken = self.probe_hibernation().await;
+                checks.push(check("waking", woken.map_err(|error| error.cause().into())));
+            }
         }
         if self.network.settings.ceiling != Mode::None && checks[0].finding.is_ok() {
             let able = self.network.check_host().await;
@@ -74,13 +80,22 @@ impl Engine {
         })
     }
 
+    async fn probe_hibernation(self: &Arc<Self>) -> Result<String> {
+        let started = Instant::now();
+        let probed = self.probe_wake(&self.default_plan().await?, true).await;
+        self.tidy().await;
+        probed?;
+        let took = started.elapsed().as_millis();
+        Ok(format!("hibernated and woke a sandbox with its processes in {took} ms"))
+    }
+
     async fn probe(self: &Arc<Self>, owner: &Owner) -> Result<String> {
         let started = Instant::now();
         let run = self.with_throwaway(owner, NewSandbox::default(), |lease| async move {
             // Letting go of the sandbox pauses it, so the command also proves that it resumes.
             let sandbox = lease.sandbox.clone();
             drop(lease);
-            sandbox.describe().await?;
+            sandbox.describe(&self.limits).await?;
             self.run_own(&sandbox.enter().await?, "echo $((6 * 7))".into()).await
         });
         let report = run.await?;

@@ -56,9 +56,19 @@ impl Code {
     }
 }
 
+const SEE_DOCTOR: &str = "; run `cryobox doctor` if it happens again";
+/// For whatever has filled up with sandboxes and snapshots.
+pub const SEE_PRUNE: &str =
+    "`cryobox prune` removes sandboxes and snapshots that are no longer used";
+
 impl Error {
     pub fn internal(cause: impl std::fmt::Display) -> Self {
-        Code::Internal.because(format!("{cause:#}; run `cryobox doctor` if it happens again"))
+        Code::Internal.because(format!("{cause:#}{SEE_DOCTOR}"))
+    }
+
+    /// The message, without the advice that any fault of ours gets.
+    pub fn cause(&self) -> &str {
+        self.message.strip_suffix(SEE_DOCTOR).unwrap_or(&self.message)
     }
 
     pub fn cancelled() -> Self {
@@ -66,7 +76,8 @@ impl Error {
     }
 
     pub fn disk_full() -> Self {
-        Code::Unavailable.because("the host's disk is full; free some space and try again")
+        Code::Unavailable
+            .because(format!("the host's disk is full; free some space and try again. {SEE_PRUNE}"))
     }
 
     /// What a call to an ended sandbox gets.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Engine, blocking};
+use super::{Engine, Error, blocking};
 use crate::runtime::{Kit, Manner};
 use crate::shelf::Hold;
 use crate::store::{Checkpoint, Machine};
@@ -13,6 +13,7 @@ pub struct Holds {
     pub image: Hold,
     pub kit: Kit,
     pub checkpoint: Option<Hold>,
+    pub initial_envs: Option<Hold>,
 }
 
 pub fn manner(Machine { runsc, linked, .. }: &Machine) -> Manner {
@@ -26,6 +27,7 @@ impl Engine {
             image: self.images.hold(&machine.image_digest),
             kit: self.runtime.hold_kit(&runsc.digest, &machine.agent_digest, manner(machine)),
             checkpoint: checkpoint.map(|checkpoint| self.runtime.hold_checkpoint(&checkpoint.id)),
+            initial_envs: None,
         }
     }
 
@@ -34,6 +36,7 @@ impl Engine {
         let engine = self.clone();
         let collected = blocking(move || {
             let (files, images) = (engine.runtime.collect(), engine.images.collect());
+            engine.initial_envs.collect(|_| false).map_err(Error::internal)?;
             files?;
             Ok(images?)
         });

@@ -27,6 +27,8 @@ pub struct Limits {
     pub max_snapshots: usize,
     /// In seconds.
     pub max_alive_time: f64,
+    /// A sandbox or a snapshot that has no lifetime of its own ends when unused for this long.
+    pub max_idle_time: Option<f64>,
     /// For one sandbox. The host's own size is always a ceiling too.
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
@@ -46,7 +48,8 @@ impl Default for Limits {
         Self {
             max_sandboxes: 10_000,
             max_snapshots: 10_000,
-            max_alive_time: 30.0 * 86_400.0,
+            max_alive_time: 3650.0 * 86_400.0,
+            max_idle_time: None,
             cpus: None,
             memory_mb: None,
             disk_mb: 1 << 20,

@@ -4,12 +4,14 @@
 //! cgroup has headroom, and while the sandbox runs this watches it and has the agent kill the
 //! offender.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::Engine;
 use super::channel::Channel;
+use super::host_memory::Growth;
 use crate::runtime::Meter;
 use crate::wire::{Pressure, Request};
 
@@ -25,17 +27,28 @@ const LASTING: Duration = Duration::from_secs(3);
 const SETTLE: Duration = Duration::from_millis(300);
 
 /// Runs until it is dropped.
-pub async fn watch(meter: Arc<Meter>, channel: Arc<Channel>) {
+pub async fn watch(
+    engine: Weak<Engine>,
+    meter: Arc<Meter>,
+    channel: Arc<Channel>,
+    growth: Arc<Growth>,
+) {
     // A short call is over before the first look, and pays nothing.
     let mut pause = QUICKEST;
     loop {
         sleep(pause).await;
         let (used, limit) = (meter.memory_bytes(), meter.memory_limit());
-        pause = Duration::from_secs_f64(limit.saturating_sub(used) as f64 / BYTES_PER_SECOND)
-            .clamp(QUICKEST, SLOWEST);
         if used > limit {
+            growth.killed.store(false, std::sync::atomic::Ordering::SeqCst);
             relieve(&meter, &channel).await;
+            pause = QUICKEST;
+            continue;
         }
+        let Some(engine) = engine.upgrade() else { return };
+        let of_host = engine.guard_host_memory((&meter, used), &channel, &growth).await;
+        // Every core could be allocating for some sandbox.
+        let left = (limit - used).min(of_host / super::host_cpus() as u64);
+        pause = Duration::from_secs_f64(left as f64 / BYTES_PER_SECOND).clamp(QUICKEST, SLOWEST);
     }
 }
 

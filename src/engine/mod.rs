@@ -3,9 +3,11 @@
 mod access;
 mod admission;
 mod audit;
+mod autosave;
 mod awake;
 mod boot;
 mod channel;
+mod checkpoints;
 mod create;
 mod doctor;
 mod downloads;
@@ -14,11 +16,14 @@ mod fetch;
 mod files;
 mod holds;
 mod host_disk;
+mod host_memory;
 mod idle;
 mod ids;
 mod images;
+mod initial_envs;
 mod input;
 mod lifecycle;
+mod lifetime;
 mod limits;
 mod memory;
 mod metrics;
@@ -26,6 +31,8 @@ mod page;
 mod pictures;
 mod pool;
 mod ports;
+mod prune;
+mod record_writer;
 mod registry;
 mod rescue;
 mod runs;
@@ -37,10 +44,11 @@ mod tokens;
 mod update;
 mod upkeep;
 mod versions;
+mod wake_probe;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
 use std::thread::available_parallelism;
 use std::time::Duration;
 
@@ -52,6 +60,7 @@ use crate::image::Images;
 use crate::network::{self, Network};
 use crate::quota::{Quotas, Turns};
 use crate::runtime::{self, Runtime};
+use crate::shelf::Shelf;
 use crate::store::{EndReason, Record, Store};
 pub use access::Access;
 pub use create::NewSandbox;
@@ -64,18 +73,20 @@ use ids::Kind;
 pub use ids::Owner;
 pub use images::ImageInfo;
 pub use input::Input;
+pub use lifetime::FOR_EVER;
 pub use limits::{LEAST, Limits, check_envs};
 pub use page::Page;
 use pool::Pool;
 pub use pool::Settings as PoolSettings;
+pub use prune::{Prune, Pruned};
 pub use registry::Filter;
 use registry::Registry;
 pub use runs::{Run, RunOptions};
 use sandbox::{Command, Sandbox};
-pub use sandbox::{Description, Lease, State, expires_at};
-pub use snapshots::NewSnapshot;
+pub use sandbox::{Description, Lease, State};
 use snapshots::Snapshots;
-pub use tidings::Tidings;
+pub use snapshots::{NewSnapshot, SnapshotInfo};
+pub use tidings::{Reader, Tidings};
 pub use tokens::{Bearer, TokenInfo};
 pub use update::Update;
 
@@ -86,6 +97,7 @@ pub struct Settings {
     pub audit_log: PathBuf,
     pub default_image: Option<String>,
     pub hibernate_after: Option<Duration>,
+    pub autosave: bool,
     /// With less of the host's memory free, idle sandboxes hibernate.
     pub min_free_memory_mb: Option<u64>,
     pub limits: Limits,
@@ -93,8 +105,11 @@ pub struct Settings {
 }
 
 pub struct Engine {
+    /// For what the engine owns, and must call back.
+    this: Weak<Self>,
     pool: Pool,
-    store: Store,
+    store: Arc<Store>,
+    initial_envs: Shelf,
     pub tokens: tokens::Tokens,
     audit: audit::Audit,
     metrics: metrics::Metrics,
@@ -105,9 +120,15 @@ pub struct Engine {
     registry: Registry,
     snapshots: Snapshots,
     tasks: TaskTracker,
-    /// More boots or saves at once than these would only make each of them slower.
+    /// More boots at once than these would only make each of them slower.
     boots: Turns<Owner>,
+    /// The same for hibernations that no caller has asked for. One that a caller has never waits.
     saves: Turns<Owner>,
+    reserved_for_saves: checkpoints::Reserved,
+    autosave: bool,
+    autosaves: autosave::Budget,
+    wake_verdicts: wake_probe::Verdicts,
+    host_memory: host_memory::HostMemory,
     /// These bound the memory that pictures take, as files and decoded.
     picture_files: Quotas<Owner>,
     decodings: Turns<Owner>,
@@ -126,7 +147,7 @@ pub struct Engine {
 impl Engine {
     /// Wakes a sandbox for one call.
     pub async fn enter(&self, owner: &Owner, id_or_name: &str) -> Result<Lease> {
-        self.find(owner, id_or_name)?.enter().await?.confirmed().await
+        self.find(owner, id_or_name).await?.enter().await?.confirmed().await
     }
 
     /// Lists without waking anything. An ended sandbox is shown only if `id` asks for it.
@@ -146,11 +167,12 @@ impl Engine {
                 _ => Page::of(live.select(owner, ids, &filter), id_of),
             }
         };
-        let described = join_all(items.iter().map(|sandbox| sandbox.glance())).await;
+        let described = join_all(items.iter().map(|sandbox| sandbox.glance(&self.limits))).await;
         let mut sandboxes: Vec<Description> = described.into_iter().flatten().collect();
         if let Some(id) = id.filter(|id| sandboxes.is_empty() && Kind::Sandbox.has_id(id)) {
-            let ended = self.tombstone(owner, id)?;
+            let ended = self.tombstone(owner, id).await?;
             sandboxes.extend(ended.map(|record| Description {
+                expires_at: record.ending.as_ref().map(|ending| ending.at),
                 record,
                 state: State::Ended,
                 jobs: Vec::new(),
@@ -162,7 +184,7 @@ impl Engine {
     }
 
     pub async fn kill(&self, owner: &Owner, id_or_name: &str) -> Result<Vec<String>> {
-        kill_all(vec![self.find(owner, id_or_name)?]).await
+        kill_all(vec![self.find(owner, id_or_name).await?]).await
     }
 
     pub async fn kill_matching(&self, owner: &Owner, filter: &Filter) -> Result<Vec<String>> {
@@ -170,21 +192,23 @@ impl Engine {
         kill_all(found).await
     }
 
-    fn find(&self, owner: &Owner, id_or_name: &str) -> Result<Arc<Sandbox>> {
-        let found = self.registry.lock().find(owner, id_or_name)?;
-        found.ok_or_else(|| match self.tombstone(owner, id_or_name) {
-            Ok(Some(record)) => Error::ended(&record),
-            Ok(None) => Code::NotFound.because(format!(
+    async fn find(&self, owner: &Owner, id_or_name: &str) -> Result<Arc<Sandbox>> {
+        if let Some(found) = self.registry.lock().find(owner, id_or_name)? {
+            return Ok(found);
+        }
+        Err(match self.tombstone(owner, id_or_name).await? {
+            Some(record) => Error::ended(&record),
+            None => Code::NotFound.because(format!(
                 "you have no sandbox with the id or name {:?}; see listSandboxes, or make one \
                  with createSandbox",
                 &id_or_name[..id_or_name.floor_char_boundary(200)]
             )),
-            Err(error) => error,
         })
     }
 
-    fn tombstone(&self, owner: &Owner, id_or_name: &str) -> Result<Option<Record>> {
-        Ok(self.store.tombstone(&owner.to_string(), id_or_name)?)
+    async fn tombstone(&self, owner: &Owner, id_or_name: &str) -> Result<Option<Record>> {
+        let (store, owner, key) = (self.store.clone(), owner.to_string(), id_or_name.to_owned());
+        blocking(move || Ok(store.tombstone(&owner, &key)?)).await
     }
 }
 

@@ -37,7 +37,7 @@ impl Engine {
         port: u16,
         open: bool,
     ) -> Result<Option<u16>> {
-        self.find(owner, sandbox)?.ask(|reply| Errand::Expose(port, open, reply)).await
+        self.find(owner, sandbox).await?.ask(|reply| Errand::Expose(port, open, reply)).await
     }
 
     /// Binds a port that no sandbox has, not even one that has yet to get its own back.

@@ -2,8 +2,10 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::error::SEE_PRUNE;
 use super::page::Ids;
 use super::sandbox::Sandbox;
 use super::{Code, Error, Owner, Result};
@@ -43,11 +45,12 @@ impl Registry {
     pub fn lock(&self) -> MutexGuard<'_, Live> {
         self.0.locked()
     }
+}
 
-    pub fn remove(&self, sandbox: &Sandbox) {
+impl Live {
+    pub fn remove(&mut self, sandbox: &Sandbox) {
         let name = sandbox.record().name.clone();
-        let mut live = self.lock();
-        let Some(owned) = live.owners.get_mut(&sandbox.owner) else { return };
+        let Some(owned) = self.owners.get_mut(&sandbox.owner) else { return };
         owned.by_id.remove(&sandbox.id);
         if let Some(Entry::Occupied(mut ids)) = name.map(|name| owned.ids_by_name.entry(name))
             && ids.get_mut().remove(&sandbox.id)
@@ -56,15 +59,12 @@ impl Registry {
             ids.remove();
         }
     }
-}
-
-impl Live {
     pub fn insert(&mut self, sandbox: Arc<Sandbox>, max_for_owner: usize) -> Result<()> {
         self.check_open()?;
         if self.owners.get(&sandbox.owner).map_or(0, |owned| owned.by_id.len()) >= max_for_owner {
             return Err(Code::LimitExceeded.because(format!(
                 "you have {max_for_owner} sandboxes, the most that this host allows; end some \
-                 with killSandbox"
+                 with killSandbox. {SEE_PRUNE}"
             )));
         }
         self.restore(sandbox);
@@ -128,7 +128,8 @@ impl Live {
             }
             ids => ids.and_then(BTreeSet::first).map_or(id_or_name, String::as_str),
         };
-        Ok(owned.by_id.get(id).filter(|sandbox| !sandbox.throwaway).cloned())
+        let found = owned.by_id.get(id).filter(|sandbox| !sandbox.throwaway);
+        Ok(found.inspect(|sandbox| sandbox.was_named.store(true, Ordering::Relaxed)).cloned())
     }
 }
 

@@ -1,26 +1,27 @@
 //! The handle by which calls reach a sandbox's task.
 
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::channel::Channel;
 use super::holds::Holds;
+use super::host_memory::Growth;
 use super::lifecycle::Need;
 use super::rescue::Rescues;
 use super::snapshots::{Saved, Snapshot};
-use super::{Error, Owner, Result, Update, access};
+use super::tidings::Untold;
+use super::{Error, Limits, Owner, Result, Update, access};
 use crate::locked::Locked;
 use crate::network::{Gateway, Network};
 use crate::runtime::{Meter, Rescuer, Usage};
 use crate::store::{EndReason, Record};
 use crate::wire::{LiveJob, Request};
 
-/// How long a sandbox without a deadline lasts after its last use.
-pub const IDLE_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
 /// One sandbox that is slow to answer must not spoil a listing of many.
 const GLANCE: Duration = Duration::from_secs(2);
 const SHELL_START: Duration = Duration::from_millis(1200);
@@ -72,6 +73,8 @@ pub enum Command {
     /// The record has changed in a way that need not reach the disk at once.
     Record,
     End(EndReason, &'static str),
+    /// End unless it has been used since then. Only one that stays answers.
+    Prune(Timestamp, Reply<()>),
     /// The daemon is stopping.
     Close,
 }
@@ -93,7 +96,10 @@ pub struct Status {
     pub idle: bool,
     /// On its way to the disk.
     pub leaving: bool,
+    /// A call is inside, or waiting.
+    pub in_use: bool,
     pub meter: Weak<Meter>,
+    pub growth: Weak<Growth>,
 }
 
 pub struct Sandbox {
@@ -103,6 +109,15 @@ pub struct Sandbox {
     pub throwaway: bool,
     pub rescues: Rescues,
     pub gateway: Arc<Gateway>,
+    /// Some call other than the one that made it has found it by its id or name.
+    pub was_named: AtomicBool,
+    /// How many of its leases are for people's streams, which cannot be hurried, and how many for
+    /// connections to its ports, which can be cut.
+    pub streams: AtomicUsize,
+    pub tunnels: AtomicUsize,
+    pub(super) untold: Mutex<Untold>,
+    pub(super) idle_since: Mutex<Instant>,
+    pub(super) writing: tokio::sync::Mutex<()>,
     record: Mutex<Record>,
     /// Here rather than with the task, so that neither a panic nor a shutdown lets go of them.
     holds: Mutex<Option<Holds>>,
@@ -118,6 +133,7 @@ pub struct Description {
     pub state: State,
     pub jobs: Vec<LiveJob>,
     pub usage: Option<Usage>,
+    pub expires_at: Option<Timestamp>,
 }
 
 impl Sandbox {
@@ -137,6 +153,12 @@ impl Sandbox {
             throwaway,
             rescues: Rescues::default(),
             gateway,
+            was_named: false.into(),
+            streams: 0.into(),
+            tunnels: 0.into(),
+            untold: Mutex::default(),
+            idle_since: Instant::now().into(),
+            writing: Default::default(),
             record: Mutex::new(record),
             holds: Mutex::new(Some(holds)),
             status: Mutex::new(Status::default()),
@@ -152,6 +174,16 @@ impl Sandbox {
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
         self.record.locked()
+    }
+
+    pub fn checkpoint_id(&self) -> Option<String> {
+        Some(self.record().checkpoint.as_ref()?.id.clone())
+    }
+
+    /// When it will end unless it is used, if ever.
+    pub fn expires_at(&self, limits: &Limits) -> Option<Timestamp> {
+        let deadline = self.record().deadline;
+        limits.expiry(deadline, *self.idle_since.locked())
     }
 
     /// None once it has ended.
@@ -181,9 +213,9 @@ impl Sandbox {
     }
 
     /// Waits for any boot, save or pause that is under way.
-    pub async fn describe(&self) -> Result<Description> {
+    pub async fn describe(&self, limits: &Limits) -> Result<Description> {
         let Some(lease) = self.request(Command::Visit).await? else {
-            return Ok(self.description(Vec::new()));
+            return Ok(self.description(Vec::new(), limits));
         };
         let answer = timeout(GLANCE, lease.channel.ask(&Request::Jobs)).await;
         let jobs: Vec<LiveJob> = answer.ok().and_then(Result::ok).unwrap_or_default();
@@ -193,12 +225,13 @@ impl Sandbox {
             drop(lease);
             self.request(Command::Visit).await?;
         }
-        Ok(self.description(jobs))
+        Ok(self.description(jobs, limits))
     }
 
     /// Like `describe`, but waits only for a moment.
-    pub async fn glance(&self) -> Result<Description> {
-        timeout(GLANCE, self.describe()).await.unwrap_or_else(|_| Ok(self.description(Vec::new())))
+    pub async fn glance(&self, limits: &Limits) -> Result<Description> {
+        let described = timeout(GLANCE, self.describe(limits)).await;
+        described.unwrap_or_else(|_| Ok(self.description(Vec::new(), limits)))
     }
 
     pub fn command(&self, command: Command) {
@@ -231,7 +264,7 @@ impl Sandbox {
         self.farewell.get().cloned().unwrap_or_else(|| Error::internal("the sandbox's task died"))
     }
 
-    fn description(&self, mut jobs: Vec<LiveJob>) -> Description {
+    fn description(&self, mut jobs: Vec<LiveJob>, limits: &Limits) -> Description {
         let (record, state) = (self.record().clone(), self.status().state);
         let mut usage = self.meter().map(|meter| meter.usage()).unwrap_or_default();
         usage.cpu_seconds = (usage.cpu_seconds + record.cpu_seconds).max(0.0);
@@ -239,19 +272,30 @@ impl Sandbox {
         {
             (jobs, usage.disk_bytes) = (checkpoint.jobs.clone(), checkpoint.disk_bytes);
         }
-        Description { record, state, jobs, usage: Some(usage) }
+        Description { record, state, jobs, usage: Some(usage), expires_at: self.expires_at(limits) }
     }
 
-    async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
+    pub(super) async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
         let (sender, answer) = oneshot::channel();
         self.command(command(sender));
         answer.await.unwrap_or_else(|_| Err(self.farewell()))
     }
 }
 
-/// When a live sandbox will end unless it is used, or when an ended one would have.
-pub fn expires_at(record: &Record) -> Timestamp {
-    record.deadline.unwrap_or(record.last_used + IDLE_LIFETIME)
+/// Counts as one of a sandbox's `streams` or `tunnels` while it lives.
+pub struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    pub fn among(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Ordering::SeqCst);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
 }
 
 /// Keeps a sandbox running, and gives access to its agent.
@@ -269,6 +313,13 @@ pub enum Reach {
     Doubtful(Rescuer),
     /// The channel leads to a rescuing agent, which ends with this lease.
     FilesOnly,
+}
+
+impl Lease {
+    /// Says that the call lasts as long as a person likes, so that nothing waits for its end.
+    pub fn as_stream(&self) -> Counted<'_> {
+        Counted::among(&self.sandbox.streams)
+    }
 }
 
 impl Drop for Lease {

@@ -3,22 +3,19 @@
 //! A snapshot shares its files with the sandbox that it was taken of and with its copies, so making
 //! a copy or deleting the snapshot moves no data.
 
+use jiff::Timestamp;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use tokio::time::Instant;
 
-use jiff::Timestamp;
-
+use super::error::SEE_PRUNE;
 use super::holds::Holds;
 use super::ids::Kind;
-use super::limits::{self, at_most};
-use super::page;
 use super::sandbox::Errand;
 use super::{Code, Description, Engine, Owner, Page, Result, blocking};
+use super::{limits, page};
 use crate::locked::Locked;
 use crate::store::{self, Checkpoint, Machine};
-
-const DEFAULT_LIFETIME: f64 = 7.0 * 86_400.0;
 
 /// A sandbox's present state, safely on the disk.
 pub struct Saved {
@@ -27,9 +24,23 @@ pub struct Saved {
     pub holds: Holds,
 }
 
+#[derive(Clone)]
 pub struct Snapshot {
     pub record: store::Snapshot,
     pub(super) holds: Holds,
+    idle_since: Instant,
+}
+
+impl Snapshot {
+    pub(super) fn new(record: store::Snapshot, holds: Holds) -> Self {
+        Self { record, holds, idle_since: Instant::now() }
+    }
+}
+
+/// A snapshot as a caller sees it.
+pub struct SnapshotInfo {
+    pub record: store::Snapshot,
+    pub expires_at: Option<Timestamp>,
 }
 
 pub struct NewSnapshot {
@@ -84,7 +95,7 @@ impl Snapshots {
 
 fn visible_to(owner: &Owner) -> impl Fn(&store::Snapshot) -> bool {
     let (owner, now) = (owner.to_string(), Timestamp::now());
-    move |snapshot| snapshot.owner == owner && now < snapshot.expires_at
+    move |snapshot| snapshot.owner == owner && snapshot.expires_at.is_none_or(|end| now < end)
 }
 
 impl Engine {
@@ -93,14 +104,16 @@ impl Engine {
         owner: &Owner,
         sandbox: &str,
         new: NewSnapshot,
-    ) -> Result<store::Snapshot> {
+    ) -> Result<SnapshotInfo> {
         new.name.as_deref().map(|name| limits::check_name(Kind::Snapshot, name)).transpose()?;
-        let longest = self.limits.max_alive_time;
-        let lifetime = new.max_alive_time.unwrap_or(DEFAULT_LIFETIME.min(longest));
-        let lifetime = Duration::from_secs_f64(at_most("max_alive_time", lifetime, longest)?);
-        let sandbox = self.find(owner, sandbox)?;
+        let lifetime = self.limits.lifetime(new.max_alive_time)?;
+        let sandbox = self.find(owner, sandbox).await?;
         self.displaced_by(owner, &new)?;
         self.check_disk_budget(owner)?;
+        if let Some(meter) = sandbox.meter() {
+            // If there is not enough even so, the save says that.
+            let _ = self.free_memory(meter.bytes_to_save() >> 20).await;
+        }
         let Saved { machine, checkpoint, holds } = *sandbox.ask(Errand::Save).await?;
 
         let writing = self.snapshots.writing.lock().await;
@@ -112,14 +125,55 @@ impl Engine {
             name: new.name,
             sandbox: sandbox.id.clone(),
             created_at,
-            expires_at: created_at + lifetime,
+            expires_at: lifetime.map(|lifetime| created_at + lifetime),
+            last_used: created_at,
             machine,
             checkpoint,
         };
-        self.exchange(displaced, Some(Snapshot { record: record.clone(), holds })).await?;
+        let snapshot = Snapshot::new(record, holds);
+        let info = self.snapshot_info(&snapshot);
+        self.exchange(displaced, Some(snapshot)).await?;
         drop(writing);
         self.tidy().await;
-        Ok(record)
+        Ok(info)
+    }
+
+    /// Sets its lifetime, from now.
+    pub async fn update_snapshot(
+        self: &Arc<Self>,
+        owner: &Owner,
+        id_or_name: &str,
+        max_alive_time: f64,
+    ) -> Result<SnapshotInfo> {
+        let lifetime = self.limits.lifetime(Some(max_alive_time))?;
+        let _writing = self.snapshots.writing.lock().await;
+        let Snapshot { mut record, holds, .. } = (*self.snapshots.find(owner, id_or_name)?).clone();
+        record.last_used = Timestamp::now();
+        record.expires_at = lifetime.map(|lifetime| record.last_used + lifetime);
+        let (id, snapshot) = (record.id.clone(), Snapshot::new(record, holds));
+        let info = self.snapshot_info(&snapshot);
+        self.exchange(vec![id], Some(snapshot)).await?;
+        Ok(info)
+    }
+
+    /// Finds one for a copy or a rollback, after which it is no longer idle.
+    pub(super) fn use_snapshot(&self, owner: &Owner, id_or_name: &str) -> Result<Arc<Snapshot>> {
+        let (snapshot, now) = (self.snapshots.find(owner, id_or_name)?, Timestamp::now());
+        if let Some(listed) = self.snapshots.table().get_mut(&snapshot.record.id) {
+            let listed = Arc::make_mut(listed);
+            (listed.record.last_used, listed.idle_since) = (now, Instant::now());
+        }
+        let (store, id) = (self.store.clone(), snapshot.record.id.clone());
+        self.tasks.spawn_blocking(move || store.note_snapshot_use(&id, now));
+        Ok(snapshot)
+    }
+
+    pub(super) fn snapshot_expiry(&self, snapshot: &Snapshot) -> Option<Timestamp> {
+        self.limits.expiry(snapshot.record.expires_at, snapshot.idle_since)
+    }
+
+    fn snapshot_info(&self, snapshot: &Snapshot) -> SnapshotInfo {
+        SnapshotInfo { record: snapshot.record.clone(), expires_at: self.snapshot_expiry(snapshot) }
     }
 
     pub async fn restore_snapshot(
@@ -129,19 +183,20 @@ impl Engine {
         snapshot: &str,
     ) -> Result<Description> {
         let (sandbox, snapshot) =
-            (self.find(owner, sandbox)?, self.snapshots.find(owner, snapshot)?);
+            (self.find(owner, sandbox).await?, self.use_snapshot(owner, snapshot)?);
         sandbox.ask(|reply| Errand::Restore(snapshot, reply)).await?;
-        sandbox.describe().await
+        sandbox.describe(&self.limits).await
     }
 
     pub fn list_snapshots(
         &self,
         owner: &Owner,
         cursor: Option<&str>,
-    ) -> Result<Page<Arc<Snapshot>>> {
+    ) -> Result<Page<SnapshotInfo>> {
         let (table, is_visible) = (self.snapshots.table(), visible_to(owner));
         let rest = table.range::<str, _>(page::after(Kind::Snapshot, cursor)?).map(|(_, it)| it);
-        Ok(Page::of(rest.filter(|it| is_visible(&it.record)).cloned(), |it| &it.record.id))
+        let visible = rest.filter(|it| is_visible(&it.record));
+        Ok(Page::of(visible.map(|it| self.snapshot_info(it)), |it| &it.record.id))
     }
 
     /// Returns its id.
@@ -158,18 +213,18 @@ impl Engine {
         Ok(id)
     }
 
+    /// Their files go at the next tidying after the result is dropped.
     pub(super) async fn remove_snapshots(
         self: &Arc<Self>,
-        unwanted: impl Fn(&store::Snapshot) -> bool,
-    ) -> Result<()> {
+        unwanted: impl Fn(&Snapshot) -> bool,
+    ) -> Result<Vec<Arc<Snapshot>>> {
         let _writing = self.snapshots.writing.lock().await;
-        let ids: Vec<String> =
-            self.snapshots.select(unwanted).into_iter().map(|it| it.record.id.clone()).collect();
-        if !ids.is_empty() {
-            self.exchange(ids, None).await?;
-            self.tidy().await;
+        let found: Vec<_> =
+            self.snapshots.table().values().filter(|it| unwanted(it)).cloned().collect();
+        if !found.is_empty() {
+            self.exchange(found.iter().map(|it| it.record.id.clone()).collect(), None).await?;
         }
-        Ok(())
+        Ok(found)
     }
 
     /// The ids of the snapshots that a new one would replace, if it may be made at all.
@@ -184,7 +239,7 @@ impl Engine {
             None if owned.len() >= self.limits.max_snapshots => {
                 Err(Code::LimitExceeded.because(format!(
                     "you have {} snapshots, the most that this host allows; remove some with \
-                 deleteSnapshot",
+                 deleteSnapshot. {SEE_PRUNE}",
                     owned.len()
                 )))
             }

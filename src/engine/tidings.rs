@@ -2,47 +2,91 @@
 
 use jiff::Timestamp;
 
+use super::error::SEE_PRUNE;
 use super::sandbox::{Command, Sandbox};
 use super::{Engine, Owner};
+use crate::locked::Locked;
 use crate::store::Setback;
+
+/// Who gets a result. What has befallen a sandbox is told once to each kind of reader, since a
+/// person at a terminal and a model may be working in the same one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reader {
+    Tool,
+    Terminal,
+    /// Someone who may not read it, so it is told again.
+    Doubtful,
+}
+
+/// The part of it that is not worth a record.
+#[derive(Default)]
+pub struct Untold {
+    /// Why its autosaves do not happen, and whether a tool's result has said so.
+    unsaved: Option<(String, bool)>,
+    /// For the next tool's result.
+    notes: Vec<String>,
+    /// The notes of the last result that a terminal got.
+    shown: Vec<String>,
+}
 
 #[derive(Default)]
 pub struct Tidings {
     pub setback: Option<Setback>,
     pub damaged_at: Option<Timestamp>,
-    cannot_write: bool,
+    pub notes: Vec<String>,
 }
 
 impl Tidings {
-    pub fn notes(&self) -> impl Iterator<Item = String> {
-        let setback = self.setback.as_ref().map(|Setback { to, cause }| {
+    fn of(setback: Option<Setback>, damaged_at: Option<Timestamp>, others: Vec<String>) -> Self {
+        let rollback = setback.as_ref().map(|Setback { to, to_start, cause }| {
+            let place =
+                if *to_start { "its start".into() } else { format!("its checkpoint of {to:.0}") };
             format!(
-                "the sandbox went back to its checkpoint of {to:.0}, because {cause}; all changes \
-                 to its files, variables and jobs since then are lost"
+                "the sandbox went back to {place}, because {cause}; any changes to its files, \
+                 variables and jobs since then are lost"
             )
         });
-        let damage = self.damaged_at.map(|at| {
+        let damage = damaged_at.map(|at| {
             format!(
                 "the host's disk was full or failed at {at:.0}, so what the sandbox wrote to files \
                  in the minute before may be damaged, and reading or saving it may crash the \
                  sandbox; download what you need, then use restoreSnapshot or a new sandbox"
             )
         });
-        let full = "the host's disk is nearly full, so the sandbox's writes fail with \"no space \
-                    left\" until some of that is freed";
-        setback.into_iter().chain(damage).chain(self.cannot_write.then(|| full.into()))
+        let notes = rollback.into_iter().chain(damage).chain(others).collect();
+        Self { setback, damaged_at, notes }
     }
 }
 
 impl Engine {
-    /// With `told`, the caller's result will tell them, so a later one need not.
-    pub fn tidings(&self, owner: &Owner, id_or_name: &str, told: bool) -> Tidings {
+    pub fn tidings(&self, owner: &Owner, id_or_name: &str, reader: Reader) -> Tidings {
         let found = self.registry.lock().find(owner, id_or_name);
-        found.ok().flatten().map(|sandbox| sandbox.tidings(told)).unwrap_or_default()
+        found.ok().flatten().map(|sandbox| sandbox.tidings(reader)).unwrap_or_default()
     }
 }
 
 impl Sandbox {
+    /// Has the next result say this.
+    pub(super) fn add_notes(&self, notes: Vec<String>) {
+        let untold = &mut self.untold.locked().notes;
+        untold.retain(|note| !notes.contains(note));
+        untold.extend(notes);
+    }
+
+    /// Why its latest autosave did not happen, if it did not.
+    pub(super) fn set_unsaved(&self, cause: Option<String>) {
+        let unsaved = &mut self.untold.locked().unsaved;
+        if let (None, Some(cause)) = (&unsaved, &cause) {
+            tracing::warn!(sandbox = self.id, "cannot autosave: {cause}");
+        }
+        let told = unsaved.as_ref().is_some_and(|(_, told)| *told);
+        *unsaved = cause.map(|cause| (cause, told));
+    }
+
+    pub(super) fn is_damaged(&self) -> bool {
+        self.check_disk();
+        self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_damaged())
+    }
     /// Notes in the record if the host has lost any of its writes.
     pub(super) fn check_disk(&self) {
         let Some(meter) = self.meter() else { return };
@@ -57,23 +101,48 @@ impl Sandbox {
 
     /// To follow the cause of a failure of gVisor's.
     pub(super) fn because_of_damage(&self) -> &'static str {
-        self.check_disk();
-        match self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_damaged()) {
+        match self.is_damaged() {
             true => ", after the host's disk, being full or faulty, lost some of its writes",
             false => "",
         }
     }
 
-    fn tidings(&self, told: bool) -> Tidings {
+    fn tidings(&self, reader: Reader) -> Tidings {
         self.check_disk();
-        let meter = self.meter();
-        let cannot_write = meter.iter().flat_map(|it| &it.backing).any(|it| it.is_closed());
-        let mut record = self.record();
-        let (setback, damaged_at) = (record.setback.clone(), record.damaged_at);
-        if told && (setback.is_some() || damaged_at.is_some()) {
-            (record.setback, record.damaged_at) = (None, None);
-            self.command(Command::Record);
+        let cannot_write = self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_closed());
+        let (mut record, mut untold) = (self.record(), self.untold.locked());
+        let unsaved = untold.unsaved.iter().filter(|(_, told)| !told).map(|(cause, _)| {
+            format!(
+                "the sandbox's latest changes are not saved, so a crash would lose them: {cause}"
+            )
+        });
+        let others = untold.notes.iter().cloned().chain(unsaved).collect();
+        let mut tidings = Tidings::of(record.setback.clone(), record.damaged_at, others);
+        match reader {
+            Reader::Tool => {
+                untold.notes.clear();
+                untold.unsaved.iter_mut().for_each(|(_, told)| *told = true);
+                if record.setback.take().is_some() | record.damaged_at.take().is_some() {
+                    self.command(Command::Record);
+                }
+            }
+            Reader::Terminal => {
+                let shown = std::mem::replace(&mut untold.shown, tidings.notes.clone());
+                tidings.notes.retain(|note| !shown.contains(note));
+            }
+            Reader::Doubtful => {}
         }
-        Tidings { setback, damaged_at, cannot_write }
+        tidings.notes.extend(cannot_write.then(|| {
+            format!(
+                "the host's disk is nearly full, so the sandbox's writes fail with \"no space \
+                 left\" until some of that is freed. {SEE_PRUNE}"
+            )
+        }));
+        tidings
+    }
+
+    /// For a crash, which a terminal is told of even if the one before read the same.
+    pub(super) fn forget_shown(&self) {
+        self.untold.locked().shown.clear();
     }
 }

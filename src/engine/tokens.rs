@@ -104,7 +104,7 @@ impl Engine {
         self.tokens.0.read().await.values().map(|token| self.token_info(token)).collect()
     }
 
-    /// Unless `kill` is set, what it owns stays until that expires.
+    /// Unless `kill` is set, what it owns stays.
     pub async fn remove_token(self: &Arc<Self>, name: String, kill: bool) -> Result<TokenInfo> {
         let (mut tokens, engine) = (self.tokens.0.write().await, self.clone());
         let token = tokens.get(&name).cloned().ok_or_else(|| {
@@ -120,8 +120,14 @@ impl Engine {
                 self.record(&deed, "ok", Some(&id));
             }
             let whose = owner.to_string();
-            self.remove_snapshots(|snapshot| snapshot.owner == whose).await?;
-            self.downloads.remove_all_of(&owner);
+            self.remove_snapshots(|snapshot| snapshot.record.owner == whose).await?;
+            let engine = self.clone();
+            blocking(move || {
+                engine.downloads.remove_all_of(&owner);
+                Ok(())
+            })
+            .await?;
+            self.tidy().await;
         }
         Ok(self.token_info(&token))
     }

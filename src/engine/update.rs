@@ -1,15 +1,16 @@
 //! Changes to a sandbox that leave its state as it is.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::lifecycle::Need;
 use super::limits::at_most;
 use super::sandbox::Errand;
-use super::{Access, Description, Engine, Owner, Result, State};
+use super::{Access, Code, Description, Engine, Owner, Result, State};
 
 #[derive(Default)]
 pub struct Update {
-    /// From now.
+    /// In seconds from now, or `FOR_EVER`.
     pub max_alive_time: Option<f64>,
     /// Merged into what there is.
     pub metadata: BTreeMap<String, String>,
@@ -21,16 +22,15 @@ pub struct Update {
 impl Engine {
     /// Returns the sandbox, and notes for the caller.
     pub async fn update(
-        &self,
+        self: &Arc<Self>,
         owner: &Owner,
         id_or_name: &str,
         update: Update,
         hibernate: bool,
     ) -> Result<(Description, Vec<String>)> {
-        let sandbox = self.find(owner, id_or_name)?;
+        let sandbox = self.find(owner, id_or_name).await?;
         let most = self.limits.largest()?;
-        let longest = self.limits.max_alive_time;
-        update.max_alive_time.map(|time| at_most("max_alive_time", time, longest)).transpose()?;
+        self.limits.lifetime(update.max_alive_time)?;
         update.cpus.map(|cpus| at_most("cpus", cpus, most.cpus)).transpose()?;
         update.memory_mb.map(|size| at_most("memory_mb", size, most.memory_mb)).transpose()?;
         let resized = update.memory_mb.is_some_and(|new| new != sandbox.record().machine.memory_mb);
@@ -42,6 +42,10 @@ impl Engine {
         } else if resized && sandbox.status().state != State::Hibernated {
             // The limit holds already, but the guest learns its size only as it boots or wakes.
             let restarted = async {
+                if sandbox.status().in_use || sandbox.gateway.connection_count() > 0 {
+                    return Err(Code::Conflict.because("it has a call or a connection open"));
+                }
+                self.clone().check_wakes(sandbox.plan()?).await?;
                 sandbox.hibernate(Need::Hibernate).await?;
                 sandbox.enter().await.map(drop)
             };
@@ -53,6 +57,6 @@ impl Engine {
                 )
             }));
         }
-        Ok((sandbox.describe().await?, notes))
+        Ok((sandbox.describe(&self.limits).await?, notes))
     }
 }

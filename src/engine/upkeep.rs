@@ -15,11 +15,13 @@ use super::sandbox::{Command, Sandbox};
 use super::snapshots::Snapshot;
 use super::task::{self, Origin};
 use super::tokens::Tokens;
-use super::{Code, Engine, Result, Settings, blocking, fetch, host_cpus};
+use super::wake_probe::Verdicts;
+use super::{Code, Engine, Error, Result, Settings, blocking, fetch, host_cpus};
 use crate::image::Images;
 use crate::network::Network;
 use crate::quota::{Quotas, Turns};
 use crate::runtime::{Memory, Runtime};
+use crate::shelf::Shelf;
 use crate::store::Store;
 
 const TOMBSTONE_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -41,26 +43,32 @@ impl Engine {
         let instances = records.iter().filter_map(|record| record.instance.as_deref()).collect();
         let (tokens, runtime) = (store.tokens()?, Runtime::open(settings.runtime, &instances));
         let runtime = runtime.await?;
-        let engine = Arc::new(Self {
+        let download_mb = settings.limits.download_mb;
+        let downloads = Downloads::open(settings.downloads, download_mb, runtime.disk.clone())?;
+        let images = Images::open(state.join("images"))?;
+        let initial_envs = Shelf::open(&state.join("envs"))?;
+        let engine = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             tokens: Tokens::new(tokens),
             audit: Audit::new(settings.audit_log),
             metrics: Metrics::new(),
-            store,
+            store: store.into(),
+            initial_envs,
             pool: Pool::new(settings.pool),
             network,
-            downloads: Downloads::open(
-                settings.downloads,
-                settings.limits.download_mb,
-                runtime.disk.clone(),
-            )?,
+            downloads,
             runtime,
-            images: Images::open(state.join("images"))?,
-
+            images,
             registry: Default::default(),
             snapshots: Default::default(),
             tasks: TaskTracker::new(),
             boots: Turns::new(2 * host_cpus()),
             saves: Turns::new(host_cpus()),
+            reserved_for_saves: Default::default(),
+            autosave: settings.autosave,
+            autosaves: Default::default(),
+            wake_verdicts: Verdicts::new(state.join("wakes")),
+            host_memory: Default::default(),
             picture_files: Quotas::new(8),
             decodings: Turns::new(2),
             fetches: Quotas::new(fetch::MAX_FETCHES),
@@ -74,11 +82,13 @@ impl Engine {
         });
         for record in snapshots {
             let holds = engine.hold(&record.machine, Some(&record.checkpoint));
-            engine.snapshots.insert(Arc::new(Snapshot { record, holds }));
+            engine.snapshots.insert(Arc::new(Snapshot::new(record, holds)));
         }
         let mut tasks = Vec::new();
         for (record, owner) in records.into_iter().zip(owners) {
-            let holds = engine.hold(&record.machine, record.checkpoint.as_ref());
+            let mut holds = engine.hold(&record.machine, record.checkpoint.as_ref());
+            let has_envs = record.initial.is_some_and(|initial| initial.has_envs);
+            holds.initial_envs = has_envs.then(|| engine.initial_envs.hold(&record.id));
             let (sandbox, commands) = Sandbox::new(&engine.network, owner, record, holds, false);
             engine.registry.lock().restore(sandbox.clone());
             tasks.push((sandbox, commands));
@@ -93,6 +103,7 @@ impl Engine {
         engine.tasks.spawn(engine.clone().keep_pool(min_free_mb));
         tokio::spawn(engine.clone().watch_disk());
         tokio::spawn(engine.clone().expire_snapshots());
+        tokio::spawn(engine.clone().sync_records());
         tokio::spawn(engine.clone().keep_house());
         tokio::spawn(engine.clone().retry_teardowns());
         Ok(engine)
@@ -106,6 +117,9 @@ impl Engine {
             self.pool.close();
             self.tasks.close();
             self.tasks.wait().await;
+            if let Some(engine) = self.this.upgrade() {
+                engine.tidy().await;
+            }
             self.runtime.close();
             self.store.flush().unwrap_or_else(|error| tracing::warn!("{error:#}"));
             let mut left = self.registry.lock().all();
@@ -149,14 +163,29 @@ impl Engine {
             tokio::time::sleep(WATCH).await;
             self.spare_the_disk().await;
             // If no sandbox is idle, nothing more can be done.
-            let _ = self.free_memory(min_free_mb).await;
+            let _ = self.free_host_memory(min_free_mb).await;
+        }
+    }
+
+    /// What no call waits for, such as a new sandbox's record, soon survives a power cut too.
+    async fn sync_records(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(WATCH).await;
+            if !self.store.is_synced() {
+                let store = self.store.clone();
+                let _ = blocking(move || Ok(store.sync()?)).await;
+            }
         }
     }
 
     async fn expire_snapshots(self: Arc<Self>) {
         loop {
-            let now = Timestamp::now();
-            let removed = self.remove_snapshots(|snapshot| snapshot.expires_at <= now).await;
+            let is_over =
+                |it: &Snapshot| self.snapshot_expiry(it).is_some_and(|end| end <= Timestamp::now());
+            let removed = self.remove_snapshots(is_over).await.map(|removed| removed.len());
+            if matches!(removed, Ok(1..)) {
+                self.tidy().await;
+            }
             let removed =
                 removed.inspect_err(|error| tracing::warn!("cannot expire snapshots: {error}"));
             tokio::time::sleep(if removed.is_ok() { WATCH } else { HOUSEKEEPING }).await;
@@ -169,6 +198,7 @@ impl Engine {
             let swept = blocking(move || {
                 engine.downloads.remove_expired();
                 let (kits, images) = (engine.runtime.sweep(), engine.images.sweep());
+                engine.initial_envs.sweep(|_| false).map_err(Error::internal)?;
                 engine.store.forget_ended_before(Timestamp::now() - TOMBSTONE_LIFETIME)?;
                 kits?;
                 Ok(images?)

@@ -150,25 +150,29 @@ fn unknown_key(place: &str, key: &str, properties: &Object) -> Error {
     ))
 }
 
-/// The candidate that `word` is most likely a slip for.
+/// The candidate that `word` is a slip for, if any is near enough.
 pub fn nearest<'a>(word: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let plain = |text: &str| format!("{text:.64}").to_lowercase().replace(['_', '-'], "");
-    let word = plain(word);
-    let is_within = |short: &str, long: &str| {
+    const NEAR: f64 = 0.75;
+    let word = format!("{word:.64}");
+    let plain = |text: &str| text.to_lowercase().replace(['_', '-'], "");
+    // As `cmd` does `command`.
+    let abbreviates = |short: &str, long: &str| {
         let mut letters = long.chars();
-        short.chars().all(|wanted| letters.any(|letter| letter == wanted))
+        let ends = |text: &str| (text.chars().next(), text.chars().last());
+        ends(short) == ends(long) && short.chars().all(|it| letters.any(|letter| letter == it))
     };
-    let likeness = |candidate: &str| {
-        let candidate = plain(candidate);
-        // An abbreviation, such as `cmd` for `command`, has few letters to be alike in.
-        let bonus =
-            if is_within(&word, &candidate) || is_within(&candidate, &word) { 0.5 } else { 0.0 };
-        strsim::jaro_winkler(&word, &candidate) + bonus
+    // As `path` is of `save_path`, and `run` of `runCode`.
+    let is_part = |part: &str, whole: &str| {
+        part.len() > 1 && (whole.starts_with(part) || whole.ends_with(part))
     };
-    candidates
-        .map(|candidate| (likeness(candidate), candidate))
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, best)| best)
+    let likeness = |candidate: &'a str| {
+        let (word, known) = (plain(&word), plain(candidate));
+        let likeness = strsim::normalized_damerau_levenshtein(&word, &known);
+        let is_related = |a: &str, b: &str| abbreviates(a, b) || is_part(a, b);
+        let is_near = likeness >= NEAR || is_related(&word, &known) || is_related(&known, &word);
+        is_near.then_some((likeness, candidate))
+    };
+    candidates.filter_map(likeness).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, best)| best)
 }
 
 fn kind_of(value: &Value) -> &'static str {
@@ -237,6 +241,26 @@ mod tests {
          \"\", \"file\": \"\"}]"});
         let meant = json!({"sandbox_id": "s", "file_list": [{"save_path": "a", "content": ""}]});
         assert_eq!(read_for("writeSandboxFiles", given).unwrap(), meant);
+    }
+
+    #[test]
+    fn only_a_near_match_is_suggested() {
+        for (tool, key) in
+            [("updateSandbox", "disk_mb"), ("createSandbox", "secrets"), ("runCommand", "tty")]
+        {
+            let message = read_for(tool, json!({key: 1})).unwrap_err().message;
+            assert!(
+                message.contains("The arguments are") && !message.contains("mean"),
+                "{message}"
+            );
+        }
+        let advice = |name| tools::find(name).err().unwrap().message;
+        for far in ["help", "deleteSandbox"] {
+            assert!(advice(far).contains("the tools are: createSandbox"), "{}", advice(far));
+        }
+        for (slip, meant) in [("run_code", "runCode"), ("listSandbox", "listSandboxes")] {
+            assert!(advice(slip).ends_with(&format!("did you mean {meant}?")), "{}", advice(slip));
+        }
     }
 
     #[test]

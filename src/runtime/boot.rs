@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::confine::{self, Stage};
 use super::disk::{self, Disk};
-use super::meter::hard_limit_mb;
+use super::meter::{extra_to_restore_mb, hard_limit_mb};
 use super::places::Places;
 use super::runsc::Runsc;
 use super::stance::Note;
@@ -95,13 +95,19 @@ impl Created {
     pub async fn start(self, checkpoint: Option<&Checkpoint>) -> Result<(Instance, Pipes)> {
         let Self { sentry, runsc, disk, memory_mb, .. } = self;
         sentry.signal(Signal::SIGCONT).context("gVisor has died")?;
+        let extra_mb = checkpoint.map_or(0, |it| extra_to_restore_mb(it.memory_bytes));
+        if let Some(cgroup) = (extra_mb > 0).then(|| runsc.places.cgroup()).flatten() {
+            cgroup.limit_memory(hard_limit_mb(memory_mb) + extra_mb)?;
+        }
         match checkpoint {
             Some(checkpoint) => runsc.restore(&disk, checkpoint).await?,
             None => runsc.start(&disk).await?,
         }
         disk.trim().await?;
         let (note, pipes) = (Note::create(&runsc.places.stance())?, runsc.places.pipes()?);
-        Ok((Instance::find(runsc, note, memory_mb)?, pipes))
+        let instance = Instance::find(runsc, note, memory_mb)?;
+        checkpoint.inspect(|checkpoint| instance.meter.after_restore(checkpoint.memory_bytes));
+        Ok((instance, pipes))
     }
 }
 

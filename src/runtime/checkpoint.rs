@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use twox_hash::XxHash3_128;
 
+use super::Usage;
 use crate::shelf::{self, Hold};
 
 const SPEC: &str = "config.json";
@@ -16,8 +17,16 @@ pub struct Checkpoint {
     pub files: Hold,
     pub hash: String,
     pub size: u64,
-    /// How much of the sandbox's disk was in use.
+    /// How much of the sandbox's memory and disk was in use.
+    pub memory_bytes: u64,
     pub disk_bytes: u64,
+}
+
+/// A checkpoint that is complete, but has no hash yet and may not be on the disk. It no longer
+/// needs its instance.
+pub struct Unsealed {
+    files: Hold,
+    usage: Usage,
 }
 
 /// A checkpoint's files are not what was written. gVisor would not always notice.
@@ -25,17 +34,25 @@ pub struct Checkpoint {
 #[error("its checkpoint is damaged ({0})")]
 pub struct Damaged(String);
 
-impl Checkpoint {
-    /// Completes what runsc wrote, and puts it safely on the disk.
-    pub(super) fn seal(files: Hold, spec: &Path, disk_bytes: u64) -> io::Result<Self> {
+impl Unsealed {
+    /// Completes what runsc wrote.
+    pub(super) fn new(files: Hold, spec: &Path, usage: Usage) -> io::Result<Self> {
         fs::copy(spec, files.path.join(SPEC))?;
+        Ok(Self { files, usage })
+    }
+
+    /// Hashes it, and waits until it is safely on the disk.
+    pub fn seal(self) -> Result<Checkpoint> {
+        let Self { files, usage: Usage { memory_bytes, disk_bytes, .. } } = self;
         let parts = parts(&files.path)?;
         let size = parts.iter().map(|part| Ok(part.metadata()?.len())).sum::<io::Result<_>>()?;
         let hash = hash_files(&parts)?;
         shelf::sync(&files.path)?;
-        Ok(Self { files, hash, size, disk_bytes })
+        Ok(Checkpoint { files, hash, size, memory_bytes, disk_bytes })
     }
+}
 
+impl Checkpoint {
     pub fn verify(&self) -> Result<(), Damaged> {
         match parts(&self.files.path).and_then(hash_files) {
             Ok(hash) if hash == self.hash => Ok(()),

@@ -13,6 +13,10 @@ use tokio::net::UnixStream;
 const LIMIT: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 64 << 10;
 
+pub const PAUSE: &str = "containerManager.Pause";
+pub const RESUME: &str = "containerManager.Resume";
+pub const COLLECT_GARBAGE: &str = "Usage.Reduce";
+
 #[derive(Deserialize)]
 pub struct Answer {
     pub success: bool,
@@ -35,7 +39,7 @@ impl Control {
     /// After an error, nobody knows whether the call took effect.
     pub async fn call(&mut self, method: &str) -> Result<Answer> {
         let exchange = async {
-            let request = format!(r#"{{"method":"containerManager.{method}","arg":null}}"#);
+            let request = format!(r#"{{"method":"{method}","arg":null}}"#);
             self.0.write_all(request.as_bytes()).await?;
             let mut answer = Vec::with_capacity(256);
             loop {
@@ -47,6 +51,6 @@ impl Control {
             }
         };
         let answer = tokio::time::timeout(LIMIT, exchange).await;
-        answer.map_err(Into::into).flatten().with_context(|| format!("asking gVisor to {method}"))
+        answer.map_err(Into::into).flatten().with_context(|| format!("calling gVisor's {method}"))
     }
 }

@@ -13,17 +13,20 @@ use futures_util::future::OptionFuture;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use tokio::net::unix::pipe;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::control::Control;
+use super::control::{COLLECT_GARBAGE, Control, PAUSE, RESUME};
 use super::meter::Meter;
+use super::overhead::NEGLIGIBLE_BYTES;
 use super::process::{self, Process};
 use super::runsc::{Runsc, limit_to_move};
 use super::stance::{Note, Stance};
-use super::{CHECKPOINTS, Checkpoint, Pipes, agent, blocking};
+use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking};
 use crate::shelf::Hold;
 
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+/// What is left of the overhead once it has not fallen for this long is not garbage.
+const RECLAIM_PATIENCE: Duration = Duration::from_secs(20);
 
 /// How this instance is paused. The first pause finds out.
 enum Switch {
@@ -35,28 +38,38 @@ enum Switch {
 pub struct Instance {
     pub pid: Pid,
     /// gVisor's kernel.
-    sentry: Process,
+    sentry: Arc<Process>,
     /// Its file proxy. A paused kernel does not notice this one's death, and must not be saved.
     gofer: Option<Process>,
     pub meter: Arc<Meter>,
     runsc: Arc<Runsc>,
     switch: Switch,
     note: Note,
+    reclaim: Reclaim,
+}
+
+/// How far the overhead of the last save or restore has been given back to the host.
+enum Reclaim {
+    Due,
+    /// The least that it has been, and since when.
+    Falling(u64, Instant),
+    Done,
 }
 
 impl Instance {
     pub(super) fn find(runsc: Runsc, note: Note, memory_mb: u64) -> Result<Self> {
         let pid = runsc.places.sentry()?;
-        let sentry = Process::open(pid).context("gVisor has died")?;
+        let sentry = Arc::new(Process::open(pid).context("gVisor has died")?);
         // After the pidfd is open, so that the process is the one that was checked.
         let members = runsc.places.members();
         ensure!(members.contains(&pid), "gVisor is not among the instance's processes");
         let gofer = members.into_iter().find(|&member| process::has_argument(member, "gofer"));
         Ok(Self {
             pid,
-            sentry,
             gofer: gofer.map(Process::open).transpose()?,
-            meter: Arc::new(Meter::new(pid, &runsc.places, memory_mb)?),
+            meter: Arc::new(Meter::new(pid, sentry.clone(), &runsc.places, memory_mb)?),
+            sentry,
+            reclaim: Reclaim::Due,
             runsc: Arc::new(runsc),
             switch: Switch::Untried,
             note,
@@ -71,6 +84,10 @@ impl Instance {
     /// run again.
     pub fn is_stuck(&self) -> bool {
         self.note.get() == Stance::Unknown
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.note.get() != Stance::Running
     }
 
     pub async fn pause(&mut self) -> Result<()> {
@@ -103,14 +120,14 @@ impl Instance {
         }
         self.note.set(Stance::Unknown)?;
         match &mut self.switch {
-            Switch::Socket(control) => call(control, "Resume").await?,
+            Switch::Socket(control) => call(control, RESUME).await?,
             Switch::Untried | Switch::Program => self.runsc.resume().await?,
         }
         Ok(self.note.set(Stance::Running)?)
     }
 
-    /// Writes a durable checkpoint of a paused instance, which stays paused whatever happens.
-    pub async fn checkpoint(&self, files: Hold) -> Result<Checkpoint> {
+    /// Writes a checkpoint of a paused instance, which stays paused whatever happens.
+    pub async fn checkpoint(&mut self, files: Hold) -> Result<Unsealed> {
         // gVisor empties its FIFOs into the checkpoint, and so would take an answer from us.
         let drained = async {
             while self.runsc.places.has_unread_output()? {
@@ -119,14 +136,58 @@ impl Instance {
             anyhow::Ok(())
         };
         timeout(DRAIN_LIMIT, drained).await.context("the agent's output is unread")??;
-        fs::create_dir(&files.path)?;
-        self.sentry.signal(Signal::SIGCONT)?;
-        let usage = self.meter.usage();
+        let (folder, meter) = (files.path.clone(), self.meter.clone());
+        let usage = blocking(move || {
+            fs::create_dir(folder)?;
+            meter.before_save();
+            Ok(meter.usage())
+        });
+        let usage = usage.await?;
+        let _ = self.sentry.signal(Signal::SIGCONT);
         let written = self.runsc.checkpoint(&files.path, usage.state_bytes()).await;
         let stopped = self.sentry.signal(Signal::SIGSTOP);
-        written.and(stopped.context("gVisor has died"))?;
-        let spec = self.runsc.places.spec();
-        blocking(move || Ok(Checkpoint::seal(files, &spec, usage.disk_bytes)?)).await
+        let (meter, spec) = (self.meter.clone(), self.runsc.places.spec());
+        self.reclaim = Reclaim::Due;
+        blocking(move || {
+            meter.after_save();
+            written.and(stopped.context("gVisor has died"))?;
+            Ok(Unsealed::new(files, &spec, usage)?)
+        })
+        .await
+    }
+
+    /// Has gVisor give back what the last save or restore left in its heap. It does so slowly, and
+    /// only while it is not stopped. Returns whether to call this again in a moment.
+    pub fn reclaim(&mut self) -> bool {
+        let overhead = match self.reclaim {
+            Reclaim::Done => return false,
+            _ => self.meter.overhead_bytes(),
+        };
+        self.reclaim = match self.reclaim {
+            _ if overhead < NEGLIGIBLE_BYTES => Reclaim::Done,
+            Reclaim::Falling(least, since) if overhead + (1 << 20) > least => {
+                let is_over = since.elapsed() > RECLAIM_PATIENCE;
+                if is_over { Reclaim::Done } else { Reclaim::Falling(least, since) }
+            }
+            Reclaim::Due => {
+                tokio::spawn(collect_garbage(self.runsc.clone()));
+                Reclaim::Falling(overhead, Instant::now())
+            }
+            _ => Reclaim::Falling(overhead, Instant::now()),
+        };
+        let is_done = matches!(self.reclaim, Reclaim::Done);
+        if is_done {
+            self.meter.after_reclaim();
+        }
+        if self.is_paused() {
+            let _ = self.sentry.signal(if is_done { Signal::SIGSTOP } else { Signal::SIGCONT });
+        }
+        !is_done
+    }
+
+    /// What gVisor reported, if it has died of a panic.
+    pub fn panic(&self) -> Option<String> {
+        super::panic::summary(&self.runsc.places)
     }
 
     /// Waits out a checkpoint that an earlier daemon asked for, which gVisor goes on writing.
@@ -156,7 +217,7 @@ impl Instance {
     }
 
     pub fn has_exited(&self) -> bool {
-        self.gofer.iter().chain([&self.sentry]).any(Process::has_exited)
+        self.gofer.iter().chain([&*self.sentry]).any(Process::has_exited)
     }
 
     pub fn rescuer(&self) -> Rescuer {
@@ -166,7 +227,7 @@ impl Instance {
     async fn pause_tasks(&mut self) -> Result<Stance> {
         match &mut self.switch {
             Switch::Untried => self.switch = self.first_pause().await?,
-            Switch::Socket(control) => call(control, "Pause").await?,
+            Switch::Socket(control) => call(control, PAUSE).await?,
             Switch::Program => self.runsc.pause().await?,
         }
         Ok(match self.switch {
@@ -177,7 +238,7 @@ impl Instance {
 
     async fn first_pause(&self) -> Result<Switch> {
         if let Some(mut control) = Control::connect(self.runsc.places.sockets()).await
-            && control.call("Pause").await?.success
+            && control.call(PAUSE).await?.success
         {
             return Ok(Switch::Socket(control));
         }
@@ -191,9 +252,18 @@ impl Instance {
     }
 }
 
+/// Go sets its goal for the heap by the collection before, so it takes two. Without them, it gets
+/// there after some minutes.
+async fn collect_garbage(runsc: Arc<Runsc>) {
+    let Some(mut control) = Control::connect(runsc.places.sockets()).await else { return };
+    for _ in 0..2 {
+        let _ = control.call(COLLECT_GARBAGE).await;
+    }
+}
+
 async fn call(control: &mut Control, method: &str) -> Result<()> {
     let answer = control.call(method).await?;
-    ensure!(answer.success, "gVisor refused to {method}: {}", answer.err);
+    ensure!(answer.success, "gVisor refused {method}: {}", answer.err);
     Ok(())
 }
 

@@ -57,11 +57,11 @@ impl Gauges {
         Ok(Self { sentry, memory })
     }
 
-    pub fn memory_bytes(&self) -> u64 {
+    pub fn heap_and_guest_bytes(&self) -> (u64, u64) {
         let status =
             fs::read_to_string(format!("/proc/{}/status", self.sentry)).unwrap_or_default();
         let guests = self.memory.iter().flat_map(File::metadata).map(|file| file.blocks() * 512);
-        guests.sum::<u64>() + procfs::bytes(&status, "RssAnon").unwrap_or(0)
+        (procfs::bytes(&status, "RssAnon").unwrap_or(0), guests.sum())
     }
 
     pub fn cpu_seconds(&self) -> f64 {

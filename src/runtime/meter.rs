@@ -3,19 +3,25 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::backing::Backing;
 use super::cgroup::{Cgroup, Priority};
 use super::loose::Gauges;
+use super::overhead::Overhead;
 use super::places::Places;
-use super::process;
+use super::process::{self, Process};
+use crate::locked::Locked;
 
 /// A kill cannot stop a system call that is under way, and one call can fill 2 GiB of memory. So
 /// the host's hard limit lies this far above the user's, which can then be enforced more gently.
 const HEADROOM_MB: u64 = 2304;
+/// A save adds up to this many times gVisor's heap to it.
+const SAVE_FACTOR: u64 = 4;
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -43,28 +49,95 @@ pub struct Meter {
     overlay: File,
     pub backing: Option<Backing>,
     memory_mb: AtomicU64,
+    sentry: Arc<Process>,
+    overhead: Mutex<Overhead>,
+    extra: Mutex<Extra>,
+}
+
+/// What the hard limit has beyond its usual headroom.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Extra {
+    stretched: bool,
+    for_overhead_mb: u64,
+}
+
+/// While this lives, the guest can get no more memory, even within a system call.
+pub struct Suspended<'a>(&'a Process);
+
+impl Drop for Suspended<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.signal(Signal::SIGCONT);
+    }
 }
 
 impl Meter {
-    pub(super) fn new(sentry: Pid, places: &Places, memory_mb: u64) -> Result<Self> {
-        let overlay = process::files_named(sentry, "runsc-filestore").next();
+    pub(super) fn new(
+        pid: Pid,
+        sentry: Arc<Process>,
+        places: &Places,
+        memory_mb: u64,
+    ) -> Result<Self> {
+        let overlay = process::files_named(pid, "runsc-filestore").next();
         let overlay = overlay.context("gVisor has no overlay file, so no disk limit would hold")?;
         Ok(Self {
             account: match places.cgroup() {
                 Some(cgroup) => Account::Cgroup(cgroup),
-                None => Account::Loose(Gauges::of(sentry)?),
+                None => Account::Loose(Gauges::of(pid)?),
             },
             backing: Backing::of(&overlay, places.disk())?,
             overlay,
             memory_mb: memory_mb.into(),
+            sentry,
+            overhead: Overhead::recall(places.heap_baseline()).into(),
+            extra: Mutex::default(),
         })
     }
 
+    /// What counts against the user's limit.
     pub fn memory_bytes(&self) -> u64 {
-        match &self.account {
-            Account::Cgroup(cgroup) => cgroup.memory_bytes(),
-            Account::Loose(gauges) => gauges.memory_bytes(),
-        }
+        let (heap, guest) = self.heap_and_guest_bytes();
+        heap + guest - self.overhead.locked().within(heap)
+    }
+
+    /// What a save would take beyond what is held now.
+    pub fn bytes_to_save(&self) -> u64 {
+        let heap = self.heap_and_guest_bytes().0;
+        let overhead = self.overhead.locked().within(heap);
+        (SAVE_FACTOR * (heap - overhead)).saturating_sub(overhead)
+    }
+
+    pub(super) fn overhead_bytes(&self) -> u64 {
+        self.overhead.locked().within(self.heap_and_guest_bytes().0)
+    }
+
+    pub(super) fn before_save(&self) {
+        let baseline = self.heap_and_guest_bytes().0.saturating_sub(self.overhead_bytes());
+        self.overhead.locked().open(baseline);
+        self.allow_overhead(SAVE_FACTOR * baseline);
+    }
+
+    pub(super) fn after_save(&self) {
+        self.overhead.locked().close(self.heap_and_guest_bytes().0);
+        self.allow_overhead(self.overhead_bytes());
+    }
+
+    /// `saved_bytes` is what counted against the limit at the save.
+    pub(super) fn after_restore(&self, saved_bytes: u64) {
+        let (heap, guest) = self.heap_and_guest_bytes();
+        self.extra.locked().for_overhead_mb = extra_to_restore_mb(saved_bytes);
+        self.overhead.locked().open(saved_bytes.saturating_sub(guest).min(heap));
+        self.after_save();
+    }
+
+    pub(super) fn after_reclaim(&self) {
+        self.allow_overhead(self.overhead_bytes());
+        self.overhead.locked().forget_if_negligible();
+    }
+
+    /// Stops gVisor's kernel, on which all new memory depends. Only for an instance that runs.
+    pub fn suspend(&self) -> Suspended<'_> {
+        let _ = self.sentry.signal(Signal::SIGSTOP);
+        Suspended(&self.sentry)
     }
 
     pub fn cpu_seconds(&self) -> f64 {
@@ -82,7 +155,10 @@ impl Meter {
     /// The guest goes on showing the size that it booted with.
     pub fn resize(&self, cpus: f64, memory_mb: u64) -> Result<()> {
         self.memory_mb.store(memory_mb, Ordering::SeqCst);
-        self.cgroup().map_or(Ok(()), |cgroup| cgroup.resize(cpus, hard_limit_mb(memory_mb)))
+        let held = self.overhead_bytes();
+        let mut extra = self.extra.locked();
+        extra.for_overhead_mb = extra_for_overhead_mb(held);
+        self.cgroup().map_or(Ok(()), |cgroup| cgroup.resize(cpus, self.hard_limit_mb(*extra)))
     }
 
     pub fn prioritize(&self, priority: Priority) {
@@ -91,11 +167,7 @@ impl Meter {
 
     /// Doubles the room above the memory limit, or puts it back.
     pub fn stretch(&self, stretched: bool) {
-        let megabytes =
-            hard_limit_mb(self.memory_limit() >> 20) + u64::from(stretched) * HEADROOM_MB;
-        if let Some(Err(error)) = self.cgroup().map(|cgroup| cgroup.limit_memory(megabytes)) {
-            tracing::warn!("cannot move the sandbox's memory limit: {error:#}");
-        }
+        self.change_extra(|extra| extra.stretched = stretched);
     }
 
     /// Whether the host has killed a part of gVisor for want of memory.
@@ -111,6 +183,33 @@ impl Meter {
         }
     }
 
+    fn allow_overhead(&self, bytes: u64) {
+        self.change_extra(|extra| extra.for_overhead_mb = extra_for_overhead_mb(bytes));
+    }
+
+    fn change_extra(&self, change: impl FnOnce(&mut Extra)) {
+        let mut extra = self.extra.locked();
+        let before = *extra;
+        change(&mut extra);
+        let cgroup = self.cgroup().filter(|_| *extra != before);
+        if let Some(Err(error)) = cgroup.map(|it| it.limit_memory(self.hard_limit_mb(*extra))) {
+            tracing::warn!("cannot move the sandbox's memory limit: {error:#}");
+        }
+    }
+
+    fn hard_limit_mb(&self, Extra { stretched, for_overhead_mb }: Extra) -> u64 {
+        hard_limit_mb(self.memory_limit() >> 20)
+            + u64::from(stretched) * HEADROOM_MB
+            + for_overhead_mb
+    }
+
+    fn heap_and_guest_bytes(&self) -> (u64, u64) {
+        match &self.account {
+            Account::Cgroup(cgroup) => cgroup.heap_and_guest_bytes(),
+            Account::Loose(gauges) => gauges.heap_and_guest_bytes(),
+        }
+    }
+
     fn cgroup(&self) -> Option<&Cgroup> {
         match &self.account {
             Account::Cgroup(cgroup) => Some(cgroup),
@@ -121,4 +220,18 @@ impl Meter {
 
 pub fn hard_limit_mb(memory_mb: u64) -> u64 {
     memory_mb + HEADROOM_MB
+}
+
+/// What to add to the hard limit while a checkpoint that holds this much is restored.
+pub fn extra_to_restore_mb(saved_bytes: u64) -> u64 {
+    if saved_bytes >> 20 > HEADROOM_MB / SAVE_FACTOR {
+        (SAVE_FACTOR * saved_bytes) >> 20
+    } else {
+        0
+    }
+}
+
+/// A little fits in the headroom.
+fn extra_for_overhead_mb(bytes: u64) -> u64 {
+    Some(bytes >> 20).filter(|&megabytes| megabytes > HEADROOM_MB / 8).unwrap_or(0)
 }

@@ -19,6 +19,8 @@ mod kit;
 mod loose;
 mod memory;
 mod meter;
+mod overhead;
+mod panic;
 mod places;
 mod process;
 mod runsc;
@@ -36,9 +38,9 @@ use tokio::sync::OnceCell;
 
 use crate::shelf::{Hold, Shelf};
 pub use boot::{Created, Mould};
-use cgroup::Tree;
+use cgroup::{Cgroup, Tree};
 pub use cgroup::{Priority, Resources, version as cgroup_version};
-pub use checkpoint::{Checkpoint, Damaged};
+pub use checkpoint::{Checkpoint, Damaged, Unsealed};
 pub use confine::confine;
 use disk::Disk;
 pub use host_disk::HostDisk;
@@ -69,6 +71,8 @@ pub struct Runtime {
     settings: Settings,
     /// An ordinary user may have none.
     cgroups: Option<Arc<Tree>>,
+    /// Caps all instances together.
+    parent_cgroup: Option<Cgroup>,
     pub disk: HostDisk,
     reaper: Reaper,
     dialects: Dialects,
@@ -88,8 +92,10 @@ impl Runtime {
         }
         let shelf = |name| Shelf::open(&settings.state.join(name));
         let (earlier, checkpoints) = (Tree::recall(&settings.live), shelf(CHECKPOINTS)?);
+        let cgroups = Tree::claim(&settings.state).map(Arc::new);
         let runtime = Self {
-            cgroups: Tree::claim(&settings.state).map(Arc::new),
+            parent_cgroup: cgroups.as_ref().map(|tree| tree.load("")),
+            cgroups,
             reaper: Reaper::start()?,
             agents: shelf("agents")?,
             runscs: shelf("runscs")?,
@@ -174,6 +180,21 @@ impl Runtime {
             ),
         ];
         gaps.into_iter().filter(|(open, _)| *open).map(|(_, gap)| gap.into()).collect()
+    }
+
+    /// What all sandboxes together may still take before the kernel kills one, in MiB.
+    pub fn room_under_cap_mb(&self) -> Option<u64> {
+        Some(self.parent_cgroup.as_ref()?.room_bytes()? >> 20)
+    }
+
+    /// What gVisor reported, if this instance has died of a panic.
+    pub fn panic_of(&self, name: &str) -> Option<String> {
+        panic::summary(&self.places(name))
+    }
+
+    /// Whether an instance on this kit keeps its outside connections through a checkpoint.
+    pub async fn saves_without_cutting(&self, kit: &Kit) -> bool {
+        self.dialects.of(kit, &self.reaper).await.is_ok_and(|it| runsc::keeps_connections(&it))
     }
 
     /// Removes every trace of an instance. Safe to repeat, and on one that is half made.

@@ -45,6 +45,14 @@ impl Places {
         self.folder.join("runsc.log")
     }
 
+    pub fn panic_log(&self) -> PathBuf {
+        self.folder.join("panic.log")
+    }
+
+    pub fn heap_baseline(&self) -> PathBuf {
+        self.folder.join("heap-baseline")
+    }
+
     pub fn pid_file(&self) -> PathBuf {
         self.folder.join("pid")
     }

@@ -34,8 +34,8 @@ const REMEDY: &str = "\
 const NEEDED_FLAGS: &[&str] = &["overlay2", "oci-seccomp", "cpu-num-from-quota", "directfs"];
 /// Older versions need the first to save a guest that has outside connections. Without the second,
 /// newer ones restore those as if they still led somewhere. A runsc with neither is too old.
-const CONNECTION_FLAGS: &[(&str, bool)] =
-    &[("net-disconnect-ok", true), ("allow-live-tcp-migration", false)];
+const CONNECTION_FLAGS: &[(&str, bool)] = &[("net-disconnect-ok", true), (MIGRATION_FLAG, false)];
+const MIGRATION_FLAG: &str = "allow-live-tcp-migration";
 
 /// runsc, as applied to one instance.
 pub struct Runsc {
@@ -148,6 +148,7 @@ impl Runsc {
         command
             .arg(with_path("--root=", &self.places.runsc_root()))
             .arg(with_path("--log=", &self.places.log()))
+            .args(disk.map(|_| with_path("--panic-log=", &self.places.panic_log())))
             .args(disk.map(|disk| format!("--overlay2=root:{}", disk.medium)))
             .arg(format!("--directfs={}", self.kit.manner.directfs))
             .arg(if self.kit.manner.linked { "--network=sandbox" } else { "--network=none" })
@@ -171,13 +172,20 @@ impl Runsc {
         if status.success() {
             return Ok(());
         }
-        let cause = last_error(&self.places.log(), earlier).unwrap_or(status.to_string());
+        let cause = super::panic::summary(&self.places)
+            .or_else(|| last_error(&self.places.log(), earlier))
+            .unwrap_or(status.to_string());
         ensure!(
             !cause.contains("sidecar"),
             "runsc needs its {RUNSC_PARTS} folder beside it ({cause}); install all of gVisor's release, and run `cryobox stop`"
         );
         bail!("runsc {verb} failed: {cause}")
     }
+}
+
+/// Older versions reset a guest's outside connections as they save it, even if it runs on.
+pub fn keeps_connections(dialect: &[String]) -> bool {
+    dialect.iter().any(|flag| flag.contains(MIGRATION_FLAG))
 }
 
 pub fn limit_to_move(bytes: u64) -> Duration {

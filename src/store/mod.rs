@@ -7,7 +7,9 @@
 mod records;
 mod schema;
 
+use std::fs::File;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use crate::locked::Locked;
@@ -24,13 +26,20 @@ const MAX_TOMBSTONES: u32 = 100_000;
 
 #[derive(Clone, Copy)]
 pub enum Durability {
-    /// Survives a crash of the daemon.
+    /// Survives a crash of the daemon, and after the next [`Store::sync`] a power cut.
     Lazy,
     /// Survives a power cut, and so do all earlier writes.
     Sure,
 }
 
-pub struct Store(Mutex<Connection>);
+/// Every method may block, so none is for the async runtime's own threads.
+pub struct Store {
+    connection: Mutex<Connection>,
+    /// SQLite's write-ahead log. It is synced here rather than by SQLite, which would keep everyone
+    /// else from the records for as long as a busy disk takes.
+    log: File,
+    unsynced: AtomicBool,
+}
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
@@ -38,7 +47,12 @@ impl Store {
             let mut connection = Connection::open(path)?;
             schema::migrate(&mut connection)?;
             connection.pragma_update(None, "journal_mode", "WAL")?;
-            anyhow::Ok(Self(Mutex::new(connection)))
+            // The log is made at the first read.
+            connection.execute_batch("PRAGMA synchronous = NORMAL; SELECT 1 FROM tokens")?;
+            let log = File::open(path.with_extension("db-wal"))?;
+            // What the last daemon wrote is about to be acted on.
+            log.sync_data()?;
+            anyhow::Ok(Self { connection: connection.into(), log, unsynced: false.into() })
         };
         open().with_context(|| format!("cannot open the records in {path:?}"))
     }
@@ -47,19 +61,19 @@ impl Store {
         let ended_at = record.ending.as_ref().map(|ending| ending.at.as_millisecond());
         let values =
             params![record.id, record.owner, record.name, ended_at, serde_json::to_string(record)?];
-        self.writer(durability)?
+        self.connection()
             .prepare_cached(
                 "INSERT OR REPLACE INTO sandboxes (id, owner, name, ended_at, record) \
              VALUES (?, ?, ?, ?, ?)",
             )?
             .execute(values)
             .context("saving the sandbox's record")?;
-        Ok(())
+        self.written(durability)
     }
 
     /// Removes some snapshots and adds one, durably, and all or nothing.
     pub fn exchange_snapshots(&self, old: &[String], new: Option<&Snapshot>) -> Result<()> {
-        let mut connection = self.writer(Durability::Sure)?;
+        let mut connection = self.connection();
         let transaction = connection.transaction()?;
         for id in old {
             transaction.execute("DELETE FROM snapshots WHERE id = ?", [id])?;
@@ -68,26 +82,47 @@ impl Store {
             let values = params![new.id, serde_json::to_string(new)?];
             transaction.execute("INSERT INTO snapshots (id, record) VALUES (?, ?)", values)?;
         }
-        transaction.commit().context("saving the snapshot's record")
+        transaction.commit().context("saving the snapshot's record")?;
+        drop(connection);
+        self.written(Durability::Sure)
+    }
+
+    pub fn note_snapshot_use(&self, id: &str, time: Timestamp) -> Result<()> {
+        let update =
+            "UPDATE snapshots SET record = json_set(record, '$.last_used', ?) WHERE id = ?";
+        self.connection().execute(update, [&time.to_string(), id])?;
+        self.written(Durability::Lazy)
     }
 
     pub fn save_token(&self, token: &Token) -> Result<()> {
         let insert = "INSERT OR REPLACE INTO tokens (name, record) VALUES (?, ?)";
         let values = params![token.name, serde_json::to_string(token)?];
-        self.writer(Durability::Sure)?.execute(insert, values).map(drop).context("saving the token")
+        self.connection().execute(insert, values).context("saving the token")?;
+        self.written(Durability::Sure)
     }
 
     pub fn remove_token(&self, name: &str) -> Result<()> {
-        let removed =
-            self.writer(Durability::Sure)?.execute("DELETE FROM tokens WHERE name = ?", [name]);
-        removed.map(drop).context("removing the token")
+        let removed = self.connection().execute("DELETE FROM tokens WHERE name = ?", [name]);
+        removed.context("removing the token")?;
+        self.written(Durability::Sure)
     }
 
     pub fn tokens(&self) -> Result<Vec<Token>> {
         self.read_all("SELECT record FROM tokens")
     }
 
+    pub fn is_synced(&self) -> bool {
+        !self.unsynced.load(Ordering::SeqCst)
+    }
+
     /// Makes all writes so far survive a power cut.
+    pub fn sync(&self) -> Result<()> {
+        self.unsynced.store(false, Ordering::SeqCst);
+        let synced = self.log.sync_data().context("syncing the records");
+        synced.inspect_err(|_| self.unsynced.store(true, Ordering::SeqCst))
+    }
+
+    /// Moves all writes so far into the main file.
     pub fn flush(&self) -> Result<()> {
         let flushed = self.connection().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
         flushed.context("flushing the records")
@@ -120,7 +155,7 @@ impl Store {
     }
 
     pub fn forget_ended_before(&self, time: Timestamp) -> Result<()> {
-        self.writer(Durability::Lazy)?.execute(
+        self.connection().execute(
             "DELETE FROM sandboxes WHERE ended_at < ?1 OR ended_at <= (SELECT ended_at FROM sandboxes ORDER BY ended_at DESC LIMIT 1 OFFSET ?2)",
             params![time.as_millisecond(), MAX_TOMBSTONES],
         )?;
@@ -133,18 +168,16 @@ impl Store {
         query.query_map([], |row| row.get(0))?.map(|text| parse(text?)).collect()
     }
 
-    fn writer(&self, durability: Durability) -> Result<MutexGuard<'_, Connection>> {
-        let level = match durability {
-            Durability::Lazy => "NORMAL",
-            Durability::Sure => "FULL",
-        };
-        let connection = self.connection();
-        connection.pragma_update(None, "synchronous", level)?;
-        Ok(connection)
+    fn written(&self, durability: Durability) -> Result<()> {
+        self.unsynced.store(true, Ordering::SeqCst);
+        match durability {
+            Durability::Lazy => Ok(()),
+            Durability::Sure => self.sync(),
+        }
     }
 
     fn connection(&self) -> MutexGuard<'_, Connection> {
-        self.0.locked()
+        self.connection.locked()
     }
 }
 

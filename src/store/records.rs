@@ -18,7 +18,7 @@ pub struct Record {
     #[serde(flatten)]
     pub machine: Machine,
     pub created_at: Timestamp,
-    /// Without one, the sandbox ends some time after its last use.
+    /// Without one, the sandbox lasts until it is killed.
     pub deadline: Option<Timestamp>,
     pub last_used: Timestamp,
     pub ending: Option<Ending>,
@@ -27,6 +27,9 @@ pub struct Record {
     pub instance: Option<String>,
     #[serde(default)]
     pub checkpoint: Option<Checkpoint>,
+    /// Set until it has a checkpoint of its own. Its start is its snapshot's, or else its image.
+    #[serde(default)]
+    pub initial: Option<Initial>,
     /// Its jobs were at work when the daemon stopped, so the next daemon wakes it.
     #[serde(default)]
     pub at_work: bool,
@@ -42,6 +45,12 @@ pub struct Record {
     /// Of its earlier instances.
     #[serde(default)]
     pub cpu_seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Initial {
+    /// It was given variables, which are in a file of their own.
+    pub has_envs: bool,
 }
 
 /// What a sandbox runs on, which a snapshot's copies inherit.
@@ -90,6 +99,9 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setback {
     pub to: Timestamp,
+    /// It had no checkpoint of its own.
+    #[serde(default)]
+    pub to_start: bool,
     pub cause: String,
 }
 
@@ -101,7 +113,10 @@ pub struct Snapshot {
     /// The id of the sandbox that it was taken of.
     pub sandbox: String,
     pub created_at: Timestamp,
-    pub expires_at: Timestamp,
+    /// Without one, it lasts until it is deleted.
+    pub expires_at: Option<Timestamp>,
+    /// When it was made, or last copied, restored or changed.
+    pub last_used: Timestamp,
     pub machine: Machine,
     pub checkpoint: Checkpoint,
 }

@@ -31,6 +31,15 @@ const STEPS: &[&str] = &[
         record TEXT NOT NULL
     ) STRICT;
 ",
+    // Snapshots lose the lifetime of seven days that was their default. Those from before may have
+    // been used at any time, and sandboxes from before may have been given variables.
+    "
+    UPDATE snapshots SET record = json_set(record, '$.expires_at', NULL)
+        WHERE unixepoch(record ->> '$.expires_at') - unixepoch(record ->> '$.created_at') = 604800;
+    UPDATE snapshots SET record = json_set(record, '$.last_used', strftime('%Y-%m-%dT%H:%M:%SZ'));
+    UPDATE sandboxes SET record = json_set(record, '$.initial', json('{\"has_envs\": true}'))
+        WHERE ended_at IS NULL AND record ->> '$.checkpoint' IS NULL;
+    ",
 ];
 
 pub fn migrate(connection: &mut Connection) -> Result<()> {

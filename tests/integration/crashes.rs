@@ -58,17 +58,8 @@ fn a_sandbox_caught_between_a_pause_and_its_note_is_adopted_too() {
 }
 
 #[test]
-fn without_a_checkpoint_the_death_of_gvisor_ends_the_sandbox() {
-    let daemon = Daemon::start();
-    let sandbox = daemon.sandbox();
-    host::crash(&sandbox.id);
-    daemon.check_clean();
-    has(sandbox.refused("runCommand", json!({"cmd": "true"}), "ended"), "(crashed)");
-}
-
-#[test]
-fn with_one_it_goes_back_and_the_next_result_says_to_when() {
-    let daemon = Daemon::start();
+fn after_a_crash_it_goes_back_and_the_next_result_says_to_when() {
+    let daemon = Daemon::configured("autosave = false");
     let sandbox = daemon.sandbox();
     sandbox.python("k = 1");
     sandbox.hibernate();
@@ -95,7 +86,7 @@ fn with_one_it_goes_back_and_the_next_result_says_to_when() {
 
 #[test]
 fn a_reboot_costs_only_what_was_not_saved_and_says_so() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::configured("autosave = false");
     let (asleep, saved, unsaved) = (daemon.sandbox(), daemon.sandbox(), daemon.sandbox());
     for sandbox in [&asleep, &saved] {
         sandbox.bash("k=1");
@@ -114,16 +105,21 @@ fn a_reboot_costs_only_what_was_not_saved_and_says_so() {
     let run = saved.bash("echo $k");
     check(&run, json!({"stdout": "1\n", "state_lost": true}));
     has(run["notes"].to_string(), "the host restarted");
-    has(unsaved.refused("runCommand", json!({"cmd": "true"}), "ended"), "(crashed)");
+    has(unsaved.command("true")["notes"].to_string(), "went back to its start");
 }
 
 #[test]
 fn a_death_in_the_middle_of_a_save_is_not_taken_for_a_failed_save() {
     // runsc reports the failure a moment before gVisor counts as dead.
     let wrapper = r#"case " $* " in *" checkpoint "*) pid=$(cat pid); (sleep .2; kill -9 "$pid") & exit 128;; esac; exec "$RUNSC" "$@""#;
-    let daemon = Daemon::with(Setup { runsc_wrapper: Some(wrapper), ..Setup::default() });
+    let config = "autosave = false";
+    let daemon = Daemon::with(Setup { config, runsc_wrapper: Some(wrapper), ..Setup::default() });
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
-    has(sandbox.refused("updateSandbox", json!({"hibernate": true}), "ended"), "gVisor died");
+    sandbox.output("touch f");
+    has(
+        sandbox.call("updateSandbox", json!({"hibernate": true}))["notes"].to_string(),
+        "gVisor died",
+    );
 }
 
 #[test]
@@ -149,4 +145,27 @@ fn when_the_agent_hangs_the_call_ends_and_the_files_can_be_rescued() {
     sandbox.await_state("paused");
     sandbox.call("restoreSnapshot", json!({"snapshot_id": snapshot}));
     sandbox.output("true");
+}
+
+#[test]
+fn every_way_in_tells_of_a_rollback() {
+    let daemon = Daemon::configured("autosave = false");
+    let sandbox = daemon.sandbox_with(json!({"image": "base", "sandbox_name": "s"}));
+    sandbox.snapshot();
+    let folder = daemon.scratch().display().to_string();
+    let said = |arguments: &[&str]| String::from_utf8(daemon.cli(arguments).stderr).unwrap();
+    for arguments in [
+        &["cp", &folder, "s:"][..],
+        &["cp", "s:/etc/hosts", &folder],
+        &["cp", "s:/nothing", &folder],
+        &["exec", "s", "true"],
+    ] {
+        sandbox.write("f", "lost");
+        host::crash(&sandbox.id);
+        sandbox.await_state("hibernated");
+        has(said(&["create", "--reuse", "--name", "s"]), "went back");
+        has(said(arguments), "went back");
+        assert_eq!(said(&["exec", "s", "true"]), "");
+        check(&sandbox.command("true"), json!({"state_lost": true}));
+    }
 }

@@ -180,8 +180,8 @@ fn a_hibernated_sandbox_expires_and_can_be_killed() {
 fn a_full_disk_fails_the_hibernation_and_not_the_sandbox() {
     // The second disk fills only once the daemon has seen that there is room.
     let wrapper = r#"case " $* " in *" checkpoint "*) cd "$(dirname "$0")"; ! rm scratch/fill || cat /dev/zero > scratch/disk/filler;; esac; exec "$RUNSC" "$@""#;
-    let daemon =
-        Daemon::with(Setup { runsc_wrapper: Some(wrapper), on_demand: true, ..Setup::default() });
+    let (config, runsc_wrapper) = ("autosave = false", Some(wrapper));
+    let daemon = Daemon::with(Setup { config, runsc_wrapper, on_demand: true, ..Setup::default() });
     daemon.expect_errors();
     let disk = daemon.scratch().join("disk");
     fs::create_dir(&disk).unwrap();
@@ -324,4 +324,37 @@ fn an_update_changes_limits_and_lifetime_with_the_state_intact() {
     sandbox.refused("updateSandbox", json!({"cpus": 10_000}), "limit_exceeded");
     daemon.restart(Signal::SIGKILL);
     check(&sandbox.describe(), json!({"memory_mb": 1024, "expires_at": updated["expires_at"]}));
+}
+
+#[test]
+fn with_a_shell_open_nothing_stalls_or_is_cut_for_a_save_that_does_not_happen() {
+    let (daemon, _host) = TestHost::start("");
+    let sandbox = daemon.sandbox_with(json!({"memory_mb": 512}));
+    let connect = "import http.client\nc = http.client.HTTPConnection('a.test'); c.connect()";
+    check(&sandbox.python(connect), json!({"status": "ok"}));
+    let mut shell = daemon.command(&["exec", "-i", &sandbox.id, "sh", "-c", "touch open; cat"]);
+    let mut shell = shell.stdin(std::process::Stdio::piped()).spawn().unwrap();
+    sandbox.await_file("open");
+
+    let updated = sandbox.call("updateSandbox", json!({"memory_mb": 1024}));
+    has(updated["notes"].to_string(), "the new memory limit holds");
+    has(sandbox.refused("updateSandbox", json!({"hibernate": true}), "unavailable"), "shell");
+    let request = "x = b'x' * (600 << 20); c.request('GET', '/'); c.getresponse().status";
+    check(&sandbox.python(request), json!({"value": "200"}));
+    drop(shell.stdin.take());
+    assert!(shell.wait().unwrap().success());
+    sandbox.call("killSandbox", json!({}));
+}
+
+#[test]
+fn the_time_that_a_wake_takes_is_part_of_the_wait() {
+    let wrapper = r#"case " $* " in *" restore "*) sleep 6;; esac; exec "$RUNSC" "$@""#;
+    let daemon = Daemon::with(Setup { runsc_wrapper: Some(wrapper), ..Setup::default() });
+    let sandbox = daemon.sandbox_with(json!({"image": "base"}));
+    sandbox.hibernate();
+    check(
+        &sandbox.call("runCommand", json!({"cmd": "sleep 6.5", "wait": 8})),
+        json!({"status": "running"}),
+    );
+    sandbox.call("killSandbox", json!({}));
 }

@@ -27,7 +27,7 @@ fn check_gains_no_cpu_time(id: &str) {
 
 #[test]
 fn a_sandbox_pauses_after_creation_and_after_each_call() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::configured("autosave = false");
     let sandbox = daemon.sandbox();
     check(
         &sandbox.describe(),
@@ -47,7 +47,8 @@ fn a_sandbox_pauses_after_creation_and_after_each_call() {
 #[test]
 fn no_runsc_process_is_started_for_a_call() {
     let wrapper = r#"echo >> "$(dirname "$0")/scratch/runs"; exec "$RUNSC" "$@""#;
-    let daemon = Daemon::with(Setup { runsc_wrapper: Some(wrapper), ..Setup::default() });
+    let config = "autosave = false";
+    let daemon = Daemon::with(Setup { config, runsc_wrapper: Some(wrapper), ..Setup::default() });
     let runs = daemon.scratch().join("runs");
     let sandbox = daemon.sandbox();
     let before = std::fs::read(&runs).unwrap();
@@ -107,18 +108,6 @@ fn a_sandbox_expires_whether_paused_or_busy() {
     daemon.check_clean();
     has(paused.refused("runCommand", json!({"cmd": "true"}), "ended"), " at 20");
     check(&paused.describe(), json!({"state": "ended", "end_reason": "expired"}));
-}
-
-#[test]
-fn without_a_deadline_each_use_puts_off_the_end() {
-    let daemon = Daemon::start();
-    let sandbox = daemon.sandbox();
-    let lifetime = |listed: Value| {
-        listed["expires_at"].as_i64().unwrap() - listed["created_at"].as_i64().unwrap()
-    };
-    assert!((86_400..=86_401).contains(&lifetime(sandbox.describe())));
-    sandbox.output("sleep 2");
-    assert!(lifetime(sandbox.describe()) >= 86_402);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod autosave;
 mod bash;
 mod bounds;
 mod cli;
@@ -10,6 +11,7 @@ mod clients;
 mod commands;
 mod crashes;
 mod examples;
+mod failing_hosts;
 mod files;
 mod hibernation;
 mod host_disk;
@@ -21,7 +23,9 @@ mod kills;
 mod languages;
 mod lies;
 mod lifecycle;
+mod lifetimes;
 mod limits;
+mod memory;
 mod network;
 mod oci;
 mod people;

@@ -131,9 +131,7 @@ fn records_of_the_first_format_are_migrated() {
     let find = |id| client.call("listSandboxes", json!({"sandbox_id": id}))["sandboxes"][0].take();
     let killed = json!({"sandbox_name": "old", "metadata": {"a": "b"}, "memory_mb": 2048, "end_reason": "killed"});
     check(&find("sbx-000000000001"), killed);
-    eventually("the sandbox of a crashed daemon has ended", || {
-        find("sbx-000000000002")["end_reason"] == "crashed"
-    });
+    check(&find("sbx-000000000002"), json!({"state": "hibernated"}));
     daemon.sandbox().snapshot();
 }
 
@@ -146,6 +144,12 @@ fn a_state_folder_of_the_third_format_opens_whole() {
     shell(&format!("cd {:?}\n{}", daemon.state, include_str!("formats/3.sh")));
     let records = rusqlite::Connection::open(daemon.state.join("private/records.db")).unwrap();
     records.execute_batch(include_str!("formats/3.sql")).unwrap();
+    // A second snapshot has what was the default lifetime, which is long over.
+    let second = "INSERT INTO snapshots SELECT 'snap-c00000000000', json_set(record,
+        '$.id', 'snap-c00000000000', '$.name', 'default',
+        '$.created_at', '2020-01-01T12:00:00.999999999Z', '$.expires_at', '2020-01-08T12:00:00.999999999Z'
+    ) FROM snapshots";
+    records.execute_batch(second).unwrap();
     drop(records);
     let kept = Sandbox { client: daemon.client(), id: "kept".into() };
     let sandbox = kept.describe();
@@ -157,7 +161,9 @@ fn a_state_folder_of_the_third_format_opens_whole() {
         (&sandbox["ports"][0]["port"], &sandbox["jobs"][0]["summary"]),
         (&json!(80), &json!("cat"))
     );
-    check(&kept.client.call("listSnapshots", json!({}))["snapshots"][0], json!({"name": "saved"}));
+    let snapshots = &kept.client.call("listSnapshots", json!({}))["snapshots"];
+    check(&snapshots[0], json!({"name": "saved", "expires_at": 4_102_444_800u64}));
+    check(&snapshots[1], json!({"name": "default", "expires_at": null}));
     assert_eq!(Web { token: "example".into() }.curl("/metrics", &[]).0, 200);
     has(curl(&[&format!("{URL}/downloads/4102444800-example/file?by=alice&expires=4102444800&signature=bc6f8abe15bce3779ef06ecc07f96725d10946087990192a01c0257bcb1b4aa5")]).1, "\r\n\r\ndownload\n");
     let fresh = daemon.sandbox_with(json!({"image": "team/tools:1"}));

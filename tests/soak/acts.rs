@@ -44,8 +44,7 @@ pub fn create(worker: &mut Worker) -> Option<()> {
 
 pub fn kill(worker: &mut Worker) {
     if let Some(id) = worker.id.take() {
-        let killed = worker.call("killSandbox", json!({"sandbox_id": id}));
-        assert!(killed.is_ok() || worker.has_crashed, "{killed:?}");
+        worker.call("killSandbox", json!({"sandbox_id": id})).unwrap();
     }
 }
 
@@ -150,7 +149,7 @@ fn list(worker: &mut Worker) -> Option<()> {
         items.iter().map(|item| text(&item[field]).into()).collect()
     };
     for (found, has_one) in [
-        (names("listSandboxes", "sandboxes", "sandbox_name"), !worker.has_crashed),
+        (names("listSandboxes", "sandboxes", "sandbox_name"), true),
         (names("listSnapshots", "snapshots", "name"), worker.snapshot.is_some()),
     ] {
         assert!(found.iter().all(|name| name.starts_with(worker.owner.name)), "{found:?}");
@@ -179,7 +178,9 @@ fn snapshot(worker: &mut Worker) -> Option<()> {
     worker.stage.tally.latest.lock().unwrap().insert((worker.owner.name, "snapshot"), id);
     worker.ledger.save();
     worker.snapshot = Some(worker.ledger.clone());
-    Some(())
+    worker
+        .attempt("updateSnapshot", json!({"snapshot_id": worker.name, "max_alive_time": -1}))
+        .map(drop)
 }
 
 fn restore(worker: &mut Worker) -> Option<()> {

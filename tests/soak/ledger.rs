@@ -15,8 +15,7 @@ pub struct Place {
 pub struct Ledger {
     pub variable: Place,
     pub file: Place,
-    /// Without this, a crash may end the sandbox.
-    pub is_saved: bool,
+
     /// A result has said that files may be damaged.
     pub is_damaged: bool,
 }
@@ -40,11 +39,10 @@ impl Place {
 impl Ledger {
     pub fn new() -> Self {
         let place = Place { now: [0].into(), since_saved: [0].into() };
-        Self { variable: place.clone(), file: place, is_saved: false, is_damaged: false }
+        Self { variable: place.clone(), file: place, is_damaged: false }
     }
 
     pub fn save(&mut self) {
-        self.is_saved = true;
         for place in [&mut self.variable, &mut self.file] {
             place.since_saved = place.now.clone();
         }

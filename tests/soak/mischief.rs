@@ -100,9 +100,7 @@ fn crash(worker: &mut Worker) -> Option<()> {
         }
     });
     eventually("the victim has gone", || host::status(victim, "State").is_empty());
-    eventually("the sandbox is back, or has ended", || {
-        verify(worker).is_some() || worker.id.is_none()
-    });
+    eventually("the sandbox is back", || verify(worker).is_some());
     worker.has_crashed = false;
     Some(())
 }

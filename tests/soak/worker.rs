@@ -114,13 +114,8 @@ impl<'a> Worker<'a> {
             format!("{} {:?}, {tool}: {:.2000}", self.name, self.id, format!("{outcome:?}"));
         let result = match outcome {
             Ok(result) => result,
-            Err(error) if error.starts_with("ended: ") => {
-                assert!(self.may_have_crashed(&error) && !self.ledger.is_saved, "{context}");
-                self.stage.tally.count("ending by a crash");
-                self.id = None;
-                return None;
-            }
             Err(error) => {
+                assert!(!error.starts_with("ended: "), "{context}");
                 let by_crash = self.may_have_crashed(&error) && !error.starts_with("internal: ");
                 let is_excused = self.ledger.is_damaged
                     || [DAMAGE, "may be damaged"].iter().any(|it| error.contains(it));
@@ -136,7 +131,12 @@ impl<'a> Worker<'a> {
         }
         if result["rolled_back_to"].is_u64() {
             assert!(self.may_have_crashed(&result["notes"].to_string()), "{context}");
-            self.stage.tally.count("rollback by a crash");
+            let to_start = result["notes"].to_string().contains("to its start");
+            self.stage.tally.count(if to_start {
+                "rollback to the start"
+            } else {
+                "rollback by a crash"
+            });
             self.ledger.roll_back();
         } else if result["state_lost"] == true {
             self.stage.tally.count("loss of variables");

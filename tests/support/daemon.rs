@@ -21,6 +21,9 @@ pub const CRYOBOX: &str = env!("CARGO_BIN_EXE_cryobox");
 const COLD: &str = "pool_size = 0\ntemplates = false\nspares = 0\n";
 const SHARED_IMAGES: &str = "/var/cache/cryobox-test/private/images";
 
+/// Spares each daemon finding out for itself that this host can wake a sandbox.
+const SHARED_WAKES: &str = "/var/cache/cryobox-test/private/wakes";
+
 /// The root of one of the images that scripts/test.sh has imported.
 pub fn shared_root(image: &str) -> PathBuf {
     let digest = fs::read_link(Path::new(SHARED_IMAGES).join("names").join(image)).unwrap();
@@ -91,6 +94,10 @@ impl Daemon {
             fs::create_dir(&state).unwrap();
             disk = setup.disk_mb.map(|size| StateDisk::mount(&state, size));
             fs::DirBuilder::new().mode(0o700).create(state.join("private")).unwrap();
+            if setup.runsc_wrapper.is_none() {
+                fs::create_dir_all(SHARED_WAKES).unwrap();
+                symlink(SHARED_WAKES, state.join("private/wakes")).unwrap();
+            }
         }
         if !setup.own_images {
             symlink(SHARED_IMAGES, state.join("private/images")).unwrap();
@@ -156,8 +163,12 @@ impl Daemon {
 
     /// Restarts it with other settings.
     pub fn reconfigure(&self, config: &str) {
-        fs::write(self.folder.path().join("config.toml"), format!("{COLD}{config}")).unwrap();
+        fs::write(self.config(), format!("{COLD}{config}")).unwrap();
         self.restart(Signal::SIGTERM);
+    }
+
+    pub fn config(&self) -> PathBuf {
+        self.folder.path().join("config.toml")
     }
 
     pub fn pid(&self) -> i32 {
@@ -180,9 +191,9 @@ impl Daemon {
                 command.envs(std::env::var_os("CRYOBOX_RUNSC").map(|it| ("CRYOBOX_RUNSC", it)));
                 command.uid(user).gid(user).current_dir("/")
             }
-            None => command
-                .env("CRYOBOX_STATE_DIR", &self.state)
-                .env("CRYOBOX_CONFIG", self.folder.path().join("config.toml")),
+            None => {
+                command.env("CRYOBOX_STATE_DIR", &self.state).env("CRYOBOX_CONFIG", self.config())
+            }
         };
         command.envs(self.runsc.iter().map(|runsc| ("CRYOBOX_RUNSC", runsc))).stdin(Stdio::null());
         command

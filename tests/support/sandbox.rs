@@ -115,6 +115,17 @@ impl Sandbox {
         eventually(&format!("the sandbox is {state}"), || self.describe()["state"] == state);
     }
 
+    /// Waits, without a call to it, for a save that begins after this second.
+    #[track_caller]
+    pub fn await_save(&self) {
+        let now = jiff::Timestamp::now().as_second();
+        let deadline = std::time::Instant::now() + super::PATIENCE;
+        while self.describe()["saved_at"].as_i64().is_none_or(|at| at <= now) {
+            assert!(std::time::Instant::now() < deadline, "the sandbox is never saved");
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+    }
+
     #[track_caller]
     pub fn await_file(&self, path: &str) {
         let found = || {

@@ -12,7 +12,7 @@ mod streams;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::engine::Result;
+use crate::engine::{Prune, Result};
 use crate::mcp::tools::{LocalSource, Object};
 use crate::wire::{Command, Envs, Size};
 pub use link::{Link, Received, refusal};
@@ -44,10 +44,12 @@ pub enum Request {
     CheckAdmin,
     /// Like `Run`, and takes input.
     Exec(Exec),
-    /// Comes with the file's descriptor, and gives a `Stored`.
+    /// Comes with the file's descriptor, and gives `notes`.
     CopyIn {
         sandbox: String,
         path: String,
+        /// What a folder is called if `path` is one already, and it goes into that.
+        name: Option<String>,
         source: LocalSource,
     },
     /// Sends the file, or a folder's zip, as stdout, and gives an `Exported`.
@@ -55,6 +57,8 @@ pub enum Request {
         sandbox: String,
         path: String,
     },
+    /// Gives a list of `Pruned`.
+    Prune(Prune),
     /// These give a `TokenInfo`, or a list of them.
     CreateToken {
         name: String,

@@ -14,8 +14,8 @@ use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::{Event, Link, Received, Remark, Request};
-use crate::engine::{Code, Engine, Error, Input, Owner, Result};
-use crate::mcp::tools::{self, Caller, LocalFiles, LocalSource};
+use crate::engine::{Code, Engine, Error, Input, Owner, Reader, Result};
+use crate::mcp::tools::{self, Caller, LocalFiles, LocalSource, tidings};
 use crate::quota::Room;
 
 type Opened = Result<(LocalSource, File)>;
@@ -108,9 +108,21 @@ impl Session<'_> {
         };
         let mut deed = self.engine.begin(&self.owner, action, sandbox);
         deed.subject = subject.map(String::from);
-        let result = self.dispatch(request, file).await;
+        let (is_prune, sandbox) = (action == "prune", sandbox.map(String::from));
+        let mut result = self.dispatch(request, file).await;
         let status = result.as_ref().ok().and_then(|value| value["status"].as_str());
-        self.engine.conclude(deed, &result, status, &[]);
+        let pruned = result.iter().filter(|_| is_prune).flat_map(Value::as_array).flatten();
+        let pruned: Vec<_> = pruned.filter_map(|pruned| pruned["id"].as_str()).collect();
+        self.engine.conclude(deed, &result, status, &pruned);
+        if let Some(sandbox) = sandbox {
+            let reader =
+                if self.cancel.is_cancelled() { Reader::Doubtful } else { Reader::Terminal };
+            let news = self.engine.tidings(&self.owner, &sandbox, reader);
+            match &mut result {
+                Ok(value) => tidings::tell(value, None, &news),
+                Err(error) => tidings::explain(error, &news),
+            }
+        }
         result
     }
 
@@ -124,9 +136,13 @@ impl Session<'_> {
             }
             Request::Run(run) => json(self.run(run).await?),
             Request::Exec(exec) => json(self.exec(exec).await?),
-            Request::CopyIn { sandbox, path, source } => {
-                json(self.copy_in(&sandbox, path, source, regular(file)?).await?)
+            Request::CopyIn { sandbox, path, name, source } => {
+                json(self.copy_in(&sandbox, (path, name), source, regular(file)?).await?)
             }
+            Request::Prune(prune) if prune.all_owners => {
+                json(admin("prune what others own")?.prune(owner, prune).await?)
+            }
+            Request::Prune(prune) => json(engine.prune(owner, prune).await?),
             Request::CopyOut { sandbox, path } => json(self.copy_out(&sandbox, path).await?),
             Request::Examine => json(engine.examine(owner).await),
             Request::ListImages => json(engine.list_images()?),
@@ -173,7 +189,9 @@ fn audited_as(request: &Request) -> Option<(&'static str, Option<&str>, Option<&
         Request::CreateToken { name, .. } => ("token create", None, Some(name)),
         Request::RemoveToken { name, .. } => ("token rm", None, Some(name)),
         Request::Stop => ("stop", None, None),
+        Request::Prune(prune) if !prune.dry_run => ("prune", None, None),
         Request::Call { .. }
+        | Request::Prune(_)
         | Request::Examine
         | Request::CheckAdmin
         | Request::ListImages

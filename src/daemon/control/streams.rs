@@ -2,12 +2,13 @@
 
 use std::convert::Infallible;
 use std::fs::File;
+use std::path::Path;
 
 use super::session::{Session, gone};
 use super::{Event, Exec, RunOnce};
 use crate::engine::{Lease, NewSandbox, Result, RunOptions, Upload, UploadKind};
 use crate::mcp::tools::{self, LocalSource};
-use crate::wire::{Cell, Exported, Report, Source, Stored, Work};
+use crate::wire::{Cell, Exported, FileKind, Report, Source, Stored, Work};
 
 impl Session<'_> {
     pub async fn run(&self, run: RunOnce) -> Result<Report> {
@@ -27,6 +28,7 @@ impl Session<'_> {
 
     pub async fn exec(&self, Exec { sandbox, command, envs }: Exec) -> Result<Report> {
         let lease = self.engine.enter(&self.owner, &sandbox).await?;
+        let _stream = lease.as_stream();
         let (work, options) = (Work::Command(command), RunOptions { envs, timeout: None });
         let job = self.engine.run_piped(&lease, work, options, &self.cancel).await?;
         let (report, ()) = {
@@ -42,15 +44,13 @@ impl Session<'_> {
         if report.is_err() {
             lease.hang_up(job).await;
         }
-        let mut report = report?;
-        report.notes.extend(self.engine.tidings(&self.owner, &sandbox, false).notes());
-        Ok(report)
+        report
     }
 
     pub async fn copy_in(
         &self,
         sandbox: &str,
-        path: String,
+        (mut path, name): (String, Option<String>),
         source: LocalSource,
         file: File,
     ) -> Result<Stored> {
@@ -59,15 +59,18 @@ impl Session<'_> {
             LocalSource::Folder { .. } => UploadKind::Folder,
         };
         let lease = self.engine.enter(&self.owner, sandbox).await?;
+        if let (UploadKind::Folder, Some(name)) = (&kind, name)
+            && lease.list_files(path.clone(), 1, 1).await?.kind == Some(FileKind::Directory)
+        {
+            path = Path::new(&path).join(name).display().to_string();
+        }
         Ok(lease.upload(path, Upload { kind, data: Box::new(file) }, &self.cancel).await?.0)
     }
 
     pub async fn copy_out(&self, sandbox: &str, path: String) -> Result<Exported> {
         let lease = self.engine.enter(&self.owner, sandbox).await?;
         let send = |(), chunk: Vec<u8>| async move { self.send(Event::Stdout, &chunk).await };
-        let ((), mut exported) = lease.pull(Source::Path(path), (), send, &self.cancel).await?;
-        exported.notes.extend(self.engine.tidings(&self.owner, sandbox, false).notes());
-        Ok(exported)
+        Ok(lease.pull(Source::Path(path), (), send, &self.cancel).await?.1)
     }
 
     async fn pass_output(&self, lease: &Lease, job: &str) -> Result<Report> {

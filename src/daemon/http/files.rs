@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Site;
 use super::guard::{self, Refusal};
-use crate::engine::{Bearer, Code, Download, Error, Upload, UploadKind};
+use crate::engine::{Bearer, Code, Download, Error, Reader, Upload, UploadKind};
 use crate::mcp::tools::tidings;
 
 /// An upload holds one of the daemon's threads for as long as its sender takes.
@@ -64,7 +64,12 @@ pub async fn upload(
         };
         let stored = store.await;
         engine.conclude(deed, &stored, None, &[]);
-        stored.map(|stored| (stored, engine.tidings(owner, &sandbox, false)))
+        let news = engine.tidings(owner, &sandbox, Reader::Doubtful);
+        let explain = |mut error| {
+            tidings::explain(&mut error, &news);
+            error
+        };
+        stored.map_err(explain).map(|stored| (stored, news))
     });
     let ((stored, sha256), news) = stored.await.map_err(Error::internal)??;
     let mut result = json!({"path": stored.path, "size": stored.size, "sha256": sha256});

@@ -36,8 +36,11 @@ pub enum Need {
 pub enum Step {
     Resume,
     Pause,
-    /// Pause, and make a durable checkpoint. Even a failure leaves it paused.
+    /// Pause, and make a durable checkpoint. A failure may leave it paused.
     Save,
+    /// The same as nobody has asked, at a moment that the task chooses. The guest keeps what it
+    /// has started ahead, so a hibernation or a snapshot makes a smaller checkpoint of its own.
+    Autosave,
     /// Destroy the instance, whose state is saved.
     Unload,
     Wake,
@@ -50,14 +53,39 @@ pub struct Lifecycle<T> {
     queue: VecDeque<(Need, T)>,
     inside: usize,
     busy: bool,
-    /// The guest has not run since its checkpoint.
+    /// The guest has not run since a checkpoint that it was readied for.
     saved: bool,
+    /// A crash would lose something.
+    changed: bool,
 }
 
 impl<T> Lifecycle<T> {
     pub fn new(phase: Phase) -> Self {
         let saved = phase == Phase::Hibernated;
-        Self { phase, queue: VecDeque::new(), inside: 0, busy: false, saved }
+        Self { phase, queue: VecDeque::new(), inside: 0, busy: false, saved, changed: !saved }
+    }
+
+    /// For a sandbox that is just as its record would make it again.
+    pub fn at_start(phase: Phase) -> Self {
+        Self { changed: false, ..Self::new(phase) }
+    }
+
+    pub fn is_changed(&self) -> bool {
+        self.changed
+    }
+
+    /// For an autosave that has failed, or a rollback.
+    pub fn set_changed(&mut self, changed: bool) {
+        let may_be_running = self.phase == Phase::Running && (self.inside > 0 || self.busy);
+        self.changed = self.phase != Phase::Hibernated && (changed || may_be_running);
+    }
+
+    pub fn inside(&self) -> usize {
+        self.inside
+    }
+
+    pub fn head(&self) -> Option<Need> {
+        self.queue.front().map(|(need, _)| *need)
     }
 
     pub fn phase(&self) -> Phase {
@@ -90,6 +118,7 @@ impl<T> Lifecycle<T> {
     /// Whether a job is live.
     pub fn set_busy(&mut self, busy: bool) {
         self.busy = busy;
+        self.changed |= busy && self.phase == Phase::Running;
     }
 
     pub fn push(&mut self, need: Need, errand: T) {
@@ -115,6 +144,7 @@ impl<T> Lifecycle<T> {
             (Need::Turn, _) | (Need::Call, Running) => Step::Serve,
             (Need::Call, Paused) => Step::Resume,
             (Need::Call, Hibernated) => Step::Wake,
+            (Need::Snapshot, Hibernated) if !self.saved => Step::Wake,
             (_, Hibernated) => Step::Serve,
             (Need::Snapshot, _) if self.saved => Step::Serve,
             (Need::Rest, _) if self.queue.len() > 1 => Step::Serve,
@@ -129,10 +159,13 @@ impl<T> Lifecycle<T> {
     /// Records any step but `Serve`.
     pub fn done(&mut self, step: Step) {
         match step {
-            Step::Resume | Step::Wake => (self.phase, self.saved) = (Phase::Running, false),
-            Step::Pause | Step::Save => {
+            Step::Resume | Step::Wake => {
+                (self.phase, self.saved, self.changed) = (Phase::Running, false, true);
+            }
+            Step::Pause | Step::Save | Step::Autosave => {
                 self.stop_running();
                 self.saved = step == Step::Save;
+                self.changed &= step == Step::Pause;
             }
             Step::Unload => (self.phase, self.busy) = (Phase::Hibernated, false),
             Step::Serve => {}
@@ -142,15 +175,18 @@ impl<T> Lifecycle<T> {
     pub fn serve(&mut self) -> Option<T> {
         let (need, errand) = self.queue.pop_front()?;
         self.inside += usize::from(need == Need::Call);
+        self.changed |= need == Need::Call;
         Some(errand)
     }
 
-    /// Records that a save or a wake failed, and returns the errand that fails with it.
-    pub fn failed(&mut self, step: Step) -> Option<T> {
-        if step == Step::Save {
-            self.stop_running();
-        }
-        self.give_up()
+    /// Records that a save which failed had paused it.
+    pub fn paused(&mut self) {
+        self.stop_running();
+    }
+
+    /// The hibernation at the head waits no longer for those inside.
+    pub fn insist(&mut self) {
+        self.queue.front_mut().into_iter().for_each(|(need, _)| *need = Need::Leave);
     }
 
     /// Takes the errand at the head, unserved.
@@ -168,14 +204,16 @@ impl<T> Lifecycle<T> {
 
     /// Nobody knows whether the instance runs, so it must leave before anything else is done.
     pub fn stick(&mut self, errand: T) {
-        (self.phase, self.saved) = (Phase::Stuck, false);
+        (self.phase, self.saved, self.changed) = (Phase::Stuck, false, true);
         self.queue.push_front((Need::Leave, errand));
     }
 
-    /// The instance has died, and a checkpoint takes its place. Returns whether anything is lost.
-    pub fn fall_back(&mut self) -> bool {
+    /// The instance has died, and the sandbox is back at its own checkpoint, or else at its start.
+    /// Returns whether anything is lost.
+    pub fn fall_back(&mut self, has_checkpoint: bool) -> bool {
         self.done(Step::Unload);
-        !std::mem::replace(&mut self.saved, true)
+        self.saved = has_checkpoint;
+        std::mem::take(&mut self.changed)
     }
 
     fn stop_running(&mut self) {

@@ -15,7 +15,10 @@ enum Event {
     Busy(bool),
     /// Takes one step, which fails if it can and this says so.
     Step(bool),
-    GvisorDies,
+    /// Whether it has a checkpoint of its own.
+    GvisorDies(bool),
+    /// Fails if this says so.
+    Autosave(bool),
     /// A pause or a resume fails.
     GvisorStumbles,
     /// The next daemon adopts the instance, stuck or not.
@@ -31,7 +34,8 @@ fn event() -> impl Strategy<Value = Event> {
         5 => Just(Event::CallLeaves),
         2 => any::<bool>().prop_map(Event::Busy),
         24 => prop::bool::weighted(0.15).prop_map(Event::Step),
-        1 => Just(Event::GvisorDies),
+        1 => any::<bool>().prop_map(Event::GvisorDies),
+        2 => prop::bool::weighted(0.15).prop_map(Event::Autosave),
         1 => Just(Event::GvisorStumbles),
         1 => any::<bool>().prop_map(Event::DaemonDies),
     ]
@@ -69,9 +73,20 @@ impl Model {
             Event::Step(fails) => {
                 self.life.next_step().into_iter().for_each(|s| self.take(s, fails))
             }
-            Event::GvisorDies if self.instance.is_some() => {
+            Event::Autosave(fails)
+                if self.life.is_changed() && self.life.phase() != Phase::Stuck =>
+            {
+                let instance = self.instance.as_mut().unwrap();
+                instance.pauses = Some(1);
+                self.life.done(Step::Autosave);
+                match fails {
+                    true => self.life.set_changed(true),
+                    false => self.checkpoint = instance.state,
+                }
+            }
+            Event::GvisorDies(has_checkpoint) if self.instance.is_some() => {
                 self.instance = None;
-                if self.life.fall_back() {
+                if self.life.fall_back(has_checkpoint) {
                     self.expected = self.checkpoint;
                     self.life.remove(Need::Snapshot);
                     self.queue.retain(|&need| need != Need::Snapshot);
@@ -123,9 +138,10 @@ impl Model {
             _ => panic!("gVisor cannot {step:?} now"),
         }
         if fails && matches!(step, Step::Save | Step::Wake) {
-            assert_eq!(self.life.failed(step), Some(self.queue.pop_front().unwrap()));
+            self.life.paused();
+            assert_eq!(self.life.give_up(), Some(self.queue.pop_front().unwrap()));
             if self.life.phase() == Phase::Stuck && (self.inside > 0 || self.life.is_busy()) {
-                self.apply(Event::GvisorDies);
+                self.apply(Event::GvisorDies(true));
             }
         } else {
             self.life.done(step);

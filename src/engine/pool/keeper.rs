@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Pool, Shape, starts_python};
 use crate::engine::awake::Awake;
 use crate::engine::boot::Plan;
-use crate::engine::{Engine, Error, Result, State, registry};
+use crate::engine::{Engine, Error, Result, State, blocking, registry};
 use crate::runtime::{Checkpoint, Memory, Mould, Priority};
 use crate::wire::Request;
 
@@ -24,8 +24,9 @@ const DISTRUST: Duration = Duration::from_secs(3600);
 
 enum Chore {
     Spare(Mould),
-    Template(Plan),
-    Ready(Plan, Option<Checkpoint>),
+    /// Each for the shape with this id.
+    Template(u64, Plan),
+    Ready(u64, Plan, Option<Checkpoint>),
 }
 
 impl Engine {
@@ -41,6 +42,7 @@ impl Engine {
             self.want_default().await;
             let has_room = Memory::of_host()
                 .is_ok_and(|it| it.available_mb > min_free_mb + ROOM_MB)
+                && self.free_memory_mb().is_ok_and(|free| free > ROOM_MB)
                 && self.runtime.disk.free_mb().is_ok_and(|free| free > ROOM_MB);
             let chore = pool.next_chore(!self.boots.are_idle()).filter(|_| has_room);
             let was_idle = chore.is_none();
@@ -61,8 +63,8 @@ impl Engine {
 
     /// A shape that fails is put off. A spare that fails means that nothing would work.
     async fn attempt(&self, chore: Chore) {
-        let plan = match &chore {
-            Chore::Template(plan) | Chore::Ready(plan, _) => Some(plan.clone()),
+        let id = match &chore {
+            Chore::Template(id, _) | Chore::Ready(id, ..) => Some(*id),
             Chore::Spare(_) => None,
         };
         let Err(error) = self.carry_out(chore).await else { return };
@@ -70,11 +72,11 @@ impl Engine {
             return;
         }
         tracing::warn!("cannot fill the pool, and will try again in a minute: {error}");
-        let Some(plan) = plan else {
+        let Some(id) = id else {
             self.pool.closed.run_until_cancelled(sleep(TICK)).await;
             return;
         };
-        for shape in self.pool.stocks().shapes.iter_mut().filter(|shape| shape.suits(&plan)) {
+        for shape in self.pool.stocks().shapes.iter_mut().filter(|shape| shape.id == id) {
             shape.retry_at = Instant::now() + TICK;
         }
     }
@@ -94,7 +96,7 @@ impl Engine {
         // A template would make each of those boots cheaper.
         while !self.boots.are_idle() {
             sleep(BREATHER).await;
-            if matches!(self.pool.next_chore(true), Some(Chore::Template(_))) {
+            if matches!(self.pool.next_chore(true), Some(Chore::Template(..))) {
                 break;
             }
         }
@@ -124,7 +126,7 @@ impl Engine {
         let Ok(plan) = self.default_plan().await else { return };
         let mut stocks = self.pool.stocks();
         stocks.shapes.iter_mut().for_each(|shape| shape.is_default = false);
-        stocks.want_shape(&plan).is_default = true;
+        stocks.want_shape(&plan, None).is_default = true;
         let Ok(mould) = plan.mould(None) else { return };
         let is_known = stocks.spares.iter().any(|spare| spare.mould == mould);
         if is_known || stocks.spares.len() < self.pool.settings.spares {
@@ -145,18 +147,19 @@ impl Engine {
                     None => stocks.scrap.push(name),
                 }
             }
-            Chore::Template(plan) => {
+            Chore::Template(id, plan) => {
                 // Copies of a waiting shell would draw the same random numbers.
-                let awake = self.make_ready(&plan, None, false).await?;
-                let saved = awake.instance.checkpoint(self.runtime.new_checkpoint()).await;
+                let mut awake = self.make_ready(&plan, None, false).await?;
+                let written = awake.instance.checkpoint(self.runtime.new_checkpoint()).await;
+                let saved = blocking(move || Ok(written?.seal()?)).await;
                 let template = saved.as_ref().ok().cloned();
-                self.pool.stock(&plan, awake, template);
+                self.pool.stock(id, awake, template);
                 saved?;
             }
-            Chore::Ready(plan, template) => {
+            Chore::Ready(id, plan, template) => {
                 let made = self.make_ready(&plan, template.as_ref(), true).await;
                 template.iter().filter(|_| made.is_err()).for_each(|it| self.pool.reject(it));
-                self.pool.stock(&plan, made?, None);
+                self.pool.stock(id, made?, None);
             }
         }
         Ok(())
@@ -200,26 +203,26 @@ impl Pool {
             let distrusts = shape.rejections[0].is_some_and(|at| at.elapsed() < DISTRUST);
             let may_have = self.settings.templates && !distrusts;
             if shape.template.is_none() && may_have && starts_python(&shape.plan.machine) {
-                return Some(Chore::Template(plan()));
+                return Some(Chore::Template(shape.id, plan()));
             }
             (shape.ready.len() < self.settings.size)
-                .then(|| Chore::Ready(plan(), shape.template.clone()))
+                .then(|| Chore::Ready(shape.id, plan(), shape.template.clone()))
         };
         let shapes = stocks.shapes.iter().filter(|shape| shape.is_default || shape.uses > 1);
         let emptiest = shapes
             .filter(|it| it.retry_at <= Instant::now() && lacks(it).is_some())
             .min_by_key(|it| (it.ready.len(), !it.is_default));
         match (emptiest.and_then(lacks), spare) {
-            (chore @ Some(Chore::Template(_)), _) if in_a_rush => chore,
+            (chore @ Some(Chore::Template(..)), _) if in_a_rush => chore,
             (chore, None) => chore,
             (_, Some(spare)) => Some(Chore::Spare(spare.mould.clone())),
         }
     }
 
     /// Keeps the template that `awake` was made for, or else `awake` itself.
-    fn stock(&self, plan: &Plan, awake: Box<Awake>, template: Option<Checkpoint>) {
+    fn stock(&self, id: u64, awake: Box<Awake>, template: Option<Checkpoint>) {
         let stocks = &mut *self.stocks();
-        match stocks.shapes.iter_mut().find(|shape| shape.suits(plan)) {
+        match stocks.shapes.iter_mut().find(|shape| shape.id == id) {
             Some(shape) if template.is_some() => shape.template = template,
             Some(shape) if shape.ready.len() < self.settings.size => {
                 return shape.ready.push(awake);

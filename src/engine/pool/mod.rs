@@ -6,11 +6,14 @@
 //! | A template | The checkpoint of one such | Importing the usual libraries |
 //! | A spare | gVisor's processes, with no guest | `runsc create`, for any boot or waking |
 //!
-//! The first two are kept for each shape of sandbox that is in demand. Nothing here is recorded, so
-//! a later daemon takes it all for debris. Nothing that has been handed out ever comes back.
+//! The first two are kept for each shape of sandbox that is in demand. What starts from one template
+//! shares a hash seed and an address layout, so a shape belongs to the first owner who takes from
+//! it. Nothing here is recorded, so a later daemon takes it all for debris. Nothing that has been
+//! handed out ever comes back.
 
 mod keeper;
 
+use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -18,6 +21,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::Owner;
 use super::awake::Awake;
 use super::boot::{Blank, Plan};
 use crate::locked::Locked;
@@ -25,8 +29,9 @@ use crate::network::Mode;
 use crate::runtime::{Checkpoint, Mould};
 use crate::store::Machine;
 
-/// Beside the default one.
-const MAX_SHAPES: usize = 3;
+/// Beside the default one: for one owner, and for all.
+const MAX_OWNERS_SHAPES: usize = 3;
+const MAX_SHAPES: usize = 12;
 /// A shape other than the default is stocked from its second use, until it is this long unused.
 const DEMAND_LASTS: Duration = Duration::from_secs(600);
 /// With less, an interpreter that nobody asked for would take too much of the user's memory.
@@ -59,6 +64,8 @@ struct Stocks {
 }
 
 struct Shape {
+    id: u64,
+    owner: Option<Owner>,
     plan: Plan,
     is_default: bool,
     uses: u32,
@@ -92,14 +99,14 @@ impl Pool {
     }
 
     /// For a sandbox from an image.
-    pub fn take(&self, plan: &Plan) -> Start {
+    pub fn take(&self, plan: &Plan, owner: &Owner) -> Start {
         if self.settings.size == 0 && !self.settings.templates {
             return Start::Cold;
         }
         self.changed.notify_one();
         let mut stocks = self.stocks();
         stocks.prune(self.settings);
-        let shape = stocks.want_shape(plan);
+        let shape = stocks.want_shape(plan, Some(owner));
         shape.uses = shape.uses.saturating_add(1);
         match shape.ready.pop() {
             Some(awake) => Start::Ready(awake),
@@ -147,10 +154,16 @@ impl Pool {
 }
 
 impl Stocks {
-    fn want_shape(&mut self, plan: &Plan) -> &mut Shape {
-        let known = self.shapes.extract_if(.., |shape| shape.suits(plan)).next();
-        let wanted_at = Instant::now();
+    /// Without an owner, whichever was wanted last.
+    fn want_shape(&mut self, plan: &Plan, owner: Option<&Owner>) -> &mut Shape {
+        let is_open = |shape: &Shape| {
+            owner.is_none() || shape.owner.as_ref().is_none_or(|it| Some(it) == owner)
+        };
+        let place = self.shapes.iter().rposition(|shape| is_open(shape) && shape.suits(plan));
+        let (known, wanted_at) = (place.map(|place| self.shapes.remove(place)), Instant::now());
         let shape = known.unwrap_or_else(|| Shape {
+            id: rand::random(),
+            owner: None,
             plan: plan.clone(),
             is_default: false,
             uses: 0,
@@ -160,7 +173,7 @@ impl Stocks {
             retry_at: wanted_at,
             ready: Vec::new(),
         });
-        self.shapes.push_mut(Shape { wanted_at, ..shape })
+        self.shapes.push_mut(Shape { wanted_at, owner: shape.owner.or(owner.cloned()), ..shape })
     }
 
     fn want_spare(&mut self, mould: &Mould) -> &mut Spare {
@@ -179,7 +192,11 @@ impl Stocks {
         self.scrap
             .extend(self.spares.iter_mut().filter_map(dead).map(|it| it.created.name().into()));
 
-        let mut shapes = self.shapes.iter().filter(|shape| !shape.is_default).count();
+        let mut by_owner = HashMap::<Option<Owner>, usize>::new();
+        for shape in self.shapes.iter().filter(|shape| !shape.is_default) {
+            *by_owner.entry(shape.owner.clone()).or_default() += 1;
+        }
+        let mut shapes: usize = by_owner.values().sum();
         let mut spares = self.spares.len();
         let goes = |count: &mut usize, most, wanted_at: Instant| {
             let goes = *count > most || wanted_at.elapsed() > DEMAND_LASTS;
@@ -187,7 +204,14 @@ impl Stocks {
             goes
         };
         self.scrap_where(
-            |shape| !shape.is_default && goes(&mut shapes, MAX_SHAPES, shape.wanted_at),
+            |shape| {
+                let Some(own) = by_owner.get_mut(&shape.owner).filter(|_| !shape.is_default) else {
+                    return false;
+                };
+                let most =
+                    if goes(own, MAX_OWNERS_SHAPES, shape.wanted_at) { 0 } else { MAX_SHAPES };
+                goes(&mut shapes, most, shape.wanted_at)
+            },
             |spare| goes(&mut spares, settings.spares, spare.wanted_at),
         );
     }

@@ -1,7 +1,5 @@
 //! What callers can do to a sandbox as a whole: copy it, change it, expose it, and roll it back.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 
 use super::Task;
@@ -36,12 +34,16 @@ impl Task {
             limits::check_fits(memory_mb, in_use.or(saved).unwrap_or_default())?;
         }
         let now = Timestamp::now();
-        let deadline = update.max_alive_time.map(|time| now + Duration::from_secs_f64(time));
+        let deadline = match update.max_alive_time {
+            None => record.deadline,
+            asked => self.engine.limits.lifetime(asked)?.map(|lifetime| now + lifetime),
+        };
+        self.note_work();
         let mut result = self.resize(cpus, memory_mb);
         if result.is_ok() {
             let committed = self.commit(Durability::Sure, |record| {
                 (record.machine.cpus, record.machine.memory_mb) = (cpus, memory_mb);
-                (record.deadline, record.last_used) = (deadline.or(record.deadline), now);
+                record.deadline = deadline;
                 (record.machine.network, record.machine.allow_hosts) =
                     (policy.mode, policy.rules.clone());
                 record.metadata = metadata.clone();
@@ -100,7 +102,7 @@ impl Task {
         let awake = self.revive(&plan, false).await?;
         let installed = self.install(awake, |record| {
             (record.machine, record.checkpoint) = (plan.machine.clone(), plan.checkpoint.clone());
-            (record.setback, record.damaged_at) = (None, None);
+            (record.setback, record.damaged_at, record.initial) = (None, None, None);
         });
         let awake = installed.await?;
         let old = self.retire(Code::Interrupted.because(
@@ -110,6 +112,7 @@ impl Task {
         self.awake = Some(awake);
         self.sandbox.gateway.set_policy(access::policy(&plan.machine)).await;
         self.life.done(Step::Wake);
+        self.life.set_changed(false);
         self.note_use();
         self.destroy(old).await;
         *self.sandbox.holds() = Some(plan.holds);

@@ -8,11 +8,14 @@ use tokio::sync::oneshot;
 use super::{Exit, Task};
 use crate::engine::lifecycle::Need;
 use crate::engine::sandbox::Errand;
-use crate::engine::{Code, Error, Result, expires_at, registry};
+use crate::engine::{Code, Error, Result, registry};
 use crate::store::{Durability, EndReason, Ending, Setback};
 
 /// A dying gVisor closes its socket a moment before it counts as dead.
 const DEATH_THROES: Duration = Duration::from_secs(1);
+/// A job that keeps crashing its sandbox waits for a call after this many times.
+const MAX_UNATTENDED_CRASHES: u8 = 3;
+
 pub const NO_ANSWER: &str = "gVisor stopped answering";
 
 impl Task {
@@ -44,20 +47,35 @@ impl Task {
         }
     }
 
-    /// The instance is gone. The sandbox goes back to its checkpoint, or ends if it has none.
+    /// The instance is gone. The sandbox goes back to its checkpoint, or else to its start.
     pub(super) async fn lose(&mut self, mut cause: String) -> Result<(), Exit> {
         cause += self.sandbox.because_of_damage();
-        let saved_at = self.sandbox.record().checkpoint.as_ref().map(|checkpoint| checkpoint.at);
-        let Some(to) = saved_at else { return Err(Exit::Ended(EndReason::Crashed, cause)) };
-        tracing::warn!(sandbox = self.sandbox.id, cause, "going back to its checkpoint of {to:.0}");
-        if self.life.fall_back() {
-            self.sandbox.record().setback = Some(Setback { to, cause });
+        if self.sandbox.throwaway {
+            return Err(Exit::Ended(EndReason::Crashed, cause));
+        }
+        // The calls in progress need not wait for the disk.
+        self.awake.iter().for_each(|awake| awake.channel.close(self.cut_off()));
+        self.finish_autosave().await;
+        let record = self.sandbox.record().clone();
+        let (saved, to_start) = (record.checkpoint.as_ref(), record.initial.is_some());
+        let to = saved.map_or(record.created_at, |checkpoint| checkpoint.at);
+        tracing::warn!(sandbox = self.sandbox.id, cause, "going back to its state of {to:.0}");
+        if self.life.fall_back(!to_start) {
+            // If nobody has heard of an earlier one, what was lost reaches further back.
+            self.sandbox.record().setback.get_or_insert(Setback { to, to_start, cause });
+            self.sandbox.forget_shown();
             // From the older checkpoint, a snapshot would not be what was asked for.
             self.life.remove(Need::Snapshot).into_iter().for_each(|it| it.refuse(self.cut_off()));
         }
+        self.unattended_crashes = self.unattended_crashes.saturating_add(1);
+        let has_jobs = saved.is_some_and(|checkpoint| !checkpoint.jobs.is_empty());
+        let at_work = has_jobs && self.unattended_crashes <= MAX_UNATTENDED_CRASHES;
         let name = self.retire(self.cut_off());
-        self.amend(Durability::Lazy, |record| record.instance = None).await;
+        self.amend(Durability::Lazy, |it| (it.instance, it.at_work) = (None, at_work)).await;
         self.destroy(name).await;
+        if at_work && !self.closing {
+            self.queue(Errand::Enter);
+        }
         Ok(())
     }
 
@@ -71,6 +89,8 @@ impl Task {
     /// the caller must destroy.
     pub(super) fn retire(&mut self, error: Error) -> Option<String> {
         (self.idle_watch, self.stumbled) = (None, false);
+        self.autosave.supersede();
+        self.sandbox.set_unsaved(None);
         let awake = self.awake.take()?;
         awake.channel.close(error);
         self.sandbox.record().cpu_seconds += awake.instance.meter.usage().cpu_seconds;
@@ -95,7 +115,7 @@ impl Task {
         };
         self.sandbox.set_farewell(farewell.clone());
         let name = self.retire(farewell);
-        self.engine.registry.remove(&self.sandbox);
+        self.engine.registry.lock().remove(&self.sandbox);
         self.destroy(name).await;
         self.sandbox.holds().take();
         self.engine.tidy().await;
@@ -109,8 +129,10 @@ impl Task {
     async fn bury(&mut self, reason: EndReason, cause: String) -> bool {
         tracing::info!(sandbox = self.sandbox.id, reason = reason.name(), cause, "ended");
         let had_checkpoint = {
+            let _after_any_autosave = self.sandbox.record_writer().await;
             let (mut record, now) = (self.sandbox.record(), Timestamp::now());
-            let at = if reason == EndReason::Expired { expires_at(&record).min(now) } else { now };
+            let deadline = record.deadline.filter(|_| reason == EndReason::Expired);
+            let at = deadline.map_or(now, |deadline| deadline.min(now));
             (record.ending, record.setback) = (Some(Ending { at, reason, cause }), None);
             record.checkpoint.take().is_some()
         };
@@ -121,6 +143,7 @@ impl Task {
 
     /// An instance that could not be saved stays, paused, for the next daemon to adopt.
     async fn leave(&mut self) {
+        self.finish_autosave().await;
         self.sandbox.set_farewell(registry::stopping());
         if let Some(awake) = &mut self.awake {
             let _ = awake.pause().await;

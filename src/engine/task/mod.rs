@@ -1,9 +1,10 @@
 //! The task that owns one sandbox, from its boot or adoption until it ends or the daemon stops.
 //!
-//! Only this task touches the instance or writes the record, so transitions never overlap. Every
+//! Only this task touches the instance, so transitions never overlap. Every
 //! way of ending, a failed boot included, goes through the same teardown, which no caller can cut
 //! short. Long steps are boxed, since a hibernated sandbox costs the daemon this task's size.
 
+mod autosave;
 mod changes;
 mod ending;
 mod sleep;
@@ -22,15 +23,20 @@ use tokio::time::Instant;
 use super::awake::Awake;
 use super::lifecycle::{Lifecycle, Need, Phase, Step};
 use super::ports::Listening;
-use super::sandbox::{Command, Errand, Lease, Reach, Reply, Sandbox, State, Status, expires_at};
-use super::{Engine, Error, Result, blocking, idle, registry};
+use super::sandbox::{Command, Errand, Lease, Reach, Reply, Sandbox, State, Status};
+use super::{Engine, Error, Result, idle, registry};
+use crate::locked::Locked;
+use crate::quota::Turn;
 use crate::store::{Durability, EndReason, Record};
 pub use start::Origin;
 
 /// Timers stand still while the host is suspended, and deadlines are in wall time.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
 
-type Watch = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
+/// How often gVisor's heap is looked at, while it gives back what a save took.
+const RECLAIM_POLL: Duration = Duration::from_millis(500);
+
+type Watch<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
 
 pub async fn run(
     engine: Arc<Engine>,
@@ -46,6 +52,9 @@ pub async fn run(
         ports: BTreeMap::new(),
         visitors: Vec::new(),
         idle_watch: None,
+        save_turn: None,
+        autosave: Default::default(),
+        unattended_crashes: 0,
         draining_since: None,
         closing: false,
         stumbled: false,
@@ -81,7 +90,12 @@ struct Task {
     ports: BTreeMap<u16, Listening>,
     visitors: Vec<Reply<Option<Lease>>>,
     /// Ends when it is time to hibernate.
-    idle_watch: Option<Watch>,
+    idle_watch: Option<Watch<Turn>>,
+    /// For the hibernation that follows.
+    save_turn: Option<Turn>,
+    autosave: autosave::Autosave,
+    /// Since its last call.
+    unattended_crashes: u8,
     /// Since when a hibernation has waited for calls to leave.
     draining_since: Option<Instant>,
     closing: bool,
@@ -96,7 +110,6 @@ impl Task {
         while let Ok(command) = commands.try_recv() {
             self.accept(command).await?;
         }
-        let mut patience = self.time_left()?.min(CLOCK_CHECK);
         if let Some(awake) = &mut self.awake {
             let health = *awake.health.borrow_and_update();
             if health.broken {
@@ -104,9 +117,19 @@ impl Task {
             }
             // An agent that has hung cannot end its jobs, so they must not run unwatched.
             let busy = health.busy && !health.silent;
-            self.idle_watch.take_if(|_| busy != self.life.is_busy());
+            if busy != self.life.is_busy() {
+                self.idle_watch = None;
+            }
+            if self.life.is_busy() {
+                self.note_work();
+                if !busy {
+                    self.autosave.schedule.work_ended(Instant::now());
+                }
+            }
             self.life.set_busy(busy);
         }
+        let mut patience = self.time_left()?.min(CLOCK_CHECK);
+        self.autosave.schedule.set_changed(self.life.is_changed(), Instant::now());
         let step = self.life.next_step();
         self.publish(step);
         if let Some(step) = step {
@@ -116,6 +139,9 @@ impl Task {
             patience = patience.min(Box::pin(self.drain()).await);
         } else {
             self.settle();
+            let reclaims = self.awake.as_mut().is_some_and(|awake| awake.instance.reclaim());
+            let others = self.plan_autosave().into_iter().chain(reclaims.then_some(RECLAIM_POLL));
+            patience = others.fold(patience, Duration::min);
         }
         self.wait(commands, patience).await
     }
@@ -126,13 +152,18 @@ impl Task {
         patience: Duration,
     ) -> Result<(), Exit> {
         tokio::select! {
+            // Callers come before all that is done unasked.
+            biased;
             Some(command) = commands.recv() => return self.accept(command).await,
-            () = tokio::time::sleep(patience) => {}
-            Some(()) = OptionFuture::from(self.idle_watch.as_mut()) => {
-                self.idle_watch = None;
+            Some(()) = OptionFuture::from(self.awake.as_mut().map(|awake| awake.changed())) => {}
+            Some(turn) = OptionFuture::from(self.idle_watch.as_mut()) => {
+                (self.idle_watch, self.save_turn) = (None, Some(turn));
                 self.queue(|reply| Errand::Hibernate(Need::Rest, reply));
             }
-            Some(()) = OptionFuture::from(self.awake.as_mut().map(|awake| awake.changed())) => {}
+            Some(event) = self.autosave.next_event(), if !self.life.has_queue() => {
+                Box::pin(self.on_autosave_event(event)).await?
+            }
+            () = tokio::time::sleep(patience) => {}
         }
         match self.awake.as_ref().filter(|awake| awake.instance.has_exited()) {
             Some(awake) => Box::pin(self.lose(awake.cause_of_death())).await,
@@ -150,10 +181,18 @@ impl Task {
                 self.life.call_left();
                 if used {
                     self.note_use();
+                    self.autosave.schedule.work_ended(Instant::now());
                 }
             }
             Command::Record => Box::pin(self.amend(Durability::Lazy, |_| {})).await,
             Command::End(reason, cause) => return Err(Exit::Ended(reason, cause.into())),
+            Command::Prune(time, kept) => {
+                let is_at_work = self.closing || self.life.in_use() || self.life.is_busy();
+                if !is_at_work && self.sandbox.record().last_used < time {
+                    return Err(Exit::Ended(EndReason::Killed, "it was pruned".into()));
+                }
+                let _ = kept.send(Ok(()));
+            }
             Command::Close => self.start_closing()?,
         }
         Ok(())
@@ -177,7 +216,10 @@ impl Task {
         match self.life.serve() {
             Some(Errand::Enter(reply)) => {
                 self.idle_watch = None;
-                drop(reply.send(self.lease(Reach::Full)));
+                self.autosave.schedule.call_began();
+                if reply.send(self.lease(Reach::Full)).is_ok() {
+                    self.unattended_crashes = 0;
+                }
             }
             Some(Errand::Hibernate(..)) if self.closing => return Err(Exit::Closed),
             Some(Errand::Hibernate(_, reply)) => drop(reply.send(Ok(()))),
@@ -193,12 +235,13 @@ impl Task {
             }
             None => {}
         }
-        self.draining_since = None;
+        (self.draining_since, self.save_turn) = (None, None);
         Ok(())
     }
 
     /// Nothing is asked of the sandbox that it is not already doing.
     fn settle(&mut self) {
+        self.save_turn = None;
         if self.idle_watch.is_none() && !self.life.in_use() {
             self.idle_watch = self.watch_idleness();
         }
@@ -208,7 +251,9 @@ impl Task {
         }
     }
 
-    fn watch_idleness(&self) -> Option<Watch> {
+    /// Whatever the hibernation would have to wait for is waited for here, where a call can still
+    /// call it off.
+    fn watch_idleness(&self) -> Option<Watch<Turn>> {
         let spell = self.engine.hibernate_after.filter(|_| !self.sandbox.throwaway)?;
         let channel = &self.awake.as_ref()?.channel;
         let jobs = self
@@ -216,6 +261,7 @@ impl Task {
             .is_busy()
             .then(|| idle::quiet_for(spell, channel.clone(), self.sandbox.gateway.clone()));
         let (quiet_at, retry_at) = (Instant::now() + spell, self.retry_at);
+        let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
         Some(Box::pin(async move {
             match jobs {
                 Some(quiet) => {
@@ -224,6 +270,10 @@ impl Task {
                 }
                 None => tokio::time::sleep_until(quiet_at.max(retry_at)).await,
             }
+            if let Ok(plan) = sandbox.plan() {
+                let _ = engine.clone().check_wakes(plan).await;
+            }
+            engine.saves.take(&sandbox.owner).await
         }))
     }
 
@@ -240,10 +290,11 @@ impl Task {
             Phase::Paused | Phase::Stuck => State::Paused,
             Phase::Hibernated => State::Hibernated,
         };
-        let meter = self.awake.as_ref().map(|awake| Arc::downgrade(&awake.instance.meter));
+        let gauges = |it: &Awake| (Arc::downgrade(&it.instance.meter), Arc::downgrade(&it.growth));
+        let (meter, growth) = self.awake.as_deref().map(gauges).unwrap_or_default();
         let idle = step.is_none_or(|step| step == Step::Pause) && self.may_rest();
-        let leaving = self.life.is_leaving();
-        *self.sandbox.status() = Status { state, idle, leaving, meter: meter.unwrap_or_default() };
+        let (leaving, in_use) = (self.life.is_leaving(), self.life.inside() > 0);
+        *self.sandbox.status() = Status { state, idle, leaving, in_use, meter, growth };
     }
 
     /// Queues an errand of the task's own, for whose answer nobody waits.
@@ -261,32 +312,32 @@ impl Task {
     }
 
     fn note_use(&mut self) {
-        self.sandbox.record().last_used = Timestamp::now();
+        self.note_work();
         self.idle_watch = None;
     }
 
+    fn note_work(&self) {
+        self.sandbox.record().last_used = Timestamp::now();
+        *self.sandbox.idle_since.locked() = Instant::now();
+    }
+
     fn time_left(&self) -> Result<Duration, Exit> {
-        let record = self.sandbox.record();
-        let left = Duration::try_from(Timestamp::now().duration_until(expires_at(&record)));
+        let Some(end) = self.sandbox.expires_at(&self.engine.limits) else {
+            return Ok(Duration::MAX);
+        };
+        let left = Duration::try_from(Timestamp::now().duration_until(end));
         let expired = |cause: &str| Err(Exit::Ended(EndReason::Expired, cause.into()));
-        match (left, record.deadline) {
+        match (left, self.sandbox.record().deadline) {
             (Ok(left), _) => Ok(left),
             (Err(_), Some(_)) => expired("it reached its max_alive_time"),
-            (Err(_), None) if self.life.in_use() => Ok(CLOCK_CHECK),
-            (Err(_), None) => expired("it was not used for 24 hours"),
+            (Err(_), None) if self.life.in_use() || self.life.is_busy() => Ok(CLOCK_CHECK),
+            (Err(_), None) => expired("it was idle for longer than this host's operator allows"),
         }
     }
 
     /// Changes the record only if the change can be stored.
     async fn commit(&mut self, durability: Durability, change: impl Fn(&mut Record)) -> Result<()> {
-        if !self.sandbox.throwaway {
-            let (engine, mut record) = (self.engine.clone(), self.sandbox.record().clone());
-            change(&mut record);
-            let saved = blocking(move || Ok(engine.store.save(&record, durability)?)).await;
-            saved.map_err(|error| self.engine.blame_disk(error))?;
-        }
-        change(&mut self.sandbox.record());
-        Ok(())
+        self.engine.commit(&self.sandbox.record_writer().await, durability, change).await
     }
 
     /// Changes the record to say what has happened anyway.

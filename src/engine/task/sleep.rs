@@ -4,23 +4,24 @@
 //! before the record names it, and the one before it stays until then. The record names an instance
 //! before any call is let in, and until that instance's state is in the checkpoint.
 
+use futures_util::future::OptionFuture;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
-
-use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::ending::NO_ANSWER;
 use super::{Exit, Task};
 use crate::engine::lifecycle::{Need, Phase, Step};
 use crate::engine::sandbox::Errand;
-use crate::engine::{Code, Error, Result, registry};
-use crate::store::{Checkpoint, Durability, EndReason};
-use crate::wire::{LiveJob, Request};
+use crate::engine::{Code, Error, Result, blocking, registry};
+use crate::store::{Durability, EndReason};
+use crate::wire::Request;
 
 /// How long a hibernation leaves calls alone, before those that wait for a job are answered early.
 const GRACE: Duration = Duration::from_secs(2);
-/// How long it waits for the rest, such as transfers. Then it fails, or at shutdown cuts them off.
-const DRAIN_LIMIT: Duration = Duration::from_secs(40);
+/// How long it waits for the rest, such as transfers, and holds up new calls. Then it fails, or at
+/// shutdown cuts them off.
+const DRAIN_LIMIT: Duration = Duration::from_secs(4);
 const CLOSING_DRAIN_LIMIT: Duration = Duration::from_secs(6);
 const DRAIN_POLL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(30);
@@ -28,19 +29,10 @@ const RETRY: Duration = Duration::from_secs(30);
 impl Task {
     pub(super) async fn take_long(&mut self, step: Step) -> Result<(), Exit> {
         let result = match step {
-            Step::Save => {
-                let Some(awake) = &mut self.awake else { return Ok(()) };
-                let running = self.life.phase() == Phase::Running;
-                if running && !self.life.stays() {
-                    // Newer versions of gVisor would restore them as if they had ended in good order.
-                    self.sandbox.gateway.cut_all().await;
-                }
-                let jobs = if running { awake.freeze().await } else { Vec::new() };
-                match awake.pause().await {
-                    Ok(()) => self.save(jobs).await,
-                    Err(error) => return self.stumble(error).await,
-                }
-            }
+            Step::Save => match self.save().await {
+                Ok(saved) => saved,
+                Err(error) => return self.stumble(error).await,
+            },
             Step::Wake => self.wake().await,
             _ => {
                 self.unload().await;
@@ -68,25 +60,27 @@ impl Task {
     /// Helps calls to leave, and returns how long to wait before doing so again.
     pub(super) async fn drain(&mut self) -> Duration {
         let waited = self.draining_since.get_or_insert_with(Instant::now).elapsed();
-        if waited >= if self.closing { CLOSING_DRAIN_LIMIT } else { DRAIN_LIMIT } {
+        let [streams, tunnels] =
+            [&self.sandbox.streams, &self.sandbox.tunnels].map(|it| it.load(Ordering::SeqCst));
+        let is_up = waited >= if self.closing { CLOSING_DRAIN_LIMIT } else { DRAIN_LIMIT };
+        if waited >= GRACE && tunnels >= self.life.inside() || self.closing && is_up {
+            // They are cut only once it is known that the save can be done.
+            self.life.insist();
+            return Duration::ZERO;
+        }
+        if is_up || streams > 0 && !self.closing {
             self.draining_since = None;
+            let user = if streams > 0 { "`cryobox exec` or `shell`" } else { "a call" };
             let busy =
-                "a call is still using the sandbox, so it did not hibernate; try again later";
+                format!("{user} is using the sandbox, so it did not hibernate; try again later");
             self.life
                 .give_up()
                 .into_iter()
-                .for_each(|it| it.refuse(Code::Unavailable.because(busy)));
-            if self.closing {
-                self.queue(|reply| Errand::Hibernate(Need::Leave, reply));
-            }
+                .for_each(|it| it.refuse(Code::Unavailable.because(&busy)));
             return Duration::ZERO;
         }
         if let Some(awake) = self.awake.as_ref().filter(|_| waited >= GRACE) {
-            let hasten = async {
-                awake.channel.tell(&Request::Hasten).await;
-                self.sandbox.gateway.cut_all().await;
-            };
-            let _ = tokio::time::timeout(DRAIN_POLL, hasten).await;
+            let _ = tokio::time::timeout(DRAIN_POLL, awake.channel.tell(&Request::Hasten)).await;
         }
         DRAIN_POLL
     }
@@ -114,41 +108,59 @@ impl Task {
         };
         tracing::warn!("{message}");
         (self.retry_at, self.draining_since) = (Instant::now() + RETRY, None);
-        self.life.failed(step).into_iter().for_each(|it| it.refuse(error.code.because(&message)));
+        if self.awake.as_ref().is_some_and(|awake| awake.instance.is_paused()) {
+            self.life.paused();
+        }
+        self.life.give_up().into_iter().for_each(|it| it.refuse(error.code.because(&message)));
         if self.closing { Err(Exit::Closed) } else { Ok(()) }
     }
 
-    /// The instance is paused.
-    async fn save(&mut self, jobs: Vec<LiveJob>) -> Result<()> {
-        let engine = self.engine.clone();
-        let Some(awake) = &mut self.awake else { return Err(self.sandbox.farewell()) };
-        if self.sandbox.rescues.any() {
-            return Err(Code::Unavailable.because("its files are being rescued; try again later"));
+    /// The outer error is that of a pause.
+    async fn save(&mut self) -> anyhow::Result<Result<()>> {
+        let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
+        if let Err(error) = self.check_it_would_wake().await {
+            return Ok(Err(error));
         }
-        let (at, usage) = (Timestamp::now(), awake.instance.meter.usage());
-        let written = {
-            let _turn = engine.saves.take(&self.sandbox.owner).await;
-            engine.check_space_to_save(usage, self.closing)?;
-            let written = awake.instance.checkpoint(engine.runtime.new_checkpoint()).await;
-            written.map_err(|error| engine.blame_disk(error.into()))?
-        };
-        if awake.instance.has_exited() {
-            return Err(Error::internal(awake.cause_of_death()));
+        // A daemon that is stopping has no callers left to keep waiting.
+        let _turn =
+            OptionFuture::from(self.closing.then(|| engine.saves.take(&sandbox.owner))).await;
+        let Some(awake) = &mut self.awake else { return Ok(Err(sandbox.farewell())) };
+        let reservation =
+            match engine.reserve_for_save(&sandbox, &awake.instance.meter, self.closing) {
+                Ok(reservation) => reservation,
+                Err(error) => return Ok(Err(error)),
+            };
+        let running = self.life.phase() == Phase::Running;
+        if running && !self.life.stays() {
+            // Newer versions of gVisor would restore them as if they had ended in good order.
+            sandbox.gateway.cut_all().await;
         }
-        self.sandbox.check_disk();
-        let checkpoint = Checkpoint {
-            id: written.files.name.clone(),
-            at,
-            size: written.size,
-            hash: written.hash,
-            memory_bytes: usage.memory_bytes,
-            disk_bytes: usage.disk_bytes,
-            jobs,
+        let jobs = if running { awake.freeze().await } else { Vec::new() };
+        awake.pause().await?;
+        let saved = async {
+            let draft = engine.write_checkpoint(awake, jobs, reservation).await?;
+            let sealed = blocking(move || draft.seal()).await;
+            let sealed = sealed.map_err(|error| engine.blame_disk(error))?;
+            sandbox.check_disk();
+            engine.record_checkpoint(&sandbox.record_writer().await, sealed).await
         };
-        self.commit(Durability::Sure, |record| record.checkpoint = Some(checkpoint.clone()))
-            .await?;
-        self.sandbox.holds().iter_mut().for_each(|it| it.checkpoint = Some(written.files.clone()));
-        Ok(())
+        Ok(saved.await.inspect(|()| {
+            self.autosave.supersede();
+            sandbox.set_unsaved(None);
+        }))
+    }
+
+    /// A hibernation that no caller has asked for needs proof, and one that a caller has the lack
+    /// of any against it. A sandbox that is stuck has nothing to lose.
+    async fn check_it_would_wake(&mut self) -> Result<()> {
+        let plan = self.plan()?;
+        match self.life.head() {
+            _ if self.life.stays() || self.life.phase() == Phase::Stuck => Ok(()),
+            Some(Need::Hibernate | Need::Leave) if !self.closing => {
+                self.engine.known_not_to_wake(&plan).map_or(Ok(()), Err)
+            }
+            _ => self.engine.clone().check_wakes(plan).await,
+        }
     }
 
     async fn unload(&mut self) {
@@ -163,7 +175,11 @@ impl Task {
     }
 
     async fn wake(&mut self) -> Result<()> {
-        let awake = self.revive(&self.plan()?, false).await?;
+        let (plan, is_initial) = (self.plan()?, self.sandbox.record().initial.is_some());
+        let awake = match is_initial {
+            true => self.begin_again(&plan).await?,
+            false => self.revive(&plan, false).await?,
+        };
         let awake = self.install(awake, |_| {}).await?;
         tracing::info!(sandbox = self.sandbox.id, instance = awake.instance.name(), "woken");
         self.awake = Some(awake);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::{Exit, Task};
 use crate::engine::admission::Room;
@@ -12,7 +13,7 @@ use crate::engine::boot::Plan;
 use crate::engine::lifecycle::{Lifecycle, Phase};
 use crate::engine::pool::Start;
 use crate::engine::sandbox::Errand;
-use crate::engine::{Result, ports};
+use crate::engine::{Error, Result, initial_envs, ports};
 use crate::network::Link;
 use crate::store::{Durability, Record};
 use crate::wire::{Envs, Request};
@@ -39,11 +40,8 @@ impl Task {
         }
     }
 
-    /// What the record says that the sandbox is.
     pub(super) fn plan(&self) -> Result<Plan> {
-        let holds = self.sandbox.holds().clone().ok_or_else(|| self.sandbox.farewell())?;
-        let record = self.sandbox.record();
-        Ok(Plan { machine: record.machine.clone(), checkpoint: record.checkpoint.clone(), holds })
+        self.sandbox.plan()
     }
 
     /// Boots a running instance from the plan's checkpoint.
@@ -83,28 +81,12 @@ impl Task {
         for_python: bool,
     ) -> Result<()> {
         let plan = self.plan()?;
-        let (awake, mut phase) = match plan.checkpoint {
-            Some(_) => (self.revive(&plan, true).await?, Phase::Running),
-            None => {
-                let (mut awake, phase) = self.obtain(&plan, for_python).await?;
-                awake.connect(&self.sandbox.gateway, true);
-                (awake, phase)
-            }
-        };
-        let awake = self.awake.insert(awake);
-        let name = awake.instance.name().to_owned();
-        if phase == Phase::Paused {
-            // What it took to get ready is not the owner's doing.
-            self.sandbox.record().cpu_seconds = -awake.instance.meter.cpu_seconds();
+        if let Some(place) = plan.holds.initial_envs.clone() {
+            initial_envs::write(place, &envs).await.map_err(|it| self.engine.blame_disk(it))?;
         }
-        if !envs.is_empty() {
-            // A copy cannot go back to its snapshot if that lacks its variables.
-            self.sandbox.record().checkpoint = None;
-            self.sandbox.holds().iter_mut().for_each(|holds| holds.checkpoint = None);
-            awake.resume().await?;
-            awake.order(&Request::Configure { envs }).await?;
-            phase = Phase::Running;
-        }
+        let (awake, phase) = self.begin(&plan, envs, for_python).await?;
+        let name = self.awake.insert(awake).instance.name().to_owned();
+        self.note_use();
         let now = Timestamp::now();
         self.commit(Durability::Lazy, |record| {
             (record.created_at, record.last_used) = (now, now);
@@ -112,10 +94,57 @@ impl Task {
             record.instance = Some(name.clone());
         })
         .await?;
-        self.life = Lifecycle::new(phase);
+        self.life = Lifecycle::at_start(phase);
         let (sandbox, owner) = (&self.sandbox.id, &self.sandbox.owner);
         tracing::info!(sandbox, %owner, instance = name, "started");
         Ok(())
+    }
+
+    /// A running instance of a sandbox that has crashed with no checkpoint of its own.
+    pub(super) async fn begin_again(&self, plan: &Plan) -> Result<Box<Awake>> {
+        let envs =
+            OptionFuture::from(plan.holds.initial_envs.clone().map(initial_envs::read)).await;
+        if envs == Some(None) {
+            let lost =
+                "any envs that the sandbox was created with are lost; pass them with each call";
+            self.sandbox.add_notes(vec![lost.into()]);
+        }
+        let envs = envs.flatten().unwrap_or_default();
+        let for_python = envs.is_empty();
+        let (mut awake, _) = self.begin(plan, envs, for_python).await?;
+        let (name, resumed) = (awake.instance.name().to_owned(), awake.resume().await);
+        self.engine.destroy_on_error(&name, resumed.map(|()| awake).map_err(Error::from)).await
+    }
+
+    /// An instance of the sandbox as it starts: its image or a copy of its snapshot, with its envs.
+    async fn begin(
+        &self,
+        plan: &Plan,
+        envs: Envs,
+        for_python: bool,
+    ) -> Result<(Box<Awake>, Phase)> {
+        let (mut awake, mut phase) = match plan.checkpoint {
+            Some(_) => (self.revive(plan, true).await?, Phase::Running),
+            None => {
+                let (mut awake, phase) = self.obtain(plan, for_python).await?;
+                awake.connect(&self.sandbox.gateway, true);
+                (awake, phase)
+            }
+        };
+        if phase == Phase::Paused {
+            // What it took to get ready is not the owner's doing.
+            self.sandbox.record().cpu_seconds -= awake.instance.meter.cpu_seconds();
+        }
+        let personalize = async {
+            if !envs.is_empty() {
+                awake.resume().await?;
+                awake.order(&Request::Configure { envs }).await?;
+                phase = Phase::Running;
+            }
+            Ok(())
+        };
+        let (done, name) = (personalize.await, awake.instance.name().to_owned());
+        self.engine.destroy_on_error(&name, done.map(|()| (awake, phase))).await
     }
 
     /// An instance of the plan's image, by the quickest way that there is.
@@ -123,7 +152,7 @@ impl Task {
         let (engine, id) = (&self.engine, Some(&*self.sandbox.id));
         let make_room = || engine.make_room(&self.sandbox.owner, Room::to_boot(None, true));
         make_room().await?;
-        let template = match engine.pool.take(plan) {
+        let template = match engine.pool.take(plan, &self.sandbox.owner) {
             Start::Ready(awake) => return Ok((awake, Phase::Paused)),
             Start::Template(template) => Some(template).filter(|_| for_python),
             Start::Cold => None,
@@ -153,24 +182,23 @@ impl Task {
             );
         }
         let Some(name) = &record.instance else {
-            if record.checkpoint.is_none() {
-                return self
-                    .lose("the daemon that ran it crashed, or the host restarted".into())
-                    .await;
-            }
+            self.life.fall_back(record.initial.is_none());
             if record.at_work {
                 self.queue(Errand::Enter);
             }
             return Ok(());
         };
-        // The time of last use is saved lazily, and must not cut the sandbox's life short.
+        // The time of last use is saved lazily, and must not make it look unused.
         self.note_use();
         self.life = Lifecycle::new(Phase::Running);
+        self.autosave.schedule.work_ended(Instant::now());
         let Some(awake) = self.adopt(name).await else {
+            let cause = match self.engine.runtime.panic_of(name) {
+                Some(panic) => format!("gVisor died while no daemon ran ({panic})"),
+                None => "the host restarted, or gVisor died while no daemon ran".into(),
+            };
             self.engine.destroy(name).await;
-            return self
-                .lose("the host restarted, or gVisor died while no daemon ran".into())
-                .await;
+            return self.lose(cause).await;
         };
         tracing::info!(sandbox = self.sandbox.id, "adopted");
         let awake = self.awake.insert(awake);
@@ -202,7 +230,8 @@ impl Task {
                     let link = link.await.transpose().inspect_err(|error| {
                         tracing::error!(sandbox = self.sandbox.id, "{error:#}")
                     });
-                    let mut awake = Awake::new((instance, pipes), link.unwrap_or_default());
+                    let mut awake =
+                        Awake::new(&self.engine, (instance, pipes), link.unwrap_or_default());
                     awake.connect(&self.sandbox.gateway, false);
                     return Some(awake);
                 }

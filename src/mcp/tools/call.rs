@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::{Answer, Caller, Entry, Object, Tool, tidings};
-use crate::engine::{Code, Error, Result};
+use super::{Answer, Caller, Entry, Object, Tool, slips, tidings};
+use crate::engine::{Code, Error, Reader, Result};
 use crate::mcp::arguments;
 
 impl Entry {
@@ -26,10 +26,13 @@ impl Entry {
     async fn carry_out(&self, arguments: Value, caller: &Caller<'_>) -> Result<Answer> {
         let concerned = tidings::concerns(&self.definition.input_schema);
         let sandbox = arguments["sandbox_id"].as_str().filter(|_| concerned).map(String::from);
+        let slips = slips::notes(&arguments);
         let mut result = (self.run)(arguments, caller).await;
+        result.iter_mut().for_each(|answer| tidings::add_notes(&mut answer.value, &slips));
         // A program may not read an error's words, and nobody reads a cancelled call's result.
         let told = result.is_ok() && !caller.cancel.is_cancelled();
-        if let Some(news) = sandbox.map(|id| caller.engine.tidings(caller.owner, &id, told)) {
+        let reader = if told { Reader::Tool } else { Reader::Doubtful };
+        if let Some(news) = sandbox.map(|id| caller.engine.tidings(caller.owner, &id, reader)) {
             let output = self.definition.output_schema.as_deref();
             match &mut result {
                 Ok(answer) => tidings::tell(&mut answer.value, output, &news),

@@ -12,6 +12,7 @@ mod pictures;
 mod runs;
 mod sandbox;
 mod sandboxes;
+mod slips;
 mod snapshots;
 mod text_files;
 pub mod tidings;
@@ -19,6 +20,7 @@ mod upload;
 
 use std::fs::File;
 use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use rmcp::model::{Tool as Definition, ToolAnnotations};
@@ -32,6 +34,7 @@ pub use super::schema::Object;
 use super::{arguments, schema};
 use crate::engine::{self, Code, Engine, Lease, Owner, Result};
 use crate::outline;
+use crate::wire::View;
 use pictures::Image;
 pub use runs::language_named;
 
@@ -56,6 +59,7 @@ pub fn all() -> &'static [Entry] {
             Entry::of::<snapshots::CreateSnapshot>(),
             Entry::of::<snapshots::RestoreSnapshot>(),
             Entry::of::<snapshots::ListSnapshots>(),
+            Entry::of::<snapshots::UpdateSnapshot>(),
             Entry::of::<snapshots::DeleteSnapshot>(),
             Entry::of::<network::ExposePort>(),
         ]
@@ -65,10 +69,12 @@ pub fn all() -> &'static [Entry] {
 
 pub fn find(name: &str) -> Result<&'static Entry> {
     all().iter().find(|tool| tool.definition.name == name).ok_or_else(|| {
-        let near = arguments::nearest(name, all().iter().map(|tool| &*tool.definition.name))
-            .unwrap_or_default();
-        Code::NotFound
-            .because(format!("there is no tool {:?}; did you mean {near}?", format!("{name:.100}")))
+        let names = || all().iter().map(|tool| &*tool.definition.name);
+        let remedy = match arguments::nearest(name, names()) {
+            Some(near) => format!("did you mean {near}?"),
+            None => format!("the tools are: {}", names().collect::<Vec<_>>().join(", ")),
+        };
+        Code::NotFound.because(format!("there is no tool {:?}; {remedy}", format!("{name:.100}")))
     })
 }
 
@@ -86,6 +92,17 @@ pub struct Caller<'a> {
 impl Caller<'_> {
     async fn enter(&self, sandbox: &str) -> Result<Lease> {
         self.engine.enter(self.owner, sandbox).await
+    }
+
+    /// Takes the time that a wake took out of the view's wait, since the client's own limit has been
+    /// running all along. Enough is left for a quick run to end.
+    async fn enter_to_wait(&self, sandbox: &str, view: &mut View) -> Result<Lease> {
+        const LEAST_MS: u64 = 2000;
+        let arrived = Instant::now();
+        let lease = self.enter(sandbox).await?;
+        let left = view.wait_ms.saturating_sub(arrived.elapsed().as_millis() as u64);
+        view.wait_ms = left.max(view.wait_ms.min(LEAST_MS));
+        Ok(lease)
     }
 }
 

@@ -60,8 +60,9 @@ impl Options {
         };
         let timeout = self.timeout.or((!background).then_some(DEFAULT_TIMEOUT));
         let options = RunOptions { envs: self.envs, timeout: timeout.map(Duration::from_secs_f64) };
-        let view = self.view.view(if background && port.is_none() { 0.0 } else { DEFAULT_WAIT });
-        let lease = caller.enter(sandbox).await?;
+        let mut view =
+            self.view.view(if background && port.is_none() { 0.0 } else { DEFAULT_WAIT });
+        let lease = caller.enter_to_wait(sandbox, &mut view).await?;
         let mut run = caller.engine.run(&lease, work, options, view, caller.cancel).await?;
         run.report.notes.extend(note);
         Ok(Outcome::of(run, caller, &lease).await)

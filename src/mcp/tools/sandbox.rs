@@ -48,8 +48,9 @@ pub struct Sandbox {
     metadata: BTreeMap<String, String>,
     /// In unix seconds.
     created_at: i64,
-    /// When it ends, or ended, in unix seconds. Without max_alive_time, each use puts this off.
-    expires_at: i64,
+    /// When it ends, or ended, in unix seconds. Absent if it lasts until it is killed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_at: Option<i64>,
     /// Runs in progress, and runs that left a process behind.
     jobs: Vec<Job>,
     /// When it was last saved to disk, in unix seconds. A crash would take it back to then.
@@ -91,10 +92,10 @@ struct Job {
 }
 
 impl From<Description> for Sandbox {
-    fn from(Description { record, state, jobs, usage }: Description) -> Self {
+    fn from(Description { record, state, jobs, usage, expires_at }: Description) -> Self {
         let ending = record.ending.as_ref();
         Self {
-            expires_at: ending.map_or(engine::expires_at(&record), |ending| ending.at).as_second(),
+            expires_at: expires_at.map(|time| time.as_second()),
             end_reason: ending.map(|ending| match ending.reason {
                 EndReason::Killed => Reason::Killed,
                 EndReason::Expired => Reason::Expired,

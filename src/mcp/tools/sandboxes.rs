@@ -8,15 +8,15 @@ use serde::{Deserialize, Serialize};
 use super::network::Network;
 use super::sandbox::Sandbox;
 use super::{Caller, Effect, Tool};
-use crate::engine::{Access, Code, Filter, LEAST, NewSandbox, Result, Update};
+use crate::engine::{Access, Code, FOR_EVER, Filter, LEAST, NewSandbox, Reader, Result, Update};
 use crate::wire::Envs;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CreateSandbox {
     /// Seconds until the sandbox is destroyed with its files, whatever it is doing. Default: it
-    /// ends 24 hours after its last use.
-    #[schemars(range(min = 0))]
+    /// lasts until it is killed.
+    #[schemars(range(min = FOR_EVER))]
     max_alive_time: Option<f64>,
     /// Environment variables for everything that runs in the sandbox. Their values are never shown
     /// again.
@@ -32,7 +32,8 @@ pub struct CreateSandbox {
     /// "full", or else "python".
     image: Option<String>,
     /// The id or name of a snapshot. The sandbox starts as an independent copy of it, with its
-    /// files, variables, processes, envs and limits.
+    /// files, variables, processes, envs and limits. It draws its own random numbers, unless the
+    /// code set a seed.
     from_snapshot: Option<String>,
     /// CPU limit, in cores. Default 2.
     #[schemars(range(min = LEAST.cpus))]
@@ -57,7 +58,7 @@ pub struct Created {
     sandbox: Sandbox,
     /// False if reuse found an existing sandbox.
     created: bool,
-    /// Limits that this host cannot enforce.
+    /// Things that you should know, such as limits that this host cannot enforce.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     notes: Vec<String>,
 }
@@ -70,8 +71,8 @@ impl Tool for CreateSandbox {
         calls. Use it once at the start of work that has several steps, then pass its sandbox_id \
         to runCode, runCommand and the file tools; for one snippet, use directRunCode instead. \
         Code runs as root in /home/user, with internet access. An idle sandbox pauses and then \
-        hibernates by itself, and any call wakes it as it was. Returns the sandbox, with its \
-        sandbox_id, languages and expiry.";
+        hibernates by itself, and any call wakes it as it was. It lasts until killSandbox. Returns the \
+        sandbox, with its sandbox_id and languages.";
     const EFFECT: Effect = Effect::Adds;
     type Output = Created;
 
@@ -91,7 +92,11 @@ impl Tool for CreateSandbox {
             disk_mb: self.disk_mb,
         };
         let (sandbox, created) = caller.engine.create(caller.owner, new, caller.cancel).await?;
-        Ok(Created { notes: caller.engine.gaps(&sandbox.record), sandbox: sandbox.into(), created })
+        // With reuse, a rollback is for the next run to tell as well, which has `state_lost`.
+        let reader = if created { Reader::Tool } else { Reader::Doubtful };
+        let mut notes = caller.engine.tidings(caller.owner, &sandbox.record.id, reader).notes;
+        notes.extend(caller.engine.gaps(&sandbox.record));
+        Ok(Created { notes, sandbox: sandbox.into(), created })
     }
 }
 
@@ -145,8 +150,8 @@ impl Tool for ListSandboxes {
 pub struct UpdateSandbox {
     /// The sandbox's id or name.
     sandbox_id: String,
-    /// Seconds from now until the sandbox is destroyed.
-    #[schemars(range(min = 0))]
+    /// Seconds from now until the sandbox is destroyed, or -1 to keep it until it is killed.
+    #[schemars(range(min = FOR_EVER))]
     max_alive_time: Option<f64>,
     /// Labels to add or change. The others stay.
     #[serde(default)]

@@ -5,8 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::sandbox::Sandbox;
 use super::{Caller, Effect, Tool};
-use crate::engine::{NewSnapshot, Result};
-use crate::store;
+use crate::engine::{FOR_EVER, NewSnapshot, Result, SnapshotInfo};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Snapshot {
@@ -23,20 +22,21 @@ pub struct Snapshot {
     size: u64,
     /// In unix seconds.
     created_at: i64,
-    /// When it is deleted, in unix seconds.
-    expires_at: i64,
+    /// When it is deleted, in unix seconds. Absent if it lasts until deleteSnapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_at: Option<i64>,
 }
 
-impl From<&store::Snapshot> for Snapshot {
-    fn from(record: &store::Snapshot) -> Self {
+impl From<SnapshotInfo> for Snapshot {
+    fn from(SnapshotInfo { record, expires_at }: SnapshotInfo) -> Self {
         Self {
-            snapshot_id: record.id.clone(),
-            name: record.name.clone(),
-            sandbox_id: record.sandbox.clone(),
-            image: record.machine.image.clone(),
+            snapshot_id: record.id,
+            name: record.name,
+            sandbox_id: record.sandbox,
+            image: record.machine.image,
             size: record.checkpoint.size,
             created_at: record.created_at.as_second(),
-            expires_at: record.expires_at.as_second(),
+            expires_at: expires_at.map(|time| time.as_second()),
         }
     }
 }
@@ -50,8 +50,8 @@ pub struct CreateSnapshot {
     /// If a snapshot already has this name, delete that one.
     #[serde(default)]
     replace: bool,
-    /// Seconds until the snapshot is deleted. Default 604800, which is 7 days.
-    #[schemars(range(min = 0))]
+    /// Seconds until the snapshot is deleted. Default: it lasts until deleteSnapshot.
+    #[schemars(range(min = FOR_EVER))]
     max_alive_time: Option<f64>,
 }
 
@@ -62,14 +62,14 @@ impl Tool for CreateSnapshot {
         Save a sandbox's files, variables and processes as a snapshot, and leave the sandbox \
         usable. Use it before a risky step, to go back with restoreSnapshot, or after a slow \
         set-up, to start copies with createSandbox's from_snapshot. It is not needed to keep a \
-        sandbox between calls. Returns the snapshot_id, size and expiry.";
+        sandbox between calls. Returns the snapshot_id and size.";
     const EFFECT: Effect = Effect::Changes;
     type Output = Snapshot;
 
     async fn call(self, caller: &Caller<'_>) -> Result<Snapshot> {
         let Self { sandbox_id, name, replace, max_alive_time } = self;
         let new = NewSnapshot { name, replace, max_alive_time };
-        Ok((&caller.engine.create_snapshot(caller.owner, &sandbox_id, new).await?).into())
+        Ok(caller.engine.create_snapshot(caller.owner, &sandbox_id, new).await?.into())
     }
 }
 
@@ -125,8 +125,33 @@ impl Tool for ListSnapshots {
 
     async fn call(self, caller: &Caller<'_>) -> Result<Listed> {
         let page = caller.engine.list_snapshots(caller.owner, self.cursor.as_deref())?;
-        let snapshots = page.items.iter().map(|snapshot| (&snapshot.record).into()).collect();
+        let snapshots = page.items.into_iter().map(Snapshot::from).collect();
         Ok(Listed { snapshots, next_cursor: page.next_cursor })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct UpdateSnapshot {
+    /// The snapshot's id or name.
+    snapshot_id: String,
+    /// Seconds from now until the snapshot is deleted, or -1 to keep it until deleteSnapshot.
+    #[schemars(range(min = FOR_EVER))]
+    max_alive_time: f64,
+}
+
+impl Tool for UpdateSnapshot {
+    const NAME: &str = "updateSnapshot";
+    const TITLE: &str = "Change a snapshot's lifetime";
+    const DESCRIPTION: &str = "\
+        Set or remove the time at which a snapshot is deleted. Use it to keep a snapshot that was \
+        given a max_alive_time, or to let one go later. What it holds never changes; to save a \
+        newer state, use createSnapshot with replace instead. Returns the snapshot.";
+    const EFFECT: Effect = Effect::Changes;
+    type Output = Snapshot;
+
+    async fn call(self, caller: &Caller<'_>) -> Result<Snapshot> {
+        let Caller { engine, owner, .. } = caller;
+        Ok(engine.update_snapshot(owner, &self.snapshot_id, self.max_alive_time).await?.into())
     }
 }
 
@@ -146,7 +171,7 @@ impl Tool for DeleteSnapshot {
     const NAME: &str = "deleteSnapshot";
     const TITLE: &str = "Delete a snapshot";
     const DESCRIPTION: &str = "\
-        Delete a snapshot for good, before it expires. Use it to free disk space once you need no \
+        Delete a snapshot for good. Use it to free disk space once you need no \
         more copies of it. Sandboxes that were made from it are not harmed; to end one of those, \
         use killSandbox instead. Returns the id deleted.";
     const EFFECT: Effect = Effect::Replaces;

@@ -39,14 +39,19 @@ pub fn tell(result: &mut Value, output: Option<&Object>, tidings: &Tidings) {
     if let Some(at) = tidings.damaged_at {
         result["damaged_at"] = at.as_second().into();
     }
-    for (place, note) in tidings.notes().enumerate() {
+    add_notes(result, &tidings.notes);
+}
+
+/// Puts them before those that the result has.
+pub fn add_notes(result: &mut Value, notes: &[String]) {
+    for (place, note) in notes.iter().enumerate() {
         match &mut result["notes"] {
-            Value::Array(notes) => notes.insert(place, note.into()),
+            Value::Array(notes) => notes.insert(place, note.as_str().into()),
             absent => *absent = json!([note]),
         }
     }
 }
 
 pub fn explain(error: &mut Error, tidings: &Tidings) {
-    tidings.notes().for_each(|note| error.message += &format!(". Note that {note}"));
+    tidings.notes.iter().for_each(|note| error.message += &format!(". Note that {note}"));
 }

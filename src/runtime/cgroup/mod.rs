@@ -100,9 +100,26 @@ impl Cgroup {
         self.memory_figures(file, &["oom_kill"]) > 0
     }
 
-    /// What cannot be written out. Guests' memory counts as shared, and their files as cache.
-    pub fn memory_bytes(&self) -> u64 {
-        self.memory_figures("memory.stat", &[if self.inner.v2() { "anon" } else { "rss" }, "shmem"])
+    /// What cannot be written out: gVisor's own heap, and the guest's memory, which counts as
+    /// shared. The guest's files count as cache.
+    pub fn heap_and_guest_bytes(&self) -> (u64, u64) {
+        let stat = self.memory_file("memory.stat");
+        (sum(&stat, &[if self.inner.v2() { "anon" } else { "rss" }]), sum(&stat, &["shmem"]))
+    }
+
+    /// The limit, less all that it and the cgroups below hold and the kernel cannot drop.
+    pub fn room_bytes(&self) -> Option<u64> {
+        let (limit, usage, cache) = match self.inner.v2() {
+            true => ("memory.max", "memory.current", ["active_file", "inactive_file"]),
+            false => (
+                "memory.limit_in_bytes",
+                "memory.usage_in_bytes",
+                ["total_active_file", "total_inactive_file"],
+            ),
+        };
+        let number = |file| self.memory_file(file).trim().parse::<u64>().ok();
+        let held = number(usage)?.saturating_sub(self.memory_figures("memory.stat", &cache));
+        Some(number(limit)?.saturating_sub(held))
     }
 
     pub fn cpu_seconds(&self) -> f64 {
@@ -152,9 +169,12 @@ impl Cgroup {
 
     /// cgroups-rs would read a dozen files for these, and this is called every few milliseconds.
     fn memory_figures(&self, file: &str, names: &[&str]) -> u64 {
-        let text =
-            self.memory().ok().and_then(|memory| fs::read_to_string(memory.path().join(file)).ok());
-        sum(&text.unwrap_or_default(), names)
+        sum(&self.memory_file(file), names)
+    }
+
+    fn memory_file(&self, file: &str) -> String {
+        let path = self.memory().ok().map(|memory| memory.path().join(file));
+        path.and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default()
     }
 
     fn memory(&self) -> Result<&MemController> {

@@ -1,0 +1,204 @@
+//! When a sandbox that has changed is saved unasked, and how much of the host that may take.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::{Owner, host_cpus};
+use crate::locked::Locked;
+use crate::quota::{Turn, Turns};
+
+/// A save waits for this long a gap between calls, and ten times its own likely length.
+const LULL: Duration = Duration::from_secs(3);
+const BYTES_PER_SECOND: f64 = 500e6;
+/// With changes this old it follows the next call at once, when another is least likely.
+const OVERDUE: Duration = Duration::from_secs(30);
+/// With changes this old it holds up whatever is going on.
+const LATEST: Duration = Duration::from_secs(45);
+/// Of a sandbox's time.
+const TIME_SHARE: f64 = 0.05;
+/// Of the host's CPU. Large sandboxes have their own, so that they never keep a small one waiting.
+const SMALL_SHARE: f64 = 0.07;
+const LARGE_SHARE: f64 = 0.03;
+const LARGE_BYTES: u64 = 512 << 20;
+/// How much of a share that went unused can be spent at once.
+const CARRY_OVER: Duration = Duration::from_secs(20);
+
+/// Spreads work out so that it takes a share of the time.
+struct RateLimit {
+    share: f64,
+    /// When all work so far is paid for.
+    next: Instant,
+}
+
+impl RateLimit {
+    fn new(share: f64) -> Self {
+        let now = Instant::now();
+        Self { share, next: now.checked_sub(CARRY_OVER).unwrap_or(now) }
+    }
+
+    fn charge(&mut self, work: Duration, now: Instant) {
+        let earliest = now.checked_sub(CARRY_OVER).unwrap_or(now);
+        self.next = self.next.max(earliest) + work.div_f64(self.share);
+    }
+}
+
+/// Of one sandbox.
+pub struct Schedule {
+    /// Of the oldest change that is not saved.
+    changed_at: Option<Instant>,
+    /// When the last call ended, unless another has begun or a save has followed.
+    lull_since: Option<Instant>,
+    limit: RateLimit,
+    /// The size of its state, as last measured.
+    pub bytes: u64,
+}
+
+impl Default for Schedule {
+    fn default() -> Self {
+        Self { changed_at: None, lull_since: None, limit: RateLimit::new(TIME_SHARE), bytes: 0 }
+    }
+}
+
+impl Schedule {
+    pub fn set_changed(&mut self, changed: bool, now: Instant) {
+        self.changed_at = changed.then(|| self.changed_at.unwrap_or(now));
+    }
+
+    pub fn call_began(&mut self) {
+        self.lull_since = None;
+    }
+
+    /// A call or the last job.
+    pub fn work_ended(&mut self, now: Instant) {
+        self.lull_since = Some(now);
+    }
+
+    /// A save has held the sandbox up for this long.
+    pub fn charge(&mut self, held: Duration, now: Instant) {
+        self.limit.charge(held, now);
+        (self.changed_at, self.lull_since) = (None, None);
+    }
+
+    /// The last save did not happen, so it is due again after `pause`.
+    pub fn retry(&mut self, pause: Duration, now: Instant) {
+        self.limit.next = self.limit.next.max(now + pause);
+        self.lull_since.get_or_insert(now);
+    }
+
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.changed_at.is_some_and(|at| now > at + LATEST)
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        let changed_at = self.changed_at?;
+        let lull = LULL.max(Duration::from_secs_f64(10.0 * self.bytes as f64 / BYTES_PER_SECOND));
+        let in_lull =
+            self.lull_since.map(|at| if at < changed_at + OVERDUE { at + lull } else { at });
+        let latest = changed_at + LATEST;
+        Some(in_lull.unwrap_or(latest).min(latest).max(self.limit.next))
+    }
+}
+
+/// What all autosaves together may take of the host's CPU.
+pub struct Budget {
+    small: Arc<Lane>,
+    large: Arc<Lane>,
+}
+
+struct Lane {
+    turns: Turns<Owner>,
+    limit: Mutex<RateLimit>,
+}
+
+/// Leave for one save.
+pub struct Permit {
+    lane: Arc<Lane>,
+    _turn: Turn,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        let lane = |share: f64| {
+            let limit = RateLimit::new(share * host_cpus() as f64).into();
+            Arc::new(Lane { turns: Turns::new(host_cpus().div_ceil(4) + 1), limit })
+        };
+        Self { small: lane(SMALL_SHARE), large: lane(LARGE_SHARE) }
+    }
+}
+
+impl Budget {
+    pub fn admit(&self, owner: Owner, bytes: u64) -> impl Future<Output = Permit> + use<> {
+        let lane = if bytes < LARGE_BYTES { self.small.clone() } else { self.large.clone() };
+        async move {
+            let turn = lane.turns.take(&owner).await;
+            let next = || Some(lane.limit.locked().next).filter(|&at| at > Instant::now());
+            while let Some(at) = next() {
+                sleep_until(at).await;
+            }
+            Permit { lane, _turn: turn }
+        }
+    }
+}
+
+impl Permit {
+    pub fn charge(&self, cpu: Duration) {
+        self.lane.limit.locked().charge(cpu, Instant::now());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: Duration = Duration::from_millis(100);
+
+    /// For an hour of a call every `gap` ticks, with saves that take `cost`: the share of the time
+    /// that they took, the oldest change that one saved, and how many did not follow a call at once.
+    fn simulate(gap: u32, cost: Duration) -> (f64, Duration, u32) {
+        let (mut schedule, start) = (Schedule::default(), Instant::now());
+        let (mut held, mut oldest, mut untimely) = (Duration::ZERO, Duration::ZERO, 0);
+        for tick in 0..36_000 {
+            let now = start + TICK * tick;
+            if tick % gap == 0 {
+                schedule.call_began();
+                schedule.set_changed(true, now);
+                schedule.work_ended(now);
+            }
+            if schedule.due().is_some_and(|due| due <= now) {
+                oldest = oldest.max(now - schedule.changed_at.unwrap());
+                (held, untimely) = (held + cost, untimely + u32::from(tick % gap != 0));
+                schedule.charge(cost, now);
+            }
+        }
+        (held.as_secs_f64() / 3600.0, oldest, untimely)
+    }
+
+    #[test]
+    fn a_steady_client_is_saved_within_a_minute_and_right_after_a_call() {
+        let (_, oldest, untimely) = simulate(20, 3 * TICK);
+        assert_eq!((oldest, untimely), (OVERDUE, 0));
+    }
+
+    #[test]
+    fn a_small_sandbox_is_saved_soon_after_each_call_that_stands_alone() {
+        assert_eq!(simulate(100, 3 * TICK).1, LULL);
+    }
+
+    #[test]
+    fn saving_takes_a_twentieth_of_the_time_whatever_it_costs() {
+        for (gap, cost) in [(35, 3), (35, 10), (1, 50), (100, 100)] {
+            let share = simulate(gap, cost * TICK).0;
+            assert!((0.045..0.053).contains(&share), "{gap} {cost}: {share}");
+        }
+    }
+
+    #[test]
+    fn a_job_is_saved_without_any_call() {
+        let (mut schedule, now) = (Schedule::default(), Instant::now());
+        assert_eq!(schedule.due(), None);
+        schedule.set_changed(true, now);
+        assert_eq!(schedule.due(), Some(now + LATEST));
+    }
+}

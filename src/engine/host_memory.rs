@@ -1,0 +1,153 @@
+//! Keeps all sandboxes together from running the host out of memory, where the kernel would kill
+//! one of them whole.
+//!
+//! Once little is left, each sandbox that is growing is suspended. Idle ones hibernate, and if that
+//! is not enough, the job that has grown fastest is killed.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::channel::Channel;
+use super::{Engine, Result, host_cpus};
+use crate::locked::Locked;
+use crate::runtime::{Memory, Meter};
+use crate::wire::{Pressure, Request};
+
+/// Less than this is not growth, and its killing would free nothing worth having.
+const GROWTH_BYTES: u64 = 16 << 20;
+/// Growth is measured over at least this long.
+const WINDOW: Duration = Duration::from_secs(1);
+const FRESH: Duration = Duration::from_millis(5);
+const STEP: Duration = Duration::from_millis(20);
+/// Under the time that an agent has to answer, since a suspended one cannot.
+const SUSPENSION_LIMIT: Duration = Duration::from_secs(20);
+/// For a dead process's memory to come back, before another is blamed.
+const SETTLE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct HostMemory {
+    /// What was last found to be free, in MiB, and when.
+    reading: Mutex<Option<(u64, Instant)>>,
+    /// By how much each suspended instance has grown, by the address of its `Growth`.
+    growers: Mutex<HashMap<usize, u64>>,
+    relieving: tokio::sync::Mutex<()>,
+}
+
+/// Of one instance. It lasts through pauses, so that many short calls add up.
+#[derive(Default)]
+pub struct Growth {
+    /// What it used at the start of this window and of the one before, and when this one began.
+    windows: Mutex<Option<([u64; 2], Instant)>>,
+    /// A job has been killed for the host's sake, and no result has said so yet.
+    pub killed: AtomicBool,
+}
+
+impl Growth {
+    /// While the host is short, the window stays open.
+    fn measure(&self, used: u64, is_short: bool) -> u64 {
+        let mut windows = self.windows.locked();
+        let (starts, since) = windows.get_or_insert(([used; 2], Instant::now()));
+        if !is_short && since.elapsed() > WINDOW {
+            (*starts, *since) = ([starts[1], used], Instant::now());
+        }
+        *starts = starts.map(|start| start.min(used));
+        used - starts[0]
+    }
+
+    fn forget(&self) {
+        *self.windows.locked() = None;
+    }
+}
+
+/// Takes an instance off the list of growers.
+struct Listed<'a>(&'a HostMemory, usize);
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.0.growers.locked().remove(&self.1);
+    }
+}
+
+/// Enough for what guests take between two looks, and until a kill takes effect.
+pub fn margin_mb() -> u64 {
+    (256 + 32 * host_cpus() as u64).min(2048)
+}
+
+impl Engine {
+    /// What sandboxes can still get, of the host and under their common cap.
+    pub(super) fn free_memory_mb(&self) -> Result<u64> {
+        let of_host = Memory::of_host()?.available_mb;
+        Ok(self.runtime.room_under_cap_mb().map_or(of_host, |room| room.min(of_host)))
+    }
+
+    /// Looks on behalf of a running instance. Returns how much is left before the margin, in bytes.
+    pub(super) async fn guard_host_memory(
+        &self,
+        (meter, used): (&Meter, u64),
+        channel: &Channel,
+        growth: &Arc<Growth>,
+    ) -> u64 {
+        let spare_mb = self.recent_free_mb().saturating_sub(margin_mb());
+        let grown = growth.measure(used, spare_mb == 0);
+        if spare_mb == 0 && grown >= GROWTH_BYTES {
+            let listed = Listed(&self.host_memory, Arc::as_ptr(growth) as usize);
+            self.host_memory.growers.locked().insert(listed.1, grown);
+            let suspended = meter.suspend();
+            let verdict = timeout(SUSPENSION_LIMIT, self.blame(listed.1)).await;
+            drop(suspended);
+            if !matches!(verdict, Ok(None)) {
+                self.kill_for_host(meter, channel, growth).await;
+            }
+            growth.forget();
+        }
+        spare_mb << 20
+    }
+
+    /// Returns None if the shortage is over. Otherwise this grower must give way, and the others
+    /// stay suspended for as long as the result lives.
+    async fn blame(&self, grower: usize) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        loop {
+            let alone = self.host_memory.relieving.lock().await;
+            // More than the margin, or the next shortage would follow at once.
+            let _ = self.free_memory(margin_mb() + margin_mb() / 4).await;
+            if self.free_memory_mb().unwrap_or(u64::MAX) > margin_mb() {
+                return None;
+            }
+            // Others may be about to notice.
+            sleep(STEP).await;
+            let growers = self.host_memory.growers.locked().clone();
+            if growers.into_iter().max_by_key(|&(_, grown)| grown).is_some_and(|it| it.0 == grower)
+            {
+                return Some(alone);
+            }
+        }
+    }
+
+    async fn kill_for_host(&self, meter: &Meter, channel: &Channel, growth: &Growth) {
+        let is_dire = self.recent_free_mb() < margin_mb() / 2;
+        let pressure = if is_dire { Pressure::Runaway } else { Pressure::Fresh };
+        let before = meter.memory_bytes();
+        growth.killed.store(true, Ordering::SeqCst);
+        let killed = matches!(channel.ask(&Request::FreeMemory { pressure }).await, Ok(true));
+        growth.killed.fetch_and(killed, Ordering::SeqCst);
+        let began = Instant::now();
+        while killed && began.elapsed() < SETTLE && self.recent_free_mb() <= margin_mb() {
+            if meter.memory_bytes() > before + 4 * GROWTH_BYTES {
+                break;
+            }
+            sleep(FRESH).await;
+        }
+    }
+
+    /// Many instances look every few milliseconds.
+    fn recent_free_mb(&self) -> u64 {
+        let mut reading = self.host_memory.reading.locked();
+        let recent = reading.filter(|(_, at)| at.elapsed() < FRESH);
+        let read = || (self.free_memory_mb().unwrap_or(u64::MAX >> 20), Instant::now());
+        reading.insert(recent.unwrap_or_else(read)).0
+    }
+}

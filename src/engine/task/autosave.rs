@@ -1,0 +1,200 @@
+//! Saves a sandbox that has changed, unasked, and leaves it awake.
+//!
+//! The sandbox is held up only while gVisor writes. The checkpoint is hashed, synced and recorded
+//! in the background, and until then the one before it counts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::{Exit, Task, Watch};
+use crate::engine::autosave::{Permit, Schedule};
+use crate::engine::checkpoints::Draft;
+use crate::engine::lifecycle::{Phase, Step};
+use crate::engine::sandbox::Sandbox;
+use crate::engine::{Engine, Error, Result, blocking};
+
+/// While it has a connection that a save would cut, and after a failure.
+const SOON: Duration = Duration::from_secs(1);
+const LATER: Duration = Duration::from_secs(30);
+/// What the runsc command and the kernel's writing take, outside the sandbox's cgroup.
+const UNMETERED_CPU: Duration = Duration::from_millis(40);
+
+#[derive(Default)]
+pub struct Autosave {
+    pub schedule: Schedule,
+    /// Present while one is due, and waits for the host's budget.
+    admission: Option<Watch<Permit>>,
+    sealing: Option<JoinHandle<Result<()>>>,
+}
+
+pub enum Event {
+    Admitted(Permit),
+    Sealed(Result<()>),
+}
+
+impl Autosave {
+    pub async fn next_event(&mut self) -> Option<Event> {
+        if self.sealing.is_some() {
+            return self.sealed().await.map(Event::Sealed);
+        }
+        let permit = self.admission.as_mut()?.await;
+        self.admission = None;
+        Some(Event::Admitted(permit))
+    }
+
+    /// A save that is still on its way to the disk no longer matters, and clears up after itself.
+    pub fn supersede(&mut self) {
+        (self.admission, self.sealing) = (None, None);
+    }
+
+    async fn sealed(&mut self) -> Option<Result<()>> {
+        let sealed = OptionFuture::from(self.sealing.as_mut()).await?;
+        self.sealing = None;
+        Some(sealed.map_err(Error::internal).flatten())
+    }
+}
+
+impl Task {
+    /// Asks for the host's leave if a save is due. Otherwise returns how long it is until then.
+    pub(super) fn plan_autosave(&mut self) -> Option<Duration> {
+        let (Autosave { schedule, admission, sealing }, now) = (&mut self.autosave, Instant::now());
+        let is_wanted = self.engine.autosave && !self.sandbox.throwaway && sealing.is_none();
+        let awake = self.awake.as_ref().filter(|_| is_wanted && self.life.phase() != Phase::Stuck);
+        let Some((awake, due)) = awake.zip(schedule.due()) else {
+            *admission = None;
+            return None;
+        };
+        // Measuring is left until it could matter, which keeps it off the path of calls.
+        if due <= now && admission.is_none() {
+            schedule.bytes = awake.instance.meter.usage().state_bytes();
+        }
+        let left = schedule.due()?.saturating_duration_since(now);
+        if !left.is_zero() {
+            *admission = None;
+            return Some(left);
+        }
+        let admit = || self.engine.autosaves.admit(self.sandbox.owner.clone(), schedule.bytes);
+        admission.get_or_insert_with(|| Box::pin(admit()));
+        None
+    }
+
+    pub(super) async fn on_autosave_event(&mut self, event: Event) -> Result<(), Exit> {
+        match event {
+            Event::Admitted(permit) => return self.save_unasked(permit).await,
+            Event::Sealed(result) => self.conclude_autosave(result),
+        }
+        Ok(())
+    }
+
+    /// Waits for a checkpoint that is written but not yet recorded.
+    pub(super) async fn finish_autosave(&mut self) {
+        if let Some(result) = self.autosave.sealed().await {
+            self.conclude_autosave(result);
+        }
+    }
+
+    async fn save_unasked(&mut self, permit: Permit) -> Result<(), Exit> {
+        let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
+        let (Some(awake), Some(holds)) = (&mut self.awake, sandbox.holds().clone()) else {
+            return Ok(());
+        };
+        // The last checkpoint is worth more than one of a sandbox that has hung or is damaged.
+        if awake.health.borrow().silent || sandbox.is_damaged() {
+            self.autosave.schedule.retry(LATER, Instant::now());
+            return Ok(());
+        }
+        let harmless = engine.runtime.saves_without_cutting(&holds.kit).await;
+        let no_connections = sandbox.gateway.connection_count() == 0;
+        if !harmless && !no_connections {
+            self.put_off_for_connections();
+            return Ok(());
+        }
+        let reservation = match engine.reserve_for_save(&sandbox, &awake.instance.meter, false) {
+            Ok(reservation) => reservation,
+            Err(error) => {
+                self.conclude_autosave(Err(error));
+                return Ok(());
+            }
+        };
+        let (began, cpu_before) = (Instant::now(), awake.instance.meter.cpu_seconds());
+        // One that is paused has no call and no job, so its agent need not know.
+        let running = self.life.phase() == Phase::Running;
+        let jobs = if running { awake.freeze().await } else { Vec::new() };
+        if let Err(error) = awake.pause().await {
+            return self.stumble(error).await;
+        }
+        let written = engine.write_checkpoint(awake, jobs, reservation).await;
+        let cpu = (awake.instance.meter.cpu_seconds() - cpu_before).max(0.0);
+        permit.charge(Duration::from_secs_f64(cpu) + UNMETERED_CPU);
+        // That is not the owner's doing.
+        sandbox.record().cpu_seconds -= cpu;
+        self.autosave.schedule.charge(began.elapsed(), Instant::now());
+        self.life.done(Step::Autosave);
+
+        let (instance, before) = (awake.instance.name().to_owned(), sandbox.checkpoint_id());
+        let sealing = async move {
+            let sealed =
+                async { seal(&engine, &sandbox, written?, &permit, (instance, before)).await };
+            let sealed = sealed.await;
+            drop(permit);
+            engine.tidy().await;
+            sealed
+        };
+        self.autosave.sealing = Some(self.engine.tasks.spawn(sealing));
+        Ok(())
+    }
+
+    fn put_off_for_connections(&mut self) {
+        let (schedule, now) = (&mut self.autosave.schedule, Instant::now());
+        schedule.retry(SOON, now);
+        if schedule.is_overdue(now) {
+            self.sandbox.set_unsaved(Some(
+                "it has a connection open, which its old gVisor would cut; a new sandbox on a \
+                 current gVisor is saved regardless"
+                    .into(),
+            ));
+        }
+    }
+
+    fn conclude_autosave(&mut self, result: Result<()>) {
+        let cause = result.err().map(|error| error.message);
+        if cause.is_some() {
+            self.life.set_changed(true);
+            self.autosave.schedule.retry(LATER, Instant::now());
+        }
+        self.sandbox.set_unsaved(cause);
+    }
+}
+
+/// Records the checkpoint, unless the sandbox has moved on from that instance or that checkpoint.
+async fn seal(
+    engine: &Arc<Engine>,
+    sandbox: &Sandbox,
+    draft: Draft,
+    permit: &Permit,
+    (instance, before): (String, Option<String>),
+) -> Result<()> {
+    let thread_cpu =
+        || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let sealed = blocking(move || {
+        let start = thread_cpu();
+        Ok((draft.seal(), thread_cpu() - start))
+    });
+    let (sealed, cpu) = sealed.await?;
+    permit.charge(cpu);
+    let sealed = sealed.map_err(|error| engine.blame_disk(error))?;
+    let writer = sandbox.record_writer().await;
+    let is_latest = sandbox.checkpoint_id() == before && {
+        let record = sandbox.record();
+        record.instance == Some(instance) && record.ending.is_none()
+    };
+    if is_latest && !sandbox.is_damaged() {
+        return engine.record_checkpoint(&writer, sealed).await;
+    }
+    Err(Error::internal("the host's disk has lost some of its writes"))
+}
