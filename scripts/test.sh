@@ -4,7 +4,7 @@
 #
 # Usage: scripts/test.sh [--debian-runsc] [--bench | --soak | --slow] [FILTER]
 #
-#   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
+#   --debian-runsc  keep the installed runsc, or take Debian's rather than gVisor's own release
 #   --bench         run the benchmarks instead
 #   --soak          run only the soak, for 30 minutes or as many as CRYOBOX_TEST_SOAK says
 #   --slow          run only the tests that wait too long for the suite
@@ -43,7 +43,7 @@ unpack_packages() (
 
 ensure_tools() {
     [[ -x $TARGET/debs/bin/docker-registry ]] || unpack_packages
-    ensure_packages debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck unzip
+    ensure_packages bzip2 debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck unzip
     has npm || ensure_packages nodejs npm
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add rustfmt clippy
     if ! cmp -s $CLIENTS/requirements.txt "$VENV/installed"; then

@@ -9,19 +9,18 @@ use super::{Owner, host_cpus};
 use crate::locked::Locked;
 use crate::quota::{Turn, Turns};
 
-/// A save waits for this long a gap between calls, and ten times its own likely length.
+/// A save cannot be called off, so it waits for a gap between calls: this long, and ten times its
+/// own likely length.
 const LULL: Duration = Duration::from_secs(3);
-const BYTES_PER_SECOND: f64 = 500e6;
-/// With changes this old it follows the next call at once, when another is least likely.
-const OVERDUE: Duration = Duration::from_secs(30);
-/// With changes this old it holds up whatever is going on.
+/// With changes this old it holds up whatever is going on. From two thirds of that, it follows the
+/// next call at once, when another is least likely. A long save waits as long as its share asks.
 const LATEST: Duration = Duration::from_secs(45);
 /// Of a sandbox's time.
 const TIME_SHARE: f64 = 0.05;
-/// Of the host's CPU. Large sandboxes have their own, so that they never keep a small one waiting.
+/// Of the host's CPU. Long saves have their own, so that they never keep a short one waiting.
 const SMALL_SHARE: f64 = 0.07;
 const LARGE_SHARE: f64 = 0.03;
-const LARGE_BYTES: u64 = 512 << 20;
+const LONG: Duration = Duration::from_secs(1);
 /// How much of a share that went unused can be spent at once.
 const CARRY_OVER: Duration = Duration::from_secs(20);
 
@@ -51,13 +50,18 @@ pub struct Schedule {
     /// When the last call ended, unless another has begun or a save has followed.
     lull_since: Option<Instant>,
     limit: RateLimit,
-    /// The size of its state, as last measured.
-    pub bytes: u64,
+    /// The likely length of a save, as last estimated.
+    pub length: Duration,
 }
 
 impl Default for Schedule {
     fn default() -> Self {
-        Self { changed_at: None, lull_since: None, limit: RateLimit::new(TIME_SHARE), bytes: 0 }
+        Self {
+            changed_at: None,
+            lull_since: None,
+            limit: RateLimit::new(TIME_SHARE),
+            length: Duration::ZERO,
+        }
     }
 }
 
@@ -88,16 +92,19 @@ impl Schedule {
     }
 
     pub fn is_overdue(&self, now: Instant) -> bool {
-        self.changed_at.is_some_and(|at| now > at + LATEST)
+        self.changed_at.is_some_and(|at| now > at + self.patience())
     }
 
     pub fn due(&self) -> Option<Instant> {
         let changed_at = self.changed_at?;
-        let lull = LULL.max(Duration::from_secs_f64(10.0 * self.bytes as f64 / BYTES_PER_SECOND));
-        let in_lull =
-            self.lull_since.map(|at| if at < changed_at + OVERDUE { at + lull } else { at });
-        let latest = changed_at + LATEST;
+        let (lull, patience) = (LULL.max(10 * self.length), self.patience());
+        let (overdue, latest) = (changed_at + patience * 2 / 3, changed_at + patience);
+        let in_lull = self.lull_since.map(|at| if at < overdue { at + lull } else { at });
         Some(in_lull.unwrap_or(latest).min(latest).max(self.limit.next))
+    }
+
+    fn patience(&self) -> Duration {
+        LATEST.max(self.length.div_f64(TIME_SHARE))
     }
 }
 
@@ -129,8 +136,8 @@ impl Default for Budget {
 }
 
 impl Budget {
-    pub fn admit(&self, owner: Owner, bytes: u64) -> impl Future<Output = Permit> + use<> {
-        let lane = if bytes < LARGE_BYTES { self.small.clone() } else { self.large.clone() };
+    pub fn admit(&self, owner: Owner, length: Duration) -> impl Future<Output = Permit> + use<> {
+        let lane = if length < LONG { self.small.clone() } else { self.large.clone() };
         async move {
             let turn = lane.turns.take(&owner).await;
             let next = || Some(lane.limit.locked().next).filter(|&at| at > Instant::now());
@@ -178,7 +185,7 @@ mod tests {
     #[test]
     fn a_steady_client_is_saved_within_a_minute_and_right_after_a_call() {
         let (_, oldest, untimely) = simulate(20, 3 * TICK);
-        assert_eq!((oldest, untimely), (OVERDUE, 0));
+        assert_eq!((oldest, untimely), (Duration::from_secs(30), 0));
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
@@ -104,6 +105,18 @@ impl Meter {
         let heap = self.heap_and_guest_bytes().0;
         let overhead = self.overhead.locked().within(heap);
         (SAVE_FACTOR * (heap - overhead)).saturating_sub(overhead)
+    }
+
+    /// Roughly. Pages are copied, but gVisor's own objects, of which each file is several, are
+    /// encoded one by one.
+    pub fn time_to_save(&self) -> Duration {
+        const PAGE_BYTES_PER_SECOND: f64 = 500e6;
+        const OBJECT_BYTES_PER_SECOND: f64 = 30e6;
+        const EMPTY_HEAP_BYTES: u64 = 32 << 20;
+        let heap = self.heap_and_guest_bytes().0;
+        let objects = heap.saturating_sub(self.overhead_bytes() + EMPTY_HEAP_BYTES) as f64;
+        let pages = self.usage().state_bytes() as f64;
+        Duration::from_secs_f64(pages / PAGE_BYTES_PER_SECOND + objects / OBJECT_BYTES_PER_SECOND)
     }
 
     pub(super) fn overhead_bytes(&self) -> u64 {

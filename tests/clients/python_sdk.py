@@ -58,6 +58,7 @@ async def main(program, mode):
         await call("restoreSnapshot", **box, **snapshot)
         assert (await call("runCode", **box, code="n"))["value"] == "6"
         assert len((await call("listSnapshots"))["snapshots"]) == 1
+        assert "expires_at" in await call("updateSnapshot", **snapshot, max_alive_time=600)
         await call("deleteSnapshot", **snapshot)
 
         await call("killSandbox", **box)

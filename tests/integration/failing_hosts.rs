@@ -30,13 +30,14 @@ case " $* " in *" restore "*) "$RUNSC" "$1" kill --all "$name" ILL;; esac"#;
 
 #[test]
 fn what_gvisor_says_as_it_dies_is_kept_and_shown() {
-    let daemon = Daemon::configured("autosave = false");
+    let runsc_wrapper = Some(r#"exec "$RUNSC" --panic-signal=10 "$@""#);
+    let daemon =
+        Daemon::with(Setup { config: "autosave = false", runsc_wrapper, ..Setup::default() });
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
     let call = sandbox.start("runCommand", json!({"cmd": "touch begun; sleep 100"}));
     sandbox.await_file("begun");
-    // Go's runtime cannot pass this one on to the guest, and reports it as it would a panic.
-    kill(Pid::from_raw(host::sentry(&sandbox.id)), Signal::SIGSYS).unwrap();
-    has(sandbox.client.outcome(call).unwrap_err(), "gVisor died (SIGSYS");
+    kill(Pid::from_raw(host::sentry(&sandbox.id)), Signal::SIGUSR1).unwrap();
+    has(sandbox.client.outcome(call).unwrap_err(), "gVisor died (panic: Signal-induced panic)");
     has(daemon.log(), "goroutine");
 }
 

@@ -89,5 +89,5 @@ fn a_write_that_is_lost_all_the_same_is_told_of_once() {
     has(told["notes"].to_string(), "may be damaged");
     check(&list(), json!({"damaged_at": null}));
     host::crash(&sandbox.id);
-    has(sandbox.refused("runCommand", json!({"cmd": ":"}), "ended"), "lost some of its writes");
+    has(sandbox.command(":")["notes"].to_string(), "lost some of its writes");
 }

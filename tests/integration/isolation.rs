@@ -168,7 +168,7 @@ fn the_agents_descriptors_are_out_of_reach() {
 }
 
 #[test]
-fn values_of_envs_are_never_shown_logged_or_stored() {
+fn values_of_envs_are_never_shown_logged_or_recorded() {
     let daemon = Daemon::with(Setup { on_demand: true, ..Setup::default() });
     let mut command = daemon.command(&["mcp"]);
     command.env("CRYOBOX_LOG", "trace");
@@ -186,10 +186,13 @@ fn values_of_envs_are_never_shown_logged_or_stored() {
         "invalid_argument",
     );
     assert!(!refusal.contains("hunter2") && !sandbox.describe().to_string().contains("hunter2"));
+    // What the sandbox holds is stored for as long as it lives, and no longer.
+    sandbox.call("killSandbox", json!({}));
+    daemon.check_clean();
     for entry in WalkDir::new(&daemon.state)
         .into_iter()
         .flatten()
-        .filter(|entry| entry.file_type().is_file() && entry.file_name() != "disk")
+        .filter(|entry| entry.file_type().is_file())
     {
         assert!(
             !String::from_utf8_lossy(&fs::read(entry.path()).unwrap_or_default())

@@ -22,7 +22,7 @@ struct Scene {
 
 impl Scene {
     fn new() -> Self {
-        let config = "limits.download_mb = 64";
+        let config = "autosave = false\nlimits.download_mb = 64";
         let daemon =
             Daemon::with(Setup { runsc_wrapper: Some(SWAP_AGENT), config, ..Setup::default() });
         daemon.expect_errors();
@@ -46,11 +46,15 @@ impl Scene {
 }
 
 #[test]
-fn an_agent_that_breaks_the_protocol_ends_its_own_sandbox() {
+fn an_agent_that_breaks_the_protocol_crashes_only_its_own_sandbox() {
     let scene = Scene::new();
     for lie in ["huge frame", "noise", "bad checksum", "other session", "exit"] {
         let liar = scene.liar();
-        has(liar.refused("runCommand", json!({"cmd": lie}), "ended"), "(crashed)");
+        has(
+            liar.refused("runCommand", json!({"cmd": lie}), "interrupted"),
+            "went back to its start",
+        );
+        liar.call("killSandbox", json!({}));
         scene.check_unharmed();
     }
     scene.neighbour.call("killSandbox", json!({}));

@@ -180,3 +180,16 @@ fn other_shapes_are_stocked_on_demand_and_templates_can_be_off() {
     assert_eq!(ready.output("free -m | awk '/Mem/ {print $2}'; pgrep python; true"), "200\n");
     has(ready.command("curl a.test")["notes"].to_string(), "none");
 }
+
+#[test]
+fn two_owners_share_no_hash_seed() {
+    let daemon = Daemon::warm("socket_group = '4242'\npool_size = 0\nspares = 0");
+    eventually("there is a template", || daemon.stored("checkpoints").len() == 1);
+    let hash =
+        |uid| stdout_of(&mut daemon.command_as(uid, 4242, &["run", "-c", "print(hash('a'))"]));
+    let first = hash(4243);
+    assert_eq!(hash(4243), first, "these should have come from one template");
+    assert!(hash(4244) != first && hash(4244) != first);
+    eventually("the second has a template too", || hash(4244) == hash(4244));
+    assert!(hash(4244) != first && hash(4243) == first);
+}

@@ -71,14 +71,14 @@ impl Task {
         };
         // Measuring is left until it could matter, which keeps it off the path of calls.
         if due <= now && admission.is_none() {
-            schedule.bytes = awake.instance.meter.usage().state_bytes();
+            schedule.length = awake.instance.meter.time_to_save();
         }
         let left = schedule.due()?.saturating_duration_since(now);
         if !left.is_zero() {
             *admission = None;
             return Some(left);
         }
-        let admit = || self.engine.autosaves.admit(self.sandbox.owner.clone(), schedule.bytes);
+        let admit = || self.engine.autosaves.admit(self.sandbox.owner.clone(), schedule.length);
         admission.get_or_insert_with(|| Box::pin(admit()));
         None
     }
