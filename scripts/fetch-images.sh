@@ -10,8 +10,8 @@
 # CRYOBOX_STATE_DIR names the state folder to import into, CRYOBOX_IMAGE_CACHE the folder for the
 # tarballs (default: ~/.cache/cryobox), and CRYOBOX the program.
 #
-# A host that cannot have mmdebstrap pulls each recipe's substitute instead. CRYOBOX_REGISTRY names
-# a mirror for those, such as mirror.example.com/library.
+# A host that cannot have mmdebstrap, or cannot verify Debian's packages, pulls each recipe's
+# substitute instead. CRYOBOX_REGISTRY names a mirror for those, such as mirror.example.com/library.
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 source "$(dirname "$0")/lib.sh"
@@ -85,14 +85,22 @@ build_tarball() {
 
 can_build() { has apt-get && { can_be_root || { has mmdebstrap && has pigz && has newuidmap; }; }; }
 
+# Whether apt rejects the archive's signatures, as it does with Ubuntu 22.04's keys for Debian.
+lacks_archive_keys() {
+    local mirrors
+    mapfile -t mirrors < <(sources)
+    [[ $(bootstrap --dry-run --variant=apt "$SUITE" /dev/null "${mirrors[@]}" 2>&1 </dev/null) == *'is not signed'* ]]
+}
+
+# Usage: pull_substitute NAME PROBLEM REMEDY
 pull_substitute() {
     local name=$1 file=$REPO/images/$1/substitute
-    [[ -f $file ]] || die "the $name image needs mmdebstrap and apt; build it on Debian, and import its tarball"
+    [[ -f $file && -n $import ]] || die "cannot build the $name image, since $2; $3"
     if [[ -z $rebuild && $(as_daemons_user "$CRYOBOX" image ls --json) == *"\"name\": \"$name\""* ]]; then
         say "The $name image is there"
         return
     fi
-    say "This host cannot run mmdebstrap, so pulling $(<"$file") as the $name image"
+    say "Pulling $(<"$file") as the $name image, since $2. It lacks the libraries of ours; to get those, $3"
     as_daemons_user "$CRYOBOX" image pull --name "$name" "${CRYOBOX_REGISTRY:+$CRYOBOX_REGISTRY/}$(<"$file")"
 }
 
@@ -102,13 +110,18 @@ fetch() {
     [[ ! -f $tarball || ! -f $tarball.built ]] || read -r built digest <"$tarball.built"
     if [[ $built != "$wanted" || -n $rebuild ]]; then
         if [[ -n $import ]] && ! can_build; then
-            pull_substitute "$name"
+            pull_substitute "$name" "this host cannot run mmdebstrap" "build the image on Debian, and import its tarball"
             return
         fi
         ensure_packages mmdebstrap debian-archive-keyring pigz
         say "Building the $name image from Debian $SUITE, which takes a few minutes"
         trap 'rm -f "$IMAGE_CACHE"/*.partial' EXIT
-        build_tarball "$name" "$tarball.partial"
+        if ! build_tarball "$name" "$tarball.partial"; then
+            lacks_archive_keys || die "cannot build the $name image; mmdebstrap gives the cause above"
+            pull_substitute "$name" "this host's keys cannot verify Debian $SUITE" \
+                "install the debian-archive-keyring package of Debian 12 or later, and run this again"
+            return
+        fi
         digest=$(sha256sum <"$tarball.partial" | cut -d' ' -f1)
         rm -f "$tarball.built"
         mv "$tarball.partial" "$tarball"
