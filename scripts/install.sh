@@ -5,7 +5,7 @@
 # Usage: scripts/install.sh [--debian-runsc] [--user NAME]... [IMAGE...]
 #        scripts/install.sh --uninstall [--purge]
 #
-#   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
+#   --debian-runsc  keep the runsc that is installed, or take Debian's, rather than gVisor's release
 #   --user NAME     add this user to the group (default: whoever runs the script)
 #   IMAGE           build this image (default: python, unless the service has an image)
 #   --uninstall     remove the service and the program
@@ -101,7 +101,9 @@ ensure_apparmor_profile "$CRYOBOX"
 admit_users
 start_service
 if ((${#images[@]})) || [[ $(as_root "$CRYOBOX" image ls --json) == '[]' ]]; then
-    as_root "$CRYOBOX" setup "${images[@]}"
+    # The runsc is settled, and this option keeps whichever is there.
+    as_root "$CRYOBOX" setup --debian-runsc "${images[@]}"
 else
     as_root "$CRYOBOX" doctor
 fi
+warn_of_runsc

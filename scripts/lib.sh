@@ -3,13 +3,15 @@
 
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TARGET=${CARGO_TARGET_DIR:-$REPO/target}
-GVISOR_URL=${GVISOR_URL:-https://storage.googleapis.com/gvisor/releases/release/latest/$(uname -m)}
 IMAGE_CACHE=${CRYOBOX_IMAGE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/cryobox}
 INSTALLED=/usr/local/bin/cryobox
 PROFILE=/etc/apparmor.d/cryobox
 # Where runsc goes for a user who cannot be root. The daemon looks there too.
 OWN_PROGRAMS=${HOME-}/.local/bin
 PATH=$PATH:/usr/local/bin:/usr/sbin:/sbin:$OWN_PROGRAMS
+
+# shellcheck source=scripts/runsc.sh
+source "$REPO/scripts/runsc.sh"
 
 say() { printf '\n==> %s\n' "$*" >&2; }
 
@@ -59,6 +61,7 @@ ensure_packages() {
         dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
     done
     ((${#missing[@]})) || return 0
+    has apt-get || die "this host has no apt; install these with its package manager, then run this again: ${missing[*]}"
     can_be_root || die "have root install these packages, then run this again: ${missing[*]}"
     say "Installing ${missing[*]}"
     apt_update
@@ -84,68 +87,6 @@ ensure_rust() {
     has rustup || curl --proto '=https' -fsSL https://sh.rustup.rs | sh -s -- -y --profile minimal --default-toolchain "$wanted"
     rustup toolchain install "$wanted" --profile minimal
     export RUSTUP_TOOLCHAIN=$wanted
-}
-
-has_usable_runsc() {
-    [[ $("${CRYOBOX_RUNSC:-runsc}" flags 2>&1) =~ -net-disconnect-ok|-allow-live-tcp-migration ]]
-}
-
-# Fails only if the release cannot be reached. A bad checksum ends the script.
-install_upstream_runsc() {
-    local folder file=gvisor.tar.bz2
-    folder=$(mktemp -d)
-    if ! curl -fL --connect-timeout 10 --progress-bar \
-        -o "$folder/$file.sha512" "$GVISOR_URL/$file.sha512" -o "$folder/$file" "$GVISOR_URL/$file" --fail-early; then
-        rm -r "$folder"
-        return 1
-    fi
-    if [[ $(sha512sum <"$folder/$file" | cut -d' ' -f1) != "$(cut -d' ' -f1 "$folder/$file.sha512")" ]]; then
-        rm -r "$folder"
-        die "gVisor's release does not match its checksum; try again, or pass --debian-runsc"
-    fi
-    has bzip2 || ensure_packages bzip2
-    # The archive holds runsc and the gvisor-bin folder that must stay beside it. Its shim for
-    # containerd could displace the user's own.
-    if can_be_root; then
-        as_root tar -xjf "$folder/$file" -C /usr/local/bin --no-same-owner --exclude='containerd-shim*'
-    else
-        mkdir -p "$OWN_PROGRAMS" && tar -xjf "$folder/$file" -C "$OWN_PROGRAMS" --exclude='containerd-shim*'
-    fi || die "cannot unpack gVisor's release"
-    rm -r "$folder"
-}
-
-install_debian_runsc() {
-    local mirror target=()
-    can_be_root || die "installing Debian's runsc needs root; have root run 'cryobox setup' first"
-    apt_update
-    # Bookworm's own runsc is from 2022, which is too old.
-    if grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release; then
-        target=(-t bookworm-backports)
-        if [[ -z $(apt-get indextargets 'Codename: bookworm-backports') ]]; then
-            mirror=$(host_mirror Debian)
-            [[ -n $mirror ]] || die "add bookworm-backports to apt's sources, then run this again"
-            echo "deb $mirror bookworm-backports main" | as_root tee /etc/apt/sources.list.d/cryobox-backports.list >/dev/null
-            APT_UPDATED='' apt_update
-        fi
-    fi
-    apt_get_install "${target[@]}" runsc
-}
-
-# The first argument is "upstream" or "debian". With a second, a user's own runsc does not count.
-ensure_runsc() {
-    [[ -z ${2-} ]] || local PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-    has mkfs.ext4 || ! can_be_root || ensure_packages e2fsprogs
-    has_usable_runsc && return
-    [[ -z ${CRYOBOX_RUNSC-} ]] || die "CRYOBOX_RUNSC names no runsc from mid-2024 or later; correct it, or unset it"
-    say "Installing gVisor ($1)"
-    if [[ $1 == debian ]]; then
-        install_debian_runsc
-    elif ! install_upstream_runsc; then
-        say "gVisor's own release is unreachable, so installing Debian's package"
-        install_debian_runsc
-    fi
-    hash -r
-    has_usable_runsc || die "$(command -v runsc || echo runsc) is missing or too old; see https://gvisor.dev/docs/user_guide/install/"
 }
 
 # Builds the program, and sets CRYOBOX to its path. The argument is "debug" or "release".

@@ -3,7 +3,7 @@
 #
 # Usage: scripts/quickstart.sh [--debian-runsc]
 #
-#   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
+#   --debian-runsc  keep the runsc that is installed, or take Debian's, rather than gVisor's release
 #
 # Installs Rust, gVisor and mmdebstrap if they are missing, puts cryobox in /usr/local/bin, and
 # builds the python image. Run it as the user who will use cryobox: root, or one who may use sudo.

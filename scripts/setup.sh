@@ -4,7 +4,7 @@
 #
 # Usage: scripts/setup.sh [--debian-runsc] [--rebuild] [IMAGE...]
 #
-#   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
+#   --debian-runsc  keep the runsc that is installed, or take Debian's, rather than gVisor's release
 #
 # The other arguments are those of fetch-images.sh. CRYOBOX names the program.
 set -euo pipefail
@@ -44,7 +44,12 @@ JSON
 }
 
 find_program
+earlier=$(command -v runsc || true)
 ensure_runsc "$runsc"
+if [[ -n $earlier && $earlier != "$(command -v runsc)" ]]; then
+    say "Stopping the daemon, if it runs, so that new sandboxes get the new runsc"
+    as_daemons_user "$CRYOBOX" stop >&2
+fi
 if [[ $("$CRYOBOX" daemon-uid) != 0 ]]; then
     ensure_apparmor_profile "$CRYOBOX"
 fi
@@ -52,6 +57,7 @@ bash "$REPO/scripts/fetch-images.sh" "${images[@]}"
 
 say "Booting a sandbox"
 as_daemons_user "$CRYOBOX" doctor >&2
+warn_of_runsc
 
 say "Ready. Paste this into your MCP client's configuration:"
 client_config

@@ -4,7 +4,7 @@
 #
 # Usage: scripts/test-vm.sh [--debian-runsc] [SUITE]
 #
-#   --debian-runsc  take gVisor from Debian's packages rather than from its own releases
+#   --debian-runsc  keep the runsc that is installed, or take Debian's, rather than gVisor's release
 #   SUITE           the guest's release of Debian (default: trixie)
 #
 # QEMU_ACCEL=kvm is much faster, where the host has it. CRYOBOX names a program that is already built.

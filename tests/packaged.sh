@@ -34,7 +34,7 @@ use() {
     mkdir -p "$work/home/.cache/cryobox"
     cp "$IMAGE_CACHE"/base.tar.gz* "$work/home/.cache/cryobox"
     as_root chown -R $USER_ID "$work/home"
-    [[ $(cryobox setup base) == *"\"command\": \"$work/bin/cryobox\""* ]] || die "setup printed no configuration"
+    [[ $(cryobox setup --debian-runsc base) == *"\"command\": \"$work/bin/cryobox\""* ]] || die "setup printed no configuration"
     [[ $(cryobox run -l bash -c 'expr 6 \* 7') == 42 ]] || die "the installed program does not run code"
     cryobox stop
 }

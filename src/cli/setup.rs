@@ -19,7 +19,7 @@ pub struct Arguments {
     /// The images to build: base, python, node, r, java, go, rust, full, or all [default: python]
     #[arg(value_name = "IMAGE")]
     images: Vec<String>,
-    /// Take gVisor from Debian's packages rather than from its own releases
+    /// Keep the runsc that is installed, or take Debian's, rather than get gVisor's own release
     #[arg(long)]
     debian_runsc: bool,
     /// Build an image again although its recipe is unchanged, to get Debian's updates
