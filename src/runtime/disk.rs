@@ -7,7 +7,7 @@
 //!
 //! An ordinary user can mount no such thing, and has a plain folder, which newer versions can cap.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
@@ -20,6 +20,7 @@ use linux_raw_sys::loop_device::{
 };
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
     fsconfig_set_string, fsmount, fsopen,
@@ -45,7 +46,8 @@ impl Disk {
     pub fn check_host() -> Result<()> {
         ensure!(
             Path::new(LOOP_CONTROL).exists(),
-            "disk limits need loop devices; run `modprobe loop`, or use a privileged container"
+            "disk limits need loop devices; run `modprobe loop` on the host. A container must be \
+             privileged, and started after that"
         );
         let found =
             std::env::split_paths(SYSTEM_PATH).any(|folder| folder.join("mkfs.ext4").exists());
@@ -139,6 +141,9 @@ fn attach(image: &File) -> io::Result<(String, File)> {
         let number =
             Errno::result(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) })?;
         let path = format!("/dev/loop{number}");
+        if !Path::new(&path).exists() {
+            make_node(&path, number)?;
+        }
         let configure = |device: &File| {
             // SAFETY: this request reads one `loop_config`, and is given the address of one.
             Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &config) })
@@ -157,4 +162,16 @@ fn attach(image: &File) -> io::Result<(String, File)> {
         }
     }
     Err(Errno::EBUSY.into())
+}
+
+/// A container's `/dev` is a copy from when it started, in which no new device ever appears.
+fn make_node(path: &str, number: i32) -> io::Result<()> {
+    let numbers = fs::read_to_string(format!("/sys/block/loop{number}/dev"))?;
+    let parse =
+        |(major, minor): (&str, &str)| Some(makedev(major.parse().ok()?, minor.parse().ok()?));
+    let device = numbers.trim().split_once(':').and_then(parse).ok_or(Errno::ENODEV)?;
+    match mknod(path, SFlag::S_IFBLK, Mode::S_IRUSR | Mode::S_IWUSR, device) {
+        Err(Errno::EEXIST) => Ok(()),
+        result => Ok(result?),
+    }
 }

@@ -1,10 +1,15 @@
-//! The host's memory.
+//! The memory that sandboxes can have: the host's, or less where a cgroup above them has a limit,
+//! as in a container.
 
 use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
 use crate::procfs;
+
+static ENCLOSING_CGROUPS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
 pub struct Memory {
     pub total_mb: u64,
@@ -12,17 +17,95 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// Reads the limits anew each time, since an operator can change them.
     pub fn of_host() -> Result<Self> {
         let text = fs::read_to_string("/proc/meminfo").context("reading /proc/meminfo")?;
         let field = |name| {
             let bytes = procfs::bytes(&text, name);
             bytes.map(|bytes| bytes >> 20).with_context(|| format!("/proc/meminfo has no {name}"))
         };
-        Ok(Self { total_mb: field("MemTotal")?, available_mb: field("MemAvailable")? })
+        let host = Self { total_mb: field("MemTotal")?, available_mb: field("MemAvailable")? };
+        Ok(host.within(ENCLOSING_CGROUPS.get().map_or(&[], Vec::as_slice)))
     }
 
     /// What is left for the host when all sandboxes together are at their cap.
     pub fn reserve_mb(&self) -> u64 {
         (self.total_mb / 10).min(2048)
+    }
+
+    /// Names the cgroups that the sandboxes lie under, which stay the same while a daemon runs.
+    pub(super) fn count_limits_of(cgroups: Vec<PathBuf>) {
+        ENCLOSING_CGROUPS.get_or_init(|| cgroups);
+    }
+
+    fn within(self, cgroups: &[PathBuf]) -> Self {
+        let limited = cgroups.iter().filter_map(|it| Self::of_v2(it).or_else(|| Self::of_v1(it)));
+        limited.fold(self, |least, next| Self {
+            total_mb: least.total_mb.min(next.total_mb),
+            available_mb: least.available_mb.min(next.available_mb),
+        })
+    }
+
+    /// None without a limit. `memory.high` counts as one: sandboxes do not swap, so they stall there.
+    fn of_v2(cgroup: &Path) -> Option<Self> {
+        let number = |file| fs::read_to_string(cgroup.join(file)).ok()?.trim().parse::<u64>().ok();
+        let limit = ["memory.max", "memory.high"].into_iter().filter_map(number).min()?;
+        let stat = fs::read_to_string(cgroup.join("memory.stat")).ok()?;
+        let reclaimable = ["active_file", "inactive_file", "slab_reclaimable"];
+        let reclaimable = reclaimable.iter().filter_map(|name| figure(&stat, name)).sum();
+        Some(Self::from_bytes(limit, number("memory.current")?.saturating_sub(reclaimable)))
+    }
+
+    /// The hierarchical limit includes those of the cgroups that a container cannot see. v1's total
+    /// use includes kernel caches that it does not tell apart, so the rest is added up instead.
+    fn of_v1(cgroup: &Path) -> Option<Self> {
+        cgroup.join("memory.limit_in_bytes").exists().then_some(())?;
+        let stat = fs::read_to_string(cgroup.join("memory.stat")).ok()?;
+        let held = ["total_active_anon", "total_inactive_anon", "total_unevictable"];
+        let held = held.iter().filter_map(|name| figure(&stat, name)).sum();
+        Some(Self::from_bytes(figure(&stat, "hierarchical_memory_limit")?, held))
+    }
+
+    fn from_bytes(limit: u64, held: u64) -> Self {
+        Self { total_mb: limit >> 20, available_mb: limit.saturating_sub(held) >> 20 }
+    }
+}
+
+fn figure(stat: &str, name: &str) -> Option<u64> {
+    stat.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_figure_is_the_least_that_the_host_or_any_v2_cgroup_allows() {
+        let folder = tempfile::tempdir().unwrap();
+        let bytes = |mb: u64| (mb << 20).to_string();
+        let cgroup = |name: &str, max: &str, high: &str, current_mb: u64| {
+            let path = folder.path().join(name);
+            fs::create_dir(&path).unwrap();
+            // Shared memory is part of `file`, and cannot be reclaimed.
+            let stat =
+                [("file", 500), ("shmem", 200), ("inactive_file", 200), ("active_file", 100)];
+            let stat = stat.map(|(name, mb)| format!("{name} {}\n", bytes(mb))).concat();
+            for (file, text) in
+                [("max", max), ("high", high), ("current", &bytes(current_mb)), ("stat", &stat)]
+            {
+                fs::write(path.join(format!("memory.{file}")), format!("{text}\n")).unwrap();
+            }
+            path
+        };
+        let unlimited = cgroup("unlimited", "max", "max", 600);
+        let small = cgroup("small", &bytes(3000), &bytes(1000), 600);
+        let crowded = cgroup("crowded", &bytes(4000), "max", 4000);
+        let within = |cgroups: &[PathBuf]| {
+            let memory = Memory { total_mb: 8000, available_mb: 900 }.within(cgroups);
+            (memory.total_mb, memory.available_mb)
+        };
+        assert_eq!(within(&[unlimited, folder.path().into()]), (8000, 900));
+        assert_eq!(within(std::slice::from_ref(&small)), (1000, 700));
+        assert_eq!(within(&[small, crowded]), (1000, 300));
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use cgroups_rs::fs::{self as cgroupfs, hierarchies};
+use anyhow::{Context, Result, bail, ensure};
+use cgroups_rs::fs::{self as cgroupfs, Controllers, hierarchies};
 use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -16,7 +17,7 @@ use crate::runtime::{Memory, is_root};
 const MOUNT: &str = "/sys/fs/cgroup";
 const NOTE_FILE: &str = "cgroup.json";
 /// On v2 a cgroup holds either processes or cgroups with limits, so those of one that has been
-/// delegated to the daemon move into this corner.
+/// delegated to the daemon, or of a container's top cgroup, move into this corner.
 const CORNER: &str = "unit";
 
 /// The parent of the sandboxes' cgroups, which caps them all together.
@@ -36,11 +37,13 @@ impl Tree {
     pub fn claim(state: &Path) -> Option<Self> {
         let hash = Sha256::digest(state.as_os_str().as_encoded_bytes());
         let delegated = if version() == 2 { claim_delegated() } else { None };
-        (is_root() || delegated.is_some()).then(|| Self {
+        let tree = (is_root() || delegated.is_some()).then(|| Self {
             name: format!("cryobox-{}", hex::encode(&hash[..6])),
             bases: cgroupfs::cgroup::get_cgroups_relative_paths().unwrap_or_default(),
             delegated: delegated.unwrap_or_default(),
-        })
+        });
+        Memory::count_limits_of(enclosing_cgroups(tree.as_ref()));
+        tree
     }
 
     /// The tree that was noted in `folder`, by a daemon that may have run in another cgroup.
@@ -60,6 +63,9 @@ impl Tree {
     pub fn create(&self, live: &Path) -> Result<()> {
         self.note_in(live)?;
         let (memory, parent) = (Memory::of_host()?, self.load(""));
+        if version() == 2 && is_root() && self.delegated.is_empty() {
+            prepare_top().context("cannot make cgroups")?;
+        }
         let made = parent
             .create()
             .and_then(|()| parent.limit_memory(memory.total_mb - memory.reserve_mb()));
@@ -99,6 +105,61 @@ impl Tree {
     }
 }
 
+/// The folders of the memory cgroups whose limits bind the sandboxes: those above the tree, which
+/// on v2 need not be above the daemon. With no tree, sandboxes stay in the daemon's own cgroup.
+fn enclosing_cgroups(tree: Option<&Tree>) -> Vec<PathBuf> {
+    let own = cgroupfs::cgroup::get_cgroups_relative_paths().unwrap_or_default();
+    let (mount, path) = if version() == 2 {
+        (Some(MOUNT.into()), tree.map(|tree| &tree.delegated).or(own.get("")))
+    } else {
+        let mount = hierarchies::V1::new().get_mount_point(Controllers::Mem);
+        (mount.map(|(folder, _)| folder), own.get("memory"))
+    };
+    let (Some(mount), Some(path)) = (mount, path) else { return Vec::new() };
+    Path::new(path.trim_start_matches('/')).ancestors().map(|path| mount.join(path)).collect()
+}
+
+/// Only the host's root cgroup may both hold processes and give controllers to its children. A
+/// container's top cgroup looks like that root, but must be emptied first.
+fn prepare_top() -> Result<()> {
+    let top = Path::new(MOUNT);
+    // The host's root alone has no type.
+    if top.join("cgroup.type").exists() {
+        move_to_corner(top).context(
+            "cannot move the container's processes out of its top cgroup; it must be privileged, \
+             with /sys/fs/cgroup writable",
+        )?;
+    }
+    let mut missing = vec!["cpu", "memory", "pids"];
+    missing.retain(|name| !has_controller(top, name));
+    ensure!(
+        missing.is_empty(),
+        "{MOUNT} lacks these controllers: {}; enable them in the kernel or, for a container, in \
+         the cgroup above it",
+        missing.join(", ")
+    );
+    Ok(())
+}
+
+fn move_to_corner(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder.join(CORNER))?;
+    // A process may fork before it is moved, and one that is exiting stays listed for a moment.
+    for _ in 0..100 {
+        let members = fs::read_to_string(folder.join("cgroup.procs"))?;
+        if members.is_empty() {
+            return Ok(());
+        }
+        for member in members.lines() {
+            match fs::write(folder.join(CORNER).join("cgroup.procs"), member) {
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                result => result?,
+            }
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    bail!("some of them stay there")
+}
+
 /// Takes the cgroup that the service names, or else an ordinary user's own. Either must have only
 /// one process, which shows that it is not shared with anything else.
 fn claim_delegated() -> Option<String> {
@@ -109,12 +170,9 @@ fn claim_delegated() -> Option<String> {
     access(&folder.join("cgroup.subtree_control"), AccessFlags::W_OK).ok()?;
     ["memory", "pids"].iter().all(|name| has_controller(&folder, name)).then_some(())?;
     let members = fs::read_to_string(folder.join("cgroup.procs")).ok()?;
-    match members.lines().collect::<Vec<_>>()[..] {
-        [] => {}
-        [only] => {
-            fs::create_dir_all(folder.join(CORNER)).ok()?;
-            fs::write(folder.join(CORNER).join("cgroup.procs"), only).ok()?;
-        }
+    match members.lines().count() {
+        0 => {}
+        1 => move_to_corner(&folder).ok()?,
         _ => return None,
     }
     Some(delegated)
