@@ -13,6 +13,7 @@ mod examples;
 mod files;
 mod hibernation;
 mod host_disk;
+mod hosts;
 mod http;
 mod images;
 mod isolation;

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs as root in the guest of scripts/test-vm.sh, once for each boot.
 #
-# alice uses the service. bob is not in its group, and so has a daemon of his own.
+# alice uses the service. bob is not in its group, and so has a daemon of his own. With
+# --debian-runsc, the set-up keeps whichever runsc the host has passed on.
 # shellcheck disable=SC2016 # The sandbox expands these.
 set -euo pipefail
 shopt -s inherit_errexit
@@ -36,8 +37,10 @@ eventually() {
     fail "it never came true that: $*"
 }
 
-# Usage: call USER TOOL FILTER [ARGUMENTS], on the user's sandbox.
-call() { as "$1" cryobox call "$2" "$(jq -c '. + {sandbox_id: "box"}' <<<"${4:-"{}"}")" | jq -r "$3"; }
+# Usage: call USER TOOL FILTER [ARGUMENTS], on the user's sandbox that BOX names.
+call() {
+    as "$1" cryobox call "$2" "$(jq -c --arg id "${BOX:-box}" '. + {sandbox_id: $id}' <<<"${4:-"{}"}")" | jq -r "$3"
+}
 
 run() { call "$1" runCommand "$2" "$(jq -cn --arg cmd "$3" '{cmd: $cmd, wait: 300}')"; }
 
@@ -91,13 +94,58 @@ check_full_host() {
 # The guest has no way out, so a denial and an exposed port stand for the rest.
 check_network() {
     local port
-    [[ $(run "$1" '.notes[0]' 'curl -s 198.51.100.1') == *'not a public address'* ]] || fail "no gateway"
+    [[ $(run "$1" '.notes | join(" ")' 'curl -s 198.51.100.1') == *'not a public address'* ]] || fail "no gateway"
     run "$1" empty 'git init -q --bare r && git daemon --export-all --base-path=. --detach'
     port=$(call "$1" exposePort .host_port '{"port": 9418}')
     greets() { as "$1" bash -c "exec 3<>/dev/tcp/127.0.0.1/$port; printf '0017git-upload-pack /r\\0' >&3; read -rn 4 -u 3"; }
     eventually greets "$1"
     run "$1" empty 'pkill git'
 }
+
+# Sandboxes lie under their own unit, and not under the daemon's.
+check_unit_memory() {
+    systemctl set-property --runtime cryobox MemoryMax=2G
+    systemctl set-property --runtime cryobox-sandboxes MemoryMax=3G
+    [[ $(cryobox call createSandbox '{"memory_mb": 4000}' 2>&1) == *'at most 3072'* ]] || fail "the unit's limit does not count"
+    systemctl set-property --runtime cryobox MemoryMax=infinity
+    systemctl set-property --runtime cryobox-sandboxes MemoryMax=infinity
+}
+
+# A privileged container sees its own cgroup as the root, with processes in it, and a copy of /dev.
+check_container() (
+    top=/sys/fs/cgroup/system.slice/container.service
+    export CRYOBOX_STATE_DIR=/var/tmp/container
+    step "Running in a container"
+    systemd-run --quiet --unit container --property Delegate=yes --property MemoryMax=2G \
+        --setenv CRYOBOX_STATE_DIR=$CRYOBOX_STATE_DIR unshare --mount --cgroup sh -ec '
+        umount --lazy /sys/fs/cgroup
+        mount -t cgroup2 none /sys/fs/cgroup
+        mount -t tmpfs none /media
+        cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/loop-control /media
+        mount --move /media /dev
+        cryobox serve &
+        exec sleep infinity'
+    eventually test -S $CRYOBOX_STATE_DIR/control.sock
+    cryobox image import base /mnt/cache/base.tar.gz
+    expect 2048 "$(cryobox call createSandbox '{"sandbox_name": "box", "image": "base"}' | jq .memory_mb)"
+    expect 42 "$(cryobox call runCommand '{"sandbox_id": "box", "cmd": "expr 6 \\* 7", "wait": 300}' | jq -r .stdout)"
+    [[ $(cryobox call createSandbox '{"memory_mb": 2049}' 2>&1) == *'at most 2048'* ]] || fail "the container's limit does not count"
+    expect $(((2048 - 204) << 20)) "$(cat $top/cryobox-*/memory.max)"
+    expect '' "$(<$top/cgroup.procs)"
+    cryobox call killSandbox '{"sandbox_id": "box"}' >/dev/null
+    cryobox stop
+    systemctl stop container
+    rm -rf $CRYOBOX_STATE_DIR
+)
+
+# Leaves a sandbox with a file and a variable, and asks for no save. Prints a time after both.
+work_unsaved() {
+    local cell='{"language": "bash", "code": "k=43; echo kept > f; sleep 1; date +%s", "wait": 300}'
+    expect null "$(as "$1" cryobox call createSandbox '{"sandbox_name": "fresh", "memory_mb": 256}' | jq .expires_at)"
+    BOX=fresh call "$1" runCode .stdout "$cell"
+}
+
+is_saved_since() { (($(BOX=fresh call "$1" listSandboxes '.sandboxes[0].saved_at // 0') >= $2)); }
 
 log_in() {
     systemd-run --quiet --collect --unit "login-$1" runuser --login "$1" --command 'sleep infinity'
@@ -107,15 +155,16 @@ log_in() {
 check_service() {
     local sentry file notes
     step "Installing the service, twice"
-    CRYOBOX=/mnt/cryobox /mnt/scripts/install.sh --user alice base
+    CRYOBOX=/mnt/cryobox /mnt/scripts/install.sh --debian-runsc --user alice base
     notes=$(create alice)
     expect '' "$notes"
-    CRYOBOX=/mnt/cryobox /mnt/scripts/install.sh --user alice
+    CRYOBOX=/mnt/cryobox /mnt/scripts/install.sh --debian-runsc --user alice
     check_variable alice
     check_limits alice
     check_disk_limit alice
     check_full_host alice
     check_network alice
+    check_unit_memory
     [[ $(cgroup_of alice) == */cryobox-sandboxes.service/* ]] || fail "the sandbox is outside its unit"
 
     step "A member of the group gets her downloads, and nothing else"
@@ -150,7 +199,7 @@ check_rootless() {
     log_in bob
     install -d -o bob /home/bob/.cache /home/bob/.cache/cryobox
     install -o bob /mnt/cache/* /home/bob/.cache/cryobox
-    as bob cryobox setup base
+    as bob cryobox setup --debian-runsc base
     notes=$(create bob)
     [[ $(cgroup_of bob) == */user@*.service/* ]] || fail "the sandbox is not under the user's systemd"
     check_limits bob
@@ -183,20 +232,34 @@ first_boot() {
     useradd --create-home bob
     check_service
     check_rootless
+    check_container
     step "Rebooting"
     trap - EXIT
     systemctl reboot
 }
 
 second_boot() {
+    local alices bobs
     log_in bob
     check_variable alice
     check_variable bob
-    step "Cutting the power"
+    alices=$(work_unsaved alice)
+    bobs=$(work_unsaved bob)
+    # A real machine has saved by then. The emulator may need longer.
+    sleep 10
+    eventually is_saved_since alice "$alices"
+    eventually is_saved_since bob "$bobs"
+    step "Cutting the power, $(($(date +%s) - bobs)) s after the last call"
     echo b >/proc/sysrq-trigger
 }
 
 third_boot() {
+    local user
+    log_in bob
+    for user in alice bob; do
+        expect $'43\nkept' "$(BOX=fresh call "$user" runCode .stdout '{"language": "bash", "code": "echo $k; cat f", "wait": 300}')"
+    done
+    as bob cryobox stop
     expect $'42\n\ntrue' "$(call alice runCode '.stdout, .state_lost' '{"language": "bash", "code": "echo $k"}')"
     step "Uninstalling"
     /mnt/scripts/install.sh --uninstall --purge
