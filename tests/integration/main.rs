@@ -15,6 +15,7 @@ mod failing_hosts;
 mod files;
 mod hibernation;
 mod host_disk;
+mod hosts;
 mod http;
 mod images;
 mod isolation;
