@@ -8,8 +8,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
+use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::net::unix::pipe;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
@@ -20,6 +23,10 @@ use crate::engine::Result;
 use crate::mcp::tools::{Answer, Entry, Object};
 use crate::mcp::{self, Backend};
 use crate::quota::Room;
+
+/// How long the last messages of a client that has gone, such as a cancellation, have to reach the
+/// daemon.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 struct Relay {
     client: Client,
@@ -44,7 +51,23 @@ pub async fn serve(client: Client, shares: Shares, plain: bool) {
         pollable(io::stdout()).and_then(|fd| pipe::Sender::from_owned_fd_unchecked(fd).ok());
     let input = input.map_or_else(|| Either::Left(tokio::io::stdin()), Either::Right);
     let output = output.map_or_else(|| Either::Left(tokio::io::stdout()), Either::Right);
-    mcp::serve(Relay { client, shares }, plain, Room::default(), input, output).await;
+    tokio::select! {
+        () = mcp::serve(Relay { client, shares }, plain, Room::default(), input, output) => {}
+        () = client_gone() => {}
+    }
+}
+
+/// The end of stdin does not tell, since a client may close that and still wait for its answers.
+/// It has gone when nothing can read stdout.
+async fn client_gone() {
+    let hang_up = || {
+        let stdout = io::stdout();
+        // With no events asked for, this returns only for a hang-up or an error.
+        let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+        while poll(&mut watched, PollTimeout::NONE) == Err(Errno::EINTR) {}
+    };
+    let _ = tokio::task::spawn_blocking(hang_up).await;
+    tokio::time::sleep(EXIT_GRACE).await;
 }
 
 /// Tokio's own stdio hands every read and write to another thread, which would be a large part of

@@ -41,7 +41,10 @@ impl Engine {
     }
 
     /// Binds a port that no sandbox has, not even one that has yet to get its own back.
-    pub(super) fn bind_free_port(&self) -> Result<(u16, TcpListener)> {
+    pub(super) fn bind_free_port(&self, owner: &Owner) -> Result<(u16, TcpListener)> {
+        let sandboxes = self.registry.lock().owned_by(owner);
+        let own = sandboxes.iter().map(|sandbox| sandbox.record().ports.len()).sum();
+        check_share(own, HOST_PORTS.filter(|&port| !self.network.is_reserved(port)).count())?;
         let start = rand::random_range(HOST_PORTS);
         let candidates = (start..HOST_PORTS.end).chain(HOST_PORTS.start..start);
         let mut unreserved = candidates.filter(|&port| !self.network.is_reserved(port));
@@ -49,6 +52,18 @@ impl Engine {
             Code::Unavailable.because("the host has no port free; close one with exposePort")
         })
     }
+}
+
+/// An owner may have three quarters of the ports that the others have left. So one who is alone has
+/// thousands, and it takes many greedy ones to leave none.
+fn check_share(own: usize, unreserved: usize) -> Result<()> {
+    if own > 0 && own >= 3 * unreserved {
+        return Err(Code::LimitExceeded.because(format!(
+            "your sandboxes expose {own} ports, which is your share of the host's; close one with \
+             exposePort"
+        )));
+    }
+    Ok(())
 }
 
 /// Serves `port` of the sandbox at `host_port`. Without a listener it binds that, as soon as it can.
@@ -111,4 +126,20 @@ async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) -> Result<
     let tunnel = tokio::time::timeout(TUNNEL_LIMIT, opened).await.map_err(Error::internal)?;
     tunnel?.carry(client).await;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_greedy_owner_leaves_ports_for_the_next() {
+        let mut unreserved = HOST_PORTS.len();
+        let shares = [(); 4].map(|()| {
+            let share = (0..).find(|&own| check_share(own, unreserved - own).is_err()).unwrap();
+            unreserved -= share;
+            share
+        });
+        assert_eq!(shares, [9000, 2250, 563, 141]);
+    }
 }

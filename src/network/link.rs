@@ -2,7 +2,7 @@
 //!
 //! The link lies wholly inside the network namespace that runsc made, so it needs no clearing up
 //! and outlives a daemon. A helper process enters that namespace, which a process with threads
-//! cannot do without root, builds the link if it is not there, and sends back listening sockets.
+//! cannot do without root, builds the link if it is not there, and sends back its sockets.
 
 use std::io::{self, IoSlice, Read};
 use std::net::{TcpListener, UdpSocket};
@@ -19,6 +19,9 @@ use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::gateway::MAX_CONNECTIONS;
+use super::handshake::Handshakes;
+use super::syn::Tap;
 use super::{Gateway, dns, redirect, relay, wiring};
 use crate::wire::GATEWAY;
 use crate::{descriptors, namespace};
@@ -30,7 +33,7 @@ const SOCKET_BUFFER_BYTES: usize = 1 << 20;
 /// Dropping it cuts the instance's connections.
 pub struct Link {
     /// Until it is opened.
-    sockets: Option<(tokio::net::TcpListener, tokio::net::UdpSocket)>,
+    sockets: Option<(tokio::net::TcpListener, tokio::net::UdpSocket, Tap)>,
     closer: DropGuard,
 }
 
@@ -38,22 +41,25 @@ impl Link {
     /// For the instance whose kernel is the process `sentry`. That must not have started yet, or
     /// must have had a link before.
     pub async fn build(sentry: Pid) -> Result<Self> {
-        let [tcp, udp] = ask_helper(Some(sentry)).await.context("linking the sandbox's network")?;
+        let ([tcp, udp], tap) =
+            ask_helper(Some(sentry)).await.context("linking the sandbox's network")?;
         let (tcp, udp) = (TcpListener::from(tcp), UdpSocket::from(udp));
         tcp.set_nonblocking(true).and(udp.set_nonblocking(true))?;
-        let sockets = Some((tcp.try_into()?, udp.try_into()?));
+        let sockets = Some((tcp.try_into()?, udp.try_into()?, tap));
         Ok(Self { sockets, closer: CancellationToken::new().drop_guard() })
     }
 
     /// Until this, nothing that the guest sends is answered. `is_new` says that it has never had
     /// an answer from any gateway.
     pub fn open(&mut self, gateway: &Arc<Gateway>, is_new: bool) {
-        let Some((tcp, udp)) = self.sockets.take() else { return };
+        let Some((tcp, udp, tap)) = self.sockets.take() else { return };
         if !is_new {
             gateway.inherit_answers();
         }
         let closed = self.closer.token();
-        let connections = relay::serve(gateway.clone(), tcp, closed.clone());
+        let handshakes = Handshakes::new(tap);
+        gateway.watch_handshakes(&handshakes);
+        let connections = relay::serve(gateway.clone(), handshakes, tcp, closed.clone());
         tokio::spawn(closed.clone().run_until_cancelled_owned(connections));
         tokio::spawn(
             closed.clone().run_until_cancelled_owned(dns::serve_udp(gateway.clone(), udp)),
@@ -69,7 +75,7 @@ pub async fn probe() -> Result<()> {
     )
 }
 
-async fn ask_helper(sentry: Option<Pid>) -> Result<[OwnedFd; 2]> {
+async fn ask_helper(sentry: Option<Pid>) -> Result<([OwnedFd; 2], Tap)> {
     let ask = move || {
         let (mut ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
@@ -79,8 +85,11 @@ async fn ask_helper(sentry: Option<Pid>) -> Result<[OwnedFd; 2]> {
         drop(command.spawn()?);
         drop(command);
         ours.set_read_timeout(Some(HELPER_LIMIT))?;
-        if let Ok(sockets) = descriptors::receive(&ours, &mut [0])?.1.try_into() {
-            return Ok(sockets);
+        let receive = || descriptors::receive(&ours, &mut [0]).map(|(_, pair)| pair.try_into());
+        if let Ok(listening) = receive()?
+            && let Ok(tap) = receive()?
+        {
+            return Ok((listening, Tap::new(tap)?));
         }
         let mut said = String::new();
         let _ = ours.read_to_string(&mut said);
@@ -104,6 +113,10 @@ pub fn helper(sentry: Option<i32>) -> Result<()> {
     let (tcp, udp) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
     setsockopt(&tcp, sockopt::SndBuf, &SOCKET_BUFFER_BYTES)?;
     setsockopt(&tcp, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES)?;
-    descriptors::send(io::stderr(), &[IoSlice::new(b"!")], &[tcp.as_fd(), udp.as_fd()])?;
+    rustix::net::listen(&tcp, MAX_CONNECTIONS as i32)?;
+    let tap = Tap::open(wiring::Ends::find()?, &tcp).context("opening packet sockets")?;
+    for pair in [[tcp.as_fd(), udp.as_fd()], tap.each_ref().map(AsFd::as_fd)] {
+        descriptors::send(io::stderr(), &[IoSlice::new(b"!")], &pair)?;
+    }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! Sandboxes' networks. Policy is enforced outside the guest, which needs no proxy setting.
 //!
 //! Each instance has a private link, whose far end leads only to sockets that the daemon holds. Its
-//! [`Gateway`] answers DNS there, accepts every TCP connection whatever its destination, and dials
-//! out from the host if the policy allows. The host's own firewall and routes are never touched.
+//! [`Gateway`] answers DNS there. For each TCP connection it dials out from the host if the policy
+//! allows, and only then lets the guest's `connect` succeed. The host's own firewall and routes are
+//! never touched.
 
 mod address;
 mod dns;
@@ -10,8 +11,10 @@ mod fetch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gateway;
+mod handshake;
 mod link;
 mod netlink;
+mod origin;
 mod outflow;
 mod peer;
 mod policy;
@@ -20,6 +23,7 @@ mod relay;
 mod rule;
 mod settings;
 mod sniff;
+mod syn;
 mod wiring;
 
 use std::collections::HashSet;
@@ -32,6 +36,8 @@ use tokio::sync::{OnceCell, Semaphore};
 use crate::locked::Locked;
 use crate::quota::Quotas;
 pub use fetch::{Failure, Fetched, cryptography};
+#[allow(unused_imports)]
+pub use gateway::ConnectionHold;
 pub use gateway::{Gateway, Tunnel};
 pub use link::{Link, helper};
 pub use peer::uid_of_peer;

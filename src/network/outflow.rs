@@ -1,7 +1,7 @@
 //! Whether a guest's last bytes are still on their way out.
 //!
-//! A program may send and exit before its gateway has so much as dialled. A pause just then would
-//! hold the bytes up, and the end of the sandbox would lose them.
+//! A program may send and exit before its gateway has read a byte. A pause just then would hold
+//! the bytes up, and the end of the sandbox would lose them.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use crate::locked::Locked;
 const LULL: Duration = Duration::from_millis(50);
 const LIMIT: Duration = Duration::from_secs(5);
 
-/// How many dials and writes are under way, and when the last one ended.
+/// How many writes are under way, and when the last one ended.
 #[derive(Default)]
 pub struct Outflow(Mutex<(usize, Option<Instant>)>);
 

@@ -1,16 +1,19 @@
 //! Carries a guest's TCP connections.
 //!
-//! The kernel has accepted a connection before we hear of it, so a refusal is a reset. So is any
-//! end but an orderly one, the daemon's death included: a guest never takes half a reply for all.
+//! A connection that is denied, or that the far end does not take, is refused. Once it is set up,
+//! any end but an orderly one is a reset, the daemon's death included: a guest never takes half a
+//! reply for all.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::os::fd::AsRawFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -18,8 +21,9 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::gateway::Pass;
+use super::handshake::{Handshake, Handshakes};
 use super::sniff::Sniffer;
-use super::{Gateway, Tunnel, dns};
+use super::{Gateway, Tunnel, dns, origin};
 use crate::wire::{GATEWAY, TUNNEL_PORT};
 
 /// Held only from a read until the write that follows, so an idle connection has none.
@@ -29,66 +33,90 @@ const BUFFER_BYTES: usize = 128 << 10;
 const CROWD: usize = 32;
 const CROWDED_BUFFER_BYTES: u32 = 128 << 10;
 const LAST_WORDS: Duration = Duration::from_millis(100);
+const FLUSH_POLL: Duration = Duration::from_millis(250);
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
 const TOKEN_LIMIT: Duration = Duration::from_secs(10);
 /// After this long in silence, the kernel asks whether the other end is still there.
 const KEEPALIVE_SECONDS: u32 = 600;
 
 /// Every connection is cut when `closed` says so.
-pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener, closed: CancellationToken) {
+pub async fn serve(
+    gateway: Arc<Gateway>,
+    handshakes: Arc<Handshakes>,
+    listener: TcpListener,
+    closed: CancellationToken,
+) {
     loop {
-        let Ok((guest, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
+        let handshake = tokio::select! {
+            handshake = handshakes.next() => Some(handshake),
+            unannounced = accept(&listener, &handshakes) => unannounced,
         };
-        prepare(&guest);
-        if let Some(pass) = gateway.admit(closed.child_token()) {
-            tokio::spawn(attend(gateway.clone(), guest, pass));
+        if let Some(handshake) = handshake
+            && let Some(pass) = gateway.admit(closed.child_token())
+        {
+            tokio::spawn(attend(handshake, pass));
         }
     }
 }
 
-async fn attend(gateway: Arc<Gateway>, mut guest: TcpStream, pass: Pass) {
-    let cut = pass.cut.clone();
-    let Ok(to) = getsockopt(&guest, sockopt::OriginalDst) else { return };
-    let to = (Ipv4Addr::from_bits(u32::from_be(to.sin_addr.s_addr)), u16::from_be(to.sin_port));
-    match to {
-        (GATEWAY, TUNNEL_PORT) => {
-            if let Some(Ok(Ok(token))) =
-                cut.run_until_cancelled(timeout(TOKEN_LIMIT, guest.read_u64())).await
-            {
-                return gateway.hand_over(token, Tunnel { stream: guest, pass });
-            }
-        }
-        (GATEWAY, dns::PORT) => {
-            cut.run_until_cancelled(dns::serve_tcp(&gateway, &mut guest)).await;
-        }
-        _ => drop(cut.run_until_cancelled(dial_out(&gateway, &mut guest, to.into(), &pass)).await),
-    }
-    // In this order, so that whoever waits for the pass knows that the guest has been told.
-    drop(guest);
-    drop(pass);
-}
-
-async fn dial_out(gateway: &Gateway, guest: &mut TcpStream, to: SocketAddr, pass: &Pass) {
-    let dialling = gateway.outflow.begin();
-    let Some(label) = pass.aim(to).await else { return };
-    let dialled = timeout(DIAL_LIMIT, dial(to, gateway.connection_count() > CROWD)).await;
-    let mut server = match dialled.unwrap_or(Err(ErrorKind::TimedOut.into())) {
-        Ok(server) => server,
-        Err(error) => {
-            return gateway
-                .note(format!("the host could not connect to {label}: {}", error.kind()));
-        }
+/// Returns a handshake only for a connection that had none.
+async fn accept(listener: &TcpListener, handshakes: &Arc<Handshakes>) -> Option<Handshake> {
+    let Ok((guest, from)) = listener.accept().await else {
+        sleep(Duration::from_millis(100)).await;
+        return None;
     };
-    drop(dialling);
+    // It has inherited the listener's filter, which would be run on each of its packets.
+    let _ = SockRef::from(&guest).detach_filter();
+    prepare(&guest);
+    let to = getsockopt(&guest, sockopt::OriginalDst).ok()?;
+    let address = Ipv4Addr::from_bits(u32::from_be(to.sin_addr.s_addr));
+    handshakes.match_up(guest, from.port(), SocketAddrV4::new(address, u16::from_be(to.sin_port)))
+}
+
+/// The pass outlives the guest's end, so whoever waits for it knows that the guest has been told.
+async fn attend(handshake: Handshake, pass: Pass) {
+    let (gateway, to) = (pass.gateway.clone(), handshake.destination);
+    let tunnel = pass.cut.run_until_cancelled(async {
+        gateway.wait_for_holds().await;
+        match (*to.ip(), to.port()) {
+            (GATEWAY, TUNNEL_PORT) => return read_token(handshake.complete().await?).await,
+            (GATEWAY, dns::PORT) => {
+                dns::serve_tcp(&gateway, &mut handshake.complete().await?).await
+            }
+            _ => dial_out(handshake, &pass).await,
+        };
+        None
+    });
+    if let Some((token, stream)) = tunnel.await.flatten() {
+        gateway.hand_over(token, Tunnel { stream, pass });
+    }
+}
+
+async fn read_token(mut guest: TcpStream) -> Option<(u64, TcpStream)> {
+    Some((timeout(TOKEN_LIMIT, guest.read_u64()).await.ok()?.ok()?, guest))
+}
+
+/// A refusal follows its note, so that a run which ends at once still gets that.
+async fn dial_out(handshake: Handshake, pass: &Pass) -> Option<()> {
+    let (gateway, to) = (&pass.gateway, handshake.destination.into());
+    let label = pass.aim(to).await?;
+    let dialled = timeout(DIAL_LIMIT, dial(to, gateway.connection_count() > CROWD)).await;
+    let note = |error: io::Error| {
+        gateway.note(format!("the host could not connect to {label}: {}", error.kind()));
+    };
+    let mut server = dialled.unwrap_or(Err(ErrorKind::TimedOut.into())).map_err(note).ok()?;
     prepare(&server);
+    // The guest may send and exit before its connection has been accepted.
+    drop(gateway.outflow.begin());
+    let mut guest = handshake.complete().await?;
+    drop(gateway.outflow.begin());
     let mut sniffer = Sniffer::default();
     let inspect = |bytes: &[u8]| {
         let hosts = sniffer.feed(bytes);
         (hosts.is_empty() || pass.claim(hosts)).then(|| gateway.outflow.begin())
     };
-    splice(guest, &mut server, inspect).await;
+    splice(pass, &mut guest, &mut server, inspect, |_| Some(())).await;
+    Some(())
 }
 
 async fn dial(to: SocketAddr, is_crowded: bool) -> io::Result<TcpStream> {
@@ -104,22 +132,43 @@ impl Tunnel {
     /// Returns when the connection is over.
     pub async fn carry(mut self, mut client: TcpStream) {
         prepare(&client);
-        let cut = self.pass.cut.clone();
-        cut.run_until_cancelled(splice(&mut self.stream, &mut client, |_| Some(()))).await;
+        let listed = &self.pass.gateway.network.settings.expose_hosts;
+        let (mut sniffer, mut is_trusted) = (Sniffer::inbound(), true);
+        let inspect = |bytes: &[u8]| {
+            is_trusted = sniffer.feed(bytes).iter().all(|host| origin::is_trusted(host, listed));
+            is_trusted.then_some(())
+        };
+        let carrying = splice(&self.pass, &mut self.stream, &mut client, |_| Some(()), inspect);
+        self.pass.cut.run_until_cancelled(carrying).await;
+        drop(self);
+        if !is_trusted {
+            reset_on_close(&client, false);
+            origin::refuse(client).await;
+        }
     }
 }
 
-/// `inspect` sees what the guest sends, and may end the connection instead. What it returns is
-/// kept until those bytes are on their way.
+/// `outbound` sees what the guest sends and `inbound` what it is sent, and either may end the
+/// connection instead. What they return is kept until those bytes are on their way.
 async fn splice<T>(
+    pass: &Pass,
     guest: &mut TcpStream,
     other: &mut TcpStream,
-    inspect: impl FnMut(&[u8]) -> Option<T>,
+    mut outbound: impl FnMut(&[u8]) -> Option<T>,
+    inbound: impl FnMut(&[u8]) -> Option<()>,
 ) {
     let is_orderly = {
         let ((from_guest, to_guest), (from_other, to_other)) = (guest.split(), other.split());
-        let up = pin!(pump(&from_guest, to_other, inspect));
-        let down = pin!(pump(&from_other, to_guest, |_| Some(())));
+        let up = pin!(pump(&from_guest, to_other, |bytes| {
+            pass.touch();
+            outbound(bytes)
+        }));
+        let down = pin!(async {
+            pump(&from_other, to_guest, inbound).await?;
+            flush(from_guest.as_ref()).await;
+            pass.half_close();
+            Ok(())
+        });
         match select(up, down).await {
             Either::Left((first, rest)) => finish(first, &from_guest, rest).await,
             Either::Right((first, rest)) => finish(first, &from_other, rest).await,
@@ -127,6 +176,20 @@ async fn splice<T>(
     };
     if is_orderly {
         [guest, other].into_iter().for_each(|stream| reset_on_close(stream, false));
+    }
+}
+
+/// Waits until the kernel has sent what it was given, which a slow reader holds up.
+async fn flush(stream: &TcpStream) {
+    let has_unsent = || {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one int, and `bytes` outlives the call.
+        unsafe { libc::ioctl(stream.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut bytes) };
+        // The FIN counts as one.
+        bytes > 1
+    };
+    while has_unsent() && stream.peer_addr().is_ok() {
+        sleep(FLUSH_POLL).await;
     }
 }
 

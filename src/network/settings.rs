@@ -22,6 +22,8 @@ pub struct Settings {
     /// May be reached although they are not public.
     pub allow_private: Vec<IpNet>,
     pub expose_to: Audience,
+    /// Beside loopback, the hosts that an HTTP request to an exposed port may name.
+    pub expose_hosts: Vec<Rule>,
     /// PEM files, for every sandbox to trust.
     ca_certificates: Vec<PathBuf>,
     /// For every sandbox.
@@ -53,6 +55,7 @@ impl Default for Settings {
             allow_hosts: Vec::new(),
             allow_private: Vec::new(),
             expose_to: Audience::Owner,
+            expose_hosts: Vec::new(),
             ca_certificates: Vec::new(),
             envs: BTreeMap::new(),
             files: BTreeMap::new(),

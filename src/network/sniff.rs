@@ -3,6 +3,9 @@
 //! Bytes go on to the server while this is undecided, so that a protocol which only looks like one
 //! of these never stalls. Those that complete a hello or a request's head wait for the verdict, and
 //! a server acts on neither until it has all of it.
+//!
+//! On a connection to an exposed port, the client to beware of is a browser. There a request's
+//! `Origin` counts too, and TLS does not, since a rebound name has no certificate.
 
 use httparse::Status;
 use rustls::server::Acceptor;
@@ -11,11 +14,14 @@ use url::Url;
 const MAX_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 256;
 const MAX_METHOD_BYTES: usize = 32;
+/// How much is kept of each end of an inbound first line that is too long.
+const LINE_END_BYTES: usize = 32;
 /// Stands for the host of something that is TLS or HTTP and cannot be read. No rule covers it.
 const UNREADABLE: &str = "(a malformed TLS or HTTP request)";
 
 #[derive(Default)]
 pub struct Sniffer {
+    is_inbound: bool,
     next: Part,
     /// What there is of that part so far.
     seen: Vec<u8>,
@@ -40,6 +46,10 @@ enum Part {
 type Parsed = (Vec<String>, Part, u64);
 
 impl Sniffer {
+    pub fn inbound() -> Self {
+        Self { is_inbound: true, ..Self::default() }
+    }
+
     /// Takes the client's next bytes. Returns the hosts whose naming they complete.
     pub fn feed(&mut self, mut bytes: &[u8]) -> Vec<String> {
         let mut hosts = Vec::new();
@@ -50,10 +60,14 @@ impl Sniffer {
             let line;
             (line, bytes) = bytes.split_at(end);
             self.seen.extend_from_slice(line);
+            if self.is_inbound && matches!(self.next, Part::Start) && self.seen.len() > MAX_BYTES {
+                // A page can make a first line of any length, and so can another protocol.
+                self.seen.drain(LINE_END_BYTES..self.seen.len() - LINE_END_BYTES);
+            }
             let overflow = (self.seen.len() > MAX_BYTES).then(unreadable);
             if let Some((named, next, skip)) = self.parse(line).or(overflow) {
                 hosts.extend(named);
-                *self = Self { next, skip, seen: Vec::new() };
+                (self.next, self.skip, self.seen) = (next, skip, Vec::new());
             }
         }
         hosts.dedup();
@@ -66,6 +80,9 @@ impl Sniffer {
         let opaque = |hosts| (hosts, Part::Opaque, 0);
         match (&mut self.next, seen) {
             (Part::Hello(acceptor), _) => tls(acceptor, latest).map(opaque),
+            (Part::Start, _) if self.is_inbound && !may_be_from_browser(seen) => {
+                Some(opaque(Vec::new()))
+            }
             // Some servers put up with any kind and version of record before a hello.
             (Part::Start, [0x14..=0x17]) => None,
             (Part::Start, [0x14..=0x17, 1..=0x0f, ..]) => {
@@ -74,7 +91,7 @@ impl Sniffer {
                 self.next = Part::Hello(acceptor);
                 hosts.map(opaque)
             }
-            (Part::Start, _) if !may_be_http(seen) => Some(opaque(Vec::new())),
+            (Part::Start, _) if !self.is_inbound && !may_be_http(seen) => Some(opaque(Vec::new())),
             _ if !is_line => None,
             // No line is looked at twice, or a guest could make us work for seconds on a few KiB.
             (Part::Start, _) if seen.trim_ascii().is_empty() => Some((Vec::new(), Part::Start, 0)),
@@ -82,7 +99,9 @@ impl Sniffer {
                 self.next = Part::Head;
                 None
             }
-            (Part::Head, [.., b'\n', b'\r', b'\n'] | [.., b'\n', b'\n']) => Some(http(seen)),
+            (Part::Head, [.., b'\n', b'\r', b'\n'] | [.., b'\n', b'\n']) => {
+                Some(http(seen, self.is_inbound))
+            }
             (Part::ChunkSize, _) => Some(match httparse::parse_chunk_size(seen) {
                 Ok(Status::Complete((_, 0))) => (Vec::new(), Part::Trailer, 0),
                 Ok(Status::Complete((_, size))) => {
@@ -128,7 +147,15 @@ fn may_be_http(bytes: &[u8]) -> bool {
         && memchr::memchr(b'\n', text).is_none_or(|end| names_http(&text[..end]))
 }
 
-fn http(head: &[u8]) -> Parsed {
+/// A browser's first line is well formed, but a page chooses its method.
+fn may_be_from_browser(bytes: &[u8]) -> bool {
+    let text = bytes.trim_ascii();
+    let has_version = || text.ends_with(b" HTTP/1.1") || text.ends_with(b" HTTP/1.0");
+    text.first()
+        .is_none_or(|first| first.is_ascii_graphic() && (!bytes.ends_with(b"\n") || has_version()))
+}
+
+fn http(head: &[u8], with_origins: bool) -> Parsed {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let Ok(Status::Complete(_)) = request.parse(head) else {
@@ -145,7 +172,12 @@ fn http(head: &[u8]) -> Parsed {
         Some("CONNECT") => Some(host_of(target)),
         _ => (!target.starts_with(['/', '*'])).then(|| host_of_url(target)),
     };
-    let hosts = values("host").iter().map(|host| host_of(host)).chain(in_target).collect();
+    let mut hosts: Vec<_> =
+        values("host").iter().map(|host| host_of(host)).chain(in_target).collect();
+    // A page that withholds its referrer has the origin "null", even for its own server.
+    if with_origins && values("sec-fetch-site") != ["same-origin"] {
+        hosts.extend(values("origin").iter().map(|origin| host_of_url(origin)));
+    }
     match (&values("content-length")[..], &values("transfer-encoding")[..]) {
         ([], []) => (hosts, Part::Start, 0),
         ([length], []) if let Ok(length) = length.parse() => (hosts, Part::Start, length),
@@ -244,6 +276,26 @@ mod tests {
         let mut sniffer = Sniffer::default();
         assert_eq!((sniffer.feed(&[b'\n'; MAX_BYTES]).len(), sniffer.seen.len()), (0, 0));
         assert_eq!(sniffer.feed(b"GET / HTTP/1.1\nHost: a\n\n"), ["a"]);
+    }
+
+    #[test]
+    fn no_first_line_hides_a_browsers_request_and_none_makes_another_protocol_one() {
+        let long = "a".repeat(3 * MAX_BYTES);
+        for (start, named) in [
+            (format!("GET /{long} HTTP/1.1\r\nHost: a\r\n\r\n"), &["a"][..]),
+            (format!("{long:.99} / HTTP/1.1\r\nHost: a\r\n\r\n"), &["a"]),
+            (format!("{long} / HTTP/1.1\r\nHost: a\r\n\r\n"), &["a"]),
+            (format!("GET / HTTP/1.1\r\nA: {long}\r\nHost: a\r\n\r\n"), &[UNREADABLE]),
+            (format!("SET key {long}\r\n\r\n"), &[]),
+            ("SET protocol HTTP/1.1 EX 9\r\n\r\n".into(), &[]),
+            ("\x16\x03\x01\x00\x04\x02\x00\x00\x00".into(), &[]),
+        ] {
+            for size in [1000, start.len()] {
+                let mut sniffer = Sniffer::inbound();
+                let hosts = start.as_bytes().chunks(size).flat_map(|part| sniffer.feed(part));
+                assert_eq!(hosts.collect::<Vec<_>>(), named, "{start:.40}");
+            }
+        }
     }
 
     #[test]

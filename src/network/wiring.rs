@@ -25,6 +25,12 @@ pub struct Ends {
     pub gateway: u32,
 }
 
+impl Ends {
+    pub fn find() -> Result<Self> {
+        Ok(Self { guest: if_nametoindex(GUESTS_END.0)?, gateway: if_nametoindex(GATEWAYS_END.0)? })
+    }
+}
+
 /// Returns None if the link is there already.
 pub fn build() -> Result<Option<Ends>> {
     if if_nametoindex(GATEWAYS_END.0).is_ok() {
@@ -57,7 +63,7 @@ async fn add_pair(handle: &Handle) -> Result<Ends> {
     for name in ["lo", GUESTS_END.0, GATEWAYS_END.0] {
         handle.link().set(LinkUnspec::new_with_name(name).up().build()).execute().await?;
     }
-    Ok(Ends { guest: if_nametoindex(GUESTS_END.0)?, gateway: if_nametoindex(GATEWAYS_END.0)? })
+    Ends::find()
 }
 
 async fn add_routes(handle: &Handle, ends: &Ends) -> Result<()> {

@@ -17,6 +17,7 @@ from urllib.parse import unquote
 import packages
 
 FOLDER = Path(sys.argv[1])
+IP_FREEBIND = 15
 
 
 def log(line):
@@ -67,6 +68,7 @@ class Echo(socketserver.BaseRequestHandler):
     """Speaks first, as SSH and SMTP do, and has a last word after the client's end of file."""
 
     def handle(self):
+        log("echo opened")
         with contextlib.suppress(ConnectionError):
             self.request.sendall(b"ready\n")
             while data := self.request.recv(65536):
@@ -82,17 +84,19 @@ class Sink(socketserver.StreamRequestHandler):
 
 
 class Names(socketserver.BaseRequestHandler):
-    """Knows every name under many.test, ignores those under silent.test, and denies the rest."""
+    """Knows pair.test and all under many.test, ignores all under silent.test, denies the rest."""
 
     def handle(self):
         query, channel = self.request
         log(f"dns {query[12:]!r}")
-        if b"\4many\4test\0\0\1" in query:
-            record = bytes.fromhex("c00c 0001 0001 00000000 0004") + bytes([203, 0, 113, 10])
-            head = bytes.fromhex("8180 0001 0001 0000 0000")
-            channel.sendto(query[:2] + head + query[12:] + record, self.client_address)
+        if b"\4many\4test\0\0\1" in query or b"\4pair\4test\0\0\1" in query:
+            hosts = [10, 11] if b"\4pair" in query else [10]
+            start = bytes.fromhex("c00c 0001 0001 00000000 0004")
+            records = b"".join(start + bytes([203, 0, 113, host]) for host in hosts)
+            head = bytes.fromhex(f"8180 0001 {len(hosts):04x} 0000 0000")
+            channel.sendto(query[:2] + head + query[12:] + records, self.client_address)
         elif b"\6silent\4test" not in query:
-            code = b"\x80" if b"\4many" in query else b"\x83"
+            code = b"\x80" if b"\4many" in query or b"\4pair" in query else b"\x83"
             channel.sendto(query[:2] + b"\x81" + code + query[4:], self.client_address)
 
 
@@ -102,6 +106,14 @@ class Tcp(socketserver.ThreadingTCPServer):
 
     def handle_error(self, *_):
         pass
+
+
+class PairedTcp(Tcp):
+    """Listens at one address of pair.test, before the interface has that."""
+
+    def server_bind(self):
+        self.socket.setsockopt(socket.IPPROTO_IP, IP_FREEBIND, 1)
+        super().server_bind()
 
 
 packages.publish(FOLDER / "www")
@@ -114,6 +126,8 @@ for server in (
     Tcp(("", 80), Web),
     Tcp(("", 7), Echo),
     Tcp(("", 9), Sink),
+    PairedTcp(("203.0.113.10", 10), Echo),
+    PairedTcp(("203.0.113.11", 11), Echo),
     socketserver.UDPServer(("", 53), Names),
 ):
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -8,6 +8,7 @@ mod bounds;
 mod cli;
 mod clients;
 mod commands;
+mod connections;
 mod crashes;
 mod examples;
 mod files;

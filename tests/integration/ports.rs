@@ -96,7 +96,8 @@ fn bulk_data_a_half_close_and_a_websocket_pass() {
     );
     stream
         .write_all(
-            b"GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
+            b"GET / HTTP/1.1\r\nHost: localhost\r\nOrigin: http://localhost\r\n\
+              Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
         )
         .unwrap();
     let mut head = [0; 36];

@@ -74,6 +74,7 @@ fn the_network_and_its_policy_work_through_a_hibernation_and_a_crash() {
         let run = sandbox.command("curl -s https://a.test/hello http://b.test/hello");
         check(&run, json!({"stdout": "hello\n"}));
         has(run["notes"].to_string(), "b.test");
+        has(text(&sandbox.command(": </dev/tcp/a.test/81")["stderr"]), "Connection refused");
     };
     works();
     sandbox.hibernate();

@@ -76,7 +76,7 @@ impl Task {
             let most = format!("a sandbox may expose {MAX_PORTS} ports; close one first");
             return Err(Code::LimitExceeded.because(most));
         }
-        let (host_port, listener) = self.engine.bind_free_port()?;
+        let (host_port, listener) = self.engine.bind_free_port(&self.sandbox.owner)?;
         self.commit(Durability::Sure, |record| record.ports.extend([(port, host_port)])).await?;
         let listening =
             ports::listen(&self.engine.network, &self.sandbox, port, host_port, Some(listener));

@@ -1,22 +1,26 @@
 //! What the daemon knows of one sandbox's network: its policy, its connections, the names that it
 //! has looked up, and what it has been denied. All of it is bounded.
 
+mod checkpoint;
+
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use dns_lookup::LookupErrorKind;
 use futures_util::future::join_all;
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
+use super::handshake::Handshakes;
 use super::outflow::Outflow;
 use super::policy::{Denial, Judge};
 use super::{Network, Policy};
 use crate::locked::Locked;
+pub use checkpoint::ConnectionHold;
 
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_NAMES: usize = 4096;
@@ -37,6 +41,8 @@ pub struct Gateway {
     /// A lookup takes a turn of each: the sandbox's, its owner's and the host's.
     lookups: [Arc<Semaphore>; 3],
     recalling: tokio::sync::Mutex<()>,
+    /// The number of live `ConnectionHold`s.
+    holds: watch::Sender<usize>,
 }
 
 #[derive(Default)]
@@ -48,6 +54,8 @@ struct State {
     inherits_until: Option<Instant>,
     connections: HashMap<u64, Connection>,
     last_id: u64,
+    /// Of each open link. There are two during a rollback.
+    handshakes: Vec<Weak<Handshakes>>,
     tunnels: HashMap<u64, oneshot::Sender<Tunnel>>,
     notes: Vec<String>,
 }
@@ -57,6 +65,8 @@ struct Connection {
     purpose: Option<Purpose>,
     cut: CancellationToken,
     over: CancellationToken,
+    /// Once the far end has closed, since when nothing has passed.
+    half_closed_and_quiet: Option<Instant>,
 }
 
 struct Purpose {
@@ -78,7 +88,7 @@ impl Purpose {
 
 /// A connection's place in the gateway. Whoever has it must stop when `cut` says so.
 pub struct Pass {
-    gateway: Arc<Gateway>,
+    pub(super) gateway: Arc<Gateway>,
     id: u64,
     pub(super) cut: CancellationToken,
 }
@@ -101,8 +111,8 @@ impl Gateway {
         let state = Mutex::new(State { policy, ..State::default() });
         let own = Semaphore::new(MAX_LOOKUPS).into();
         let lookups = [own, network.owners_lookups.of(&owner), network.lookups.clone()];
-        let (outflow, recalling) = Default::default();
-        Arc::new(Self { network, state, outflow, lookups, recalling })
+        let (outflow, recalling, holds) = Default::default();
+        Arc::new(Self { network, state, outflow, lookups, recalling, holds })
     }
 
     /// Returns when the connections that it does not allow have been cut.
@@ -190,7 +200,9 @@ impl Gateway {
         }
         state.last_id += 1;
         let (id, over) = (state.last_id, CancellationToken::new());
-        state.connections.insert(id, Connection { purpose: None, cut: cut.clone(), over });
+        let connection =
+            Connection { purpose: None, cut: cut.clone(), over, half_closed_and_quiet: None };
+        state.connections.insert(id, connection);
         Some(Pass { gateway: self.clone(), id, cut })
     }
 

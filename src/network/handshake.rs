@@ -1,0 +1,164 @@
+//! Keeps a guest's `connect` waiting until the gateway knows whether it should succeed.
+//!
+//! A handshake starts with a SYN, and ends when it is refused or when the listener has accepted its
+//! connection. No policy rests on this: a connection that the listener accepts unannounced is
+//! judged like any other, and a refusal is then a reset.
+
+use std::collections::HashMap;
+use std::net::SocketAddrV4;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use super::syn::{Syn, Tap};
+use crate::locked::Locked;
+
+/// A guest that has not completed a handshake by then has given up, or is paused.
+const COMPLETION_LIMIT: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_millis(100);
+
+/// Those of one link.
+pub struct Handshakes {
+    tap: Tap,
+    /// By the guest's port and the destination.
+    pending: Mutex<HashMap<(u16, SocketAddrV4), Pending>>,
+    /// The number of live `EarlyRelease`s.
+    early_releases: AtomicUsize,
+}
+
+/// While this lives, every SYN is released without waiting for its verdict.
+pub struct EarlyRelease(Arc<Handshakes>);
+
+struct Pending {
+    syn: Syn,
+    is_released: bool,
+    accepted: oneshot::Sender<TcpStream>,
+}
+
+/// Dropping it refuses the connection, unless it has been completed.
+pub struct Handshake {
+    pub destination: SocketAddrV4,
+    all: Arc<Handshakes>,
+    /// None if the connection came unannounced.
+    syn: Option<Syn>,
+    accepted: oneshot::Receiver<TcpStream>,
+}
+
+impl Handshakes {
+    pub fn new(tap: Tap) -> Arc<Self> {
+        Arc::new(Self { tap, pending: Mutex::default(), early_releases: AtomicUsize::new(0) })
+    }
+
+    /// Waits for the guest to start one.
+    pub async fn next(self: &Arc<Self>) -> Handshake {
+        loop {
+            if self.tap.readable().await.is_err() {
+                sleep(RETRY).await;
+            } else if let Some(handshake) = self.read() {
+                return handshake;
+            }
+        }
+    }
+
+    /// Gives a connection to the handshake that waits for it. Returns a new one if none does.
+    pub fn match_up(
+        self: &Arc<Self>,
+        stream: TcpStream,
+        source_port: u16,
+        destination: SocketAddrV4,
+    ) -> Option<Handshake> {
+        let mut pending = self.pending.locked();
+        // The redirect changes the source port if it is in use for another destination.
+        let waiting = pending.remove(&(source_port, destination)).or_else(|| {
+            let mut alike = pending.extract_if(|key, it| key.1 == destination && it.is_released);
+            alike.next().map(|(_, it)| it)
+        });
+        if let Some(waiting) = waiting {
+            let _ = waiting.accepted.send(stream);
+            return None;
+        }
+        let (sender, accepted) = oneshot::channel();
+        let _ = sender.send(stream);
+        Some(Handshake { destination, all: self.clone(), syn: None, accepted })
+    }
+
+    /// Counts a SYN that has been sent and not yet read.
+    pub fn any(&self) -> bool {
+        let pending = self.pending.locked();
+        !pending.is_empty() || self.tap.has_unread()
+    }
+
+    pub fn release_early(self: Arc<Self>) -> EarlyRelease {
+        self.early_releases.fetch_add(1, Ordering::SeqCst);
+        self.pending.locked().values_mut().for_each(|pending| pending.release(&self.tap));
+        EarlyRelease(self)
+    }
+
+    fn read(self: &Arc<Self>) -> Option<Handshake> {
+        // Locked first, so that `any` cannot miss a SYN on its way from the socket to the table.
+        let mut pending = self.pending.locked();
+        let syn = self.tap.read()?;
+        let (key, sequence) = (key(&syn), syn.sequence());
+        if let Some(known) = pending.get(&key).filter(|known| known.syn.sequence() == sequence) {
+            if known.is_released {
+                self.tap.release(&syn);
+            }
+            return None;
+        }
+        let (sender, accepted) = oneshot::channel();
+        let mut new = Pending { syn: syn.clone(), is_released: false, accepted: sender };
+        if self.early_releases.load(Ordering::SeqCst) > 0 {
+            new.release(&self.tap);
+        }
+        pending.insert(key, new);
+        Some(Handshake { destination: key.1, all: self.clone(), syn: Some(syn), accepted })
+    }
+}
+
+impl Pending {
+    fn release(&mut self, tap: &Tap) {
+        self.is_released = true;
+        tap.release(&self.syn);
+    }
+}
+
+impl Drop for EarlyRelease {
+    fn drop(&mut self) {
+        self.0.early_releases.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Handshake {
+    /// Lets the guest's `connect` succeed. None if it no longer waits.
+    pub async fn complete(mut self) -> Option<TcpStream> {
+        if let Some(syn) = &self.syn
+            && let Some(pending) = self.all.pending.locked().get_mut(&key(syn))
+            && pending.syn.sequence() == syn.sequence()
+        {
+            pending.release(&self.all.tap);
+        }
+        timeout(COMPLETION_LIMIT, &mut self.accepted).await.ok()?.ok()
+    }
+}
+
+impl Drop for Handshake {
+    fn drop(&mut self) {
+        let Some(syn) = &self.syn else { return };
+        self.accepted.close();
+        let (mut pending, key) = (self.all.pending.locked(), key(syn));
+        // One that is still awaited is a later attempt's.
+        if pending.get(&key).is_some_and(|it| it.accepted.is_closed())
+            && pending.remove(&key).is_some_and(|it| !it.is_released)
+        {
+            self.all.tap.refuse(syn);
+        }
+    }
+}
+
+fn key(syn: &Syn) -> (u16, SocketAddrV4) {
+    (syn.source_port(), syn.destination())
+}
