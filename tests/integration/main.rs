@@ -9,6 +9,7 @@ mod bounds;
 mod cli;
 mod clients;
 mod commands;
+mod connections;
 mod crashes;
 mod examples;
 mod failing_hosts;
