@@ -14,13 +14,13 @@ const QUICKEST: Duration = Duration::from_millis(50);
 /// gVisor samples CPU time in ticks, so a process that only polls is charged a few by chance.
 const CPU_NOISE: Duration = Duration::from_millis(20);
 
-/// Returns once the jobs have for `spell` written nothing, started no process, had no connection,
-/// and used under a hundredth of a core.
+/// Returns once the jobs are all servers, and have for `spell` written nothing, started no process,
+/// had no connection, and used under a hundredth of a core.
 pub async fn quiet_for(spell: Duration, channel: Arc<Channel>, gateway: Arc<Gateway>) {
     let mut start: Option<(Instant, Activity)> = None;
     loop {
         let now = channel.ask::<Activity>(&Request::Activity).await.ok();
-        let now = now.filter(|_| gateway.connection_count() == 0);
+        let now = now.filter(|now| now.only_servers && gateway.connection_count() == 0);
         let is_quiet = |(_, then): &(Instant, Activity)| {
             now.is_some_and(|now| {
                 let cpu = Duration::from_millis(now.cpu_ms.abs_diff(then.cpu_ms));

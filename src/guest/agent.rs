@@ -201,6 +201,7 @@ impl Agent {
                 self.waiters.hasten();
                 self.outbox.answer(asker, Ok(()));
             }
+            Request::Reseed => self.outbox.answer(asker, self.jobs.reseed()),
             Request::Activity => self.outbox.answer(asker, Ok(self.jobs.activity())),
             _ => {
                 if files::may_change_programs(&request) {

@@ -10,13 +10,15 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use nix::fcntl::{OFlag, openat};
+use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{Pid, UnlinkatFlags, getpgid, gettid, unlinkat};
 
 const CROWD: usize = 32;
+/// How many of a process's descriptors are looked at.
+const MAX_OPEN_FILES: usize = 1024;
 
 /// The root of the hierarchy.
 #[derive(Clone)]
@@ -103,6 +105,21 @@ impl Group {
         let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
         let file = openat(&self.groups.proc, &*format!("{pid}/{name}"), flags, Mode::empty());
         read_small(&file.ok()?.into())
+    }
+
+    /// What one of a member's descriptors leads to, such as `socket:[7]`.
+    pub fn open_file(&self, pid: Pid, fd: u32) -> Option<String> {
+        readlinkat(&self.groups.proc, &*format!("{pid}/fd/{fd}")).ok()?.into_string().ok()
+    }
+
+    pub fn open_files(&self, pid: Pid) -> impl Iterator<Item = String> {
+        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let folder = openat(&self.groups.proc, &*format!("{pid}/fd"), flags, Mode::empty());
+        let entries = folder.ok().and_then(|folder| rustix::fs::Dir::new(folder).ok());
+        let entries = entries.into_iter().flatten().map_while(Result::ok).take(MAX_OPEN_FILES);
+        entries.filter_map(move |entry| {
+            self.open_file(pid, entry.file_name().to_str().ok()?.parse().ok()?)
+        })
     }
 
     /// Whether the process that users know as `pid` is a member.

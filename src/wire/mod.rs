@@ -113,6 +113,10 @@ pub enum Request {
     Feed { job: String, close: bool, wait_ms: u64 },
     /// Answered by `()`.
     Resize { job: String, size: Size },
+    /// The sandbox is a new copy of a snapshot, and must draw its own random numbers. Answered by
+    /// a `Vec<String>` of notes on the processes that cannot. What an interpreter cannot reseed is
+    /// in the notes of its next cell.
+    Reseed,
 }
 
 impl Request {

@@ -167,6 +167,9 @@ pub struct Activity {
     pub fingerprint: u64,
     /// A run with a timeout is in progress, and so will end by itself.
     pub bounded: bool,
+    /// Every job is a server. Any other that is quiet may be waiting for a timer.
+    #[serde(default)]
+    pub only_servers: bool,
 }
 
 /// How a sandbox is over its memory limit, which decides what may be killed for it.

@@ -24,6 +24,7 @@ mod lifecycle;
 mod limits;
 mod network;
 mod oci;
+mod outcomes;
 mod people;
 mod pictures;
 mod pool;

@@ -11,13 +11,19 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.Collections;
+import java.util.Comparator;
 import java.util.HashMap;
 import java.util.HashSet;
 import java.util.HexFormat;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
+import java.util.Random;
 import java.util.Set;
+import java.util.SplittableRandom;
+import java.util.concurrent.ThreadLocalRandom;
+import java.util.concurrent.atomic.AtomicLong;
 import java.util.regex.Pattern;
 import jdk.jshell.DeclarationSnippet;
 import jdk.jshell.Diag;
@@ -35,6 +41,9 @@ public class Driver {
     private static final long LINGER_MS = 3000;
     private static final String THREADS_NOTE =
             "threads run only while the sandbox is awake; for work between calls, start a process";
+    private static final String GENERATORS_NOTE = "Random objects that were made before the snapshot cannot be"
+            + " reseeded, and draw the same numbers in every copy; make new ones";
+    private static final Pattern UNSEEDED = Pattern.compile("\\bnew\\s+(java\\.util\\.)?(Splittable)?Random\\(\\s*\\)");
     private static final Pattern MAIN = Pattern.compile("\\bvoid\\s+main\\s*\\(\\s*(\\))?");
     private static final List<String> IMPORTS = List.of(
             "io", "math", "net", "nio.file", "time", "util", "util.concurrent", "util.function",
@@ -97,7 +106,11 @@ public class Driver {
             environment.put(parts[0], new String(HexFormat.of().parseHex(parts[1]), StandardCharsets.UTF_8));
         }
         String error = null;
-        String notes = "";
+        List<String> notes = new ArrayList<>();
+        String seed = environment.remove("CRYOBOX_RESEED");
+        if (seed != null) {
+            reseed(new SplittableRandom(Long.parseLong(seed)), notes);
+        }
         interrupted = false;
         running = true;
         value = null;
@@ -105,7 +118,9 @@ public class Driver {
         try {
             Set<Thread> threads = threads();
             run("<cell " + words[0] + ">", Files.readString(Path.of("/proc/self/fd/61")));
-            notes = await(threads, environment.containsKey("CRYOBOX_LAST_CELL")) ? "" : json(THREADS_NOTE);
+            if (!await(threads, environment.containsKey("CRYOBOX_LAST_CELL"))) {
+                notes.add(json(THREADS_NOTE));
+            }
         } catch (Failure | RuntimeException failure) {
             error = failure instanceof Failure ? failure.getMessage() : failure.toString();
             value = null;
@@ -116,7 +131,36 @@ public class Driver {
         System.out.flush();
         System.err.flush();
         events.print("{\"cell\":" + words[0] + ",\"finished\":{\"exit_code\":" + (error == null ? 0 : 1)
-                + ",\"value\":" + json(value) + ",\"error\":" + json(error) + ",\"notes\":[" + notes + "]}}\n");
+                + ",\"value\":" + json(value) + ",\"error\":" + json(error) + ",\"notes\":" + notes + "}}\n");
+    }
+
+    /** Reseeds the JDK's own generators, which code has no way to seed. */
+    private void reseed(SplittableRandom seeds, List<String> notes) {
+        try {
+            for (String math : List.of("Math", "StrictMath")) {
+                Class<?> holder = Class.forName("java.lang." + math + "$RandomNumberGeneratorHolder");
+                ((Random) field(holder, "randomNumberGenerator").get(null)).setSeed(seeds.nextLong());
+            }
+            field(Collections.class, "r").set(null, new Random(seeds.nextLong()));
+            ((AtomicLong) field(SplittableRandom.class, "defaultGen").get(null)).set(seeds.nextLong());
+            ((AtomicLong) field(ThreadLocalRandom.class, "seeder").get(null)).set(seeds.nextLong());
+            List<Thread> threads = new ArrayList<>(Thread.getAllStackTraces().keySet());
+            threads.sort(Comparator.comparing(Thread::getName));
+            for (Thread thread : threads) {
+                field(Thread.class, "threadLocalRandomSeed").setLong(thread, seeds.nextLong());
+            }
+        } catch (ReflectiveOperationException | RuntimeException failure) {
+            notes.add(json("some of Java's generators could not be reseeded (" + failure + "); use reset"));
+        }
+        if (shell.snippets().anyMatch(it -> it.kind().isPersistent() && UNSEEDED.matcher(it.source()).find())) {
+            notes.add(json(GENERATORS_NOTE));
+        }
+    }
+
+    private static Field field(Class<?> owner, String name) throws NoSuchFieldException {
+        Field field = owner.getDeclaredField(name);
+        field.setAccessible(true);
+        return field;
     }
 
     /** The threads that would keep a program from ending. */
@@ -142,9 +186,7 @@ public class Driver {
     /** The map behind System.getenv, which Java gives no way to change. */
     @SuppressWarnings("unchecked")
     private static Map<String, String> environment() throws ReflectiveOperationException {
-        Field field = System.getenv().getClass().getDeclaredField("m");
-        field.setAccessible(true);
-        return (Map<String, String>) field.get(System.getenv());
+        return (Map<String, String>) field(System.getenv().getClass(), "m").get(System.getenv());
     }
 
     /** Runs each snippet in turn. A cell that is a whole program has its main called. */

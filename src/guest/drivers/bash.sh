@@ -16,6 +16,10 @@ __cryobox_begin() {
     __cryobox_cell=$1
     for __cryobox_variable in "${@:2}"; do
         __cryobox_name=${__cryobox_variable%%=*}
+        if [[ $__cryobox_name == CRYOBOX_RESEED ]]; then
+            RANDOM=${__cryobox_variable#*=}
+            continue
+        fi
         __cryobox_undo+="unset $__cryobox_name;"
         if [[ -v $__cryobox_name ]]; then
             __cryobox_undo+="declare -g -${!__cryobox_name@a}g $__cryobox_name=${!__cryobox_name@Q};"

@@ -13,6 +13,10 @@
 //! A cell that gets the variable [`LAST_CELL`](crate::wire::LAST_CELL) ends as a script would, when
 //! its threads and timers have. Pictures and other rich output go to new files in `/tmp/outputs`.
 //!
+//! The first cell in a copy of a snapshot has `CRYOBOX_RESEED` among its variables: a whole number,
+//! from which the driver reseeds each generator that the user's code has not seeded. The cell
+//! itself does not get it.
+//!
 //! Python's driver may be sent cell 0 before any other: a rehearsal, with one event at its end. If
 //! what it loads then has gone stale by its first real cell, it exits without starting that.
 
@@ -44,6 +48,8 @@ pub struct Driver {
     pub greeting: &'static str,
     /// The line that asks for a cell, given its number and the variables that it alone gets.
     pub request: fn(u64, &Envs) -> String,
+    /// Whether this code sets a seed, for a driver that cannot tell.
+    pub sets_seed: fn(&str) -> bool,
 }
 
 pub struct Compiler {
@@ -73,7 +79,9 @@ pub struct Finished {
 
 #[rustfmt::skip]
 pub fn of(language: Language) -> Option<Runner> {
-    let driver = |source, command| Runner::Interpreter(Driver { source, command, greeting: "", request });
+    let driver = |source, command| {
+        Runner::Interpreter(Driver { source, command, greeting: "", request, sets_seed: |_| false })
+    };
     let compiler = |file, build| Runner::Compiler(Compiler { file, build });
     Some(match language.name() {
         "python" => driver(PYTHON, &["python3", "-c", include_str!("python/loader.py")]),
@@ -95,6 +103,8 @@ pub fn of(language: Language) -> Option<Runner> {
 const PYTHON: &str = concat!(
     "\x0ccryobox_cell\n", include_str!("python/cryobox_cell.py"),
     "\x0ccryobox_display\n", include_str!("python/cryobox_display.py"),
+    "\x0ccryobox_random\n", include_str!("python/cryobox_random.py"),
+    "\x0ccryobox_imports\n", include_str!("python/cryobox_imports.py"),
     "\x0ccryobox_shells\n", include_str!("python/cryobox_shells.py"),
     "\x0ccryobox_ahead\n", include_str!("python/cryobox_ahead.py"),
     "\x0ccryobox_main\n", include_str!("python/cryobox_main.py"),
@@ -103,7 +113,8 @@ const PYTHON: &str = concat!(
 #[rustfmt::skip]
 const JAVA: &[&str] = &[
     "java", "-XX:+UseSerialGC", "-XX:MaxRAMPercentage=60", "-XX:-UsePerfData",
-    "--add-opens=java.base/java.util=ALL-UNNAMED", "--source", "17", SOURCE,
+    "--add-opens=java.base/java.lang=ALL-UNNAMED", "--add-opens=java.base/java.util=ALL-UNNAMED",
+    "--add-opens=java.base/java.util.concurrent=ALL-UNNAMED", "--source", "17", SOURCE,
 ];
 
 /// The shell reads its requests as commands, from what it takes for a terminal's stdin.
@@ -116,6 +127,7 @@ const BASH: Driver = Driver {
     ],
     greeting: "source /proc/self/fd/60\n",
     request: bash_request,
+    sets_seed: assigns_random,
 };
 
 impl Compiler {
@@ -143,6 +155,11 @@ fn bash_request(cell: u64, envs: &Envs) -> String {
     format!(
         "__cryobox_begin {cell}{variables};\\builtin . /dev/fd/61 </dev/null >&63 2>&64 62>&- 63>&- 64>&-\n"
     )
+}
+
+fn assigns_random(code: &str) -> bool {
+    let is_in_name = |character: char| character.is_alphanumeric() || "_${".contains(character);
+    code.match_indices("RANDOM=").any(|(at, _)| !code[..at].ends_with(is_in_name))
 }
 
 /// As one word for bash.

@@ -27,6 +27,10 @@ let running;
 /** @type {Map<string, Module.SourceMap>} */
 const sourceMaps = new Map();
 const session = new inspector.Session();
+// What Math.random calls, so that a library which has kept hold of that is reseeded too.
+let draw = Math.random;
+// This is a copy of a snapshot, and no note has said what node:crypto does in one.
+let sharesCrypto = false;
 
 /** @param {object} event */
 function emit(event) {
@@ -268,13 +272,36 @@ function interrupt() {
   running.wake();
 }
 
+/**
+ * V8 seeds a context's generator once, at its first use, and from this flag if it is set.
+ * @param {number} seed
+ */
+function reseed(seed) {
+  const { setFlagsFromString } = require("node:v8");
+  setFlagsFromString(`--random-seed=${(seed % (2 ** 31 - 1)) + 1}`);
+  draw = vm.runInNewContext("Math.random(); Math.random");
+  setFlagsFromString("--random-seed=0");
+  sharesCrypto = true;
+}
+
+/** Node gives no way to reseed OpenSSL. */
+function cryptoNotes() {
+  const loaded = sharesCrypto ? Reflect.get(process, "moduleLoadList") : [];
+  if (!loaded.includes("NativeModule internal/crypto/random")) return [];
+  sharesCrypto = false;
+  return [
+    "node:crypto cannot be reseeded, and may give the same bytes and UUIDs in every copy of the snapshot; read /dev/urandom, or use reset",
+  ];
+}
+
 /** @param {string} line */
 async function serve(line) {
   const [number, ...variables] = line.split(" ");
   const earlier = variables.map((variable) => {
     const [name, hex] = variable.split("=");
-    const value = process.env[name];
-    process.env[name] = Buffer.from(hex, "hex").toString();
+    const [value, given] = [process.env[name], Buffer.from(hex, "hex").toString()];
+    if (name === "CRYOBOX_RESEED") reseed(Number(given));
+    else process.env[name] = given;
     return { name, value };
   });
   /** @type {Cell} */
@@ -289,11 +316,14 @@ async function serve(line) {
   }
   const exitCode = cell.error ? 1 : Number(process.exitCode ?? 0) & 0xff;
   process.exitCode = undefined;
-  emit({ cell: Number(number), finished: { ...result, error: cell.error, exit_code: exitCode } });
+  const notes = [...(result?.notes ?? []), ...cryptoNotes()];
+  const finished = { ...result, notes, error: cell.error, exit_code: exitCode };
+  emit({ cell: Number(number), finished });
 }
 
 async function main() {
   session.connect();
+  Math.random = { random: () => draw() }.random;
   // Otherwise a full pipe makes output trail behind the end of its cell.
   for (const stream of [process.stdout, process.stderr])
     Reflect.get(stream, "_handle")?.setBlocking(true);

@@ -100,10 +100,24 @@ local(envir = new.env(parent = baseenv()), {
     if (any(!is.na(values))) do.call(Sys.setenv, as.list(values[!is.na(values)]))
   }
 
+  # R does not record whether it was given a seed. withr sets one only for a while, as for a plot.
+  seeded <- FALSE
+  set_seed <- set.seed
+  unlockBinding("set.seed", baseenv())
+  assign("set.seed", envir = baseenv(), function(seed, ...) {
+    set_seed(seed, ...)
+    if (environmentName(topenv(parent.frame())) != "withr") seeded <<- !is.null(seed)
+    invisible()
+  })
+  lockBinding("set.seed", baseenv())
+
   serve <- function(line) {
     words <- strsplit(line, " ", fixed = TRUE)[[1]]
     values <- vapply(sub(".*=", "", words[-1]), from_hex, "")
     names(values) <- sub("=.*", "", words[-1])
+    is_seed <- names(values) == "CRYOBOX_RESEED"
+    if (any(is_seed) && !seeded) set_seed(as.numeric(values[is_seed]) %% .Machine$integer.max)
+    values <- values[!is_seed]
     earlier <- vapply(names(values), Sys.getenv, "", unset = NA_character_)
     # An interrupt that came after its cell had ended is still pending.
     tryCatch(allowInterrupts(Sys.sleep(0)), interrupt = identity)

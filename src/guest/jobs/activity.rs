@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use super::Jobs;
+use super::servers::Listeners;
 use crate::procfs::cpu_time;
 use crate::wire::Activity;
 
@@ -18,10 +19,13 @@ impl Jobs {
                 time += cpu_time(&group.proc_file(pid, "stat").unwrap_or_default());
             }
         }
+        let listeners = Listeners::now();
         Activity {
             cpu_ms: time.as_millis() as u64,
             fingerprint: fingerprint.finish(),
             bounded: live().any(|job| job.is_bounded()),
+            only_servers: live()
+                .all(|job| job.group.as_ref().is_some_and(|group| listeners.is_server(group))),
         }
     }
 }

@@ -19,6 +19,7 @@ use crate::guest::spawn::{Program, memory_file};
 use crate::wire::Envs;
 
 const DOUBT: &str = "CRYOBOX_DOUBT";
+const RESEED: &str = "CRYOBOX_RESEED";
 const MAX_EVENT_BYTES: usize = 32 << 20;
 
 pub struct Interpreter {
@@ -35,6 +36,10 @@ pub struct Interpreter {
     pub rehearsing: bool,
     /// Since it started, anything may have been done to the files.
     pub doubted: bool,
+    /// For its next cell to reseed it with.
+    pub seed: Option<u64>,
+    /// A cell has set a seed in a way that the driver cannot see.
+    seeded: bool,
     driver: Driver,
     code: File,
     code_bytes: usize,
@@ -82,6 +87,8 @@ impl Interpreter {
             ahead: false,
             rehearsing: false,
             doubted: false,
+            seed: None,
+            seeded: false,
             driver,
             code,
             code_bytes: 0,
@@ -106,7 +113,10 @@ impl Interpreter {
         self.rehearsing = false;
         let doubt =
             (self.ahead && self.doubted && self.cells == 1).then(|| (DOUBT.into(), "1".into()));
-        let envs = self.late_envs.clone().into_iter().chain(envs.clone()).chain(doubt).collect();
+        let seed = self.seed.take().filter(|_| !self.seeded);
+        self.seeded |= (self.driver.sets_seed)(code);
+        let ours = doubt.into_iter().chain(seed.map(|seed| (RESEED.into(), seed.to_string())));
+        let envs = self.late_envs.clone().into_iter().chain(envs.clone()).chain(ours).collect();
         self.requests.send((self.driver.request)(self.cells, &envs).as_bytes());
         Ok(())
     }

@@ -12,6 +12,8 @@ mod memory;
 mod output;
 mod port;
 mod report;
+mod reseed;
+mod servers;
 mod session;
 mod spare;
 mod spool;

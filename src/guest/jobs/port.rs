@@ -16,7 +16,7 @@ pub struct Port {
 
 impl Port {
     pub fn watch(number: u16) -> Self {
-        Self { number, earlier: listeners(number), ready: false }
+        Self { number, earlier: listeners(Some(number)), ready: false }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -24,7 +24,8 @@ impl Port {
     }
 
     pub fn look(&mut self) {
-        self.ready = listeners(self.number).iter().any(|socket| !self.earlier.contains(socket));
+        self.ready =
+            listeners(Some(self.number)).iter().any(|socket| !self.earlier.contains(socket));
     }
 
     pub fn note(&self) -> Option<String> {
@@ -33,11 +34,11 @@ impl Port {
     }
 }
 
-/// The inode of each socket that listens on the port.
-fn listeners(port: u16) -> Vec<String> {
+/// The inode of each socket that listens on the port, or on any.
+pub fn listeners(port: Option<u16>) -> Vec<String> {
     let tables = ["tcp", "tcp6"]
         .map(|table| fs::read_to_string(format!("/proc/1/net/{table}")).unwrap_or_default());
-    let suffix = format!(":{port:04X}");
+    let suffix = port.map(|port| format!(":{port:04X}")).unwrap_or_default();
     let inode = |row: &str| match row.split_whitespace().collect::<Vec<_>>()[..] {
         [_, local, _, LISTENING, _, _, _, _, _, inode, ..] if local.ends_with(&suffix) => {
             Some(inode.to_owned())

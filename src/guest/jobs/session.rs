@@ -97,6 +97,10 @@ impl Session {
         self.interpreter.iter_mut().for_each(|running| running.late_envs.extend(envs.clone()));
     }
 
+    pub fn reseed(&mut self, seed: u64) {
+        self.interpreter.iter_mut().for_each(|interpreter| interpreter.seed = Some(seed));
+    }
+
     /// Starts the interpreter ahead of its first cell, and has it get ready for that.
     pub fn rehearse(&mut self, launcher: &Launcher) -> Result<()> {
         let interpreter = self.started(launcher)?;

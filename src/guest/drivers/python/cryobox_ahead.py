@@ -12,6 +12,8 @@ import re
 import site
 import sys
 
+from cryobox_random import reseed
+
 SETTINGS = ("/etc/matplotlibrc", os.environ.get("MPLCONFIGDIR", "/"))
 # A first cell with one of these may mean to prepare for its own imports.
 PREPARING = re.compile(
@@ -90,11 +92,9 @@ class Preloaded:
         ]
 
 
-def reseed() -> None:
+def make_unique() -> None:
     """Every copy of a template has the same state."""
-    for name in ("random", "numpy.random"):
-        if name in sys.modules:
-            sys.modules[name].seed()
+    reseed(int.from_bytes(os.urandom(8), "little"))
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["_name_sequence"] = None
     if "multiprocessing.process" in sys.modules:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import binascii
-import contextlib
-import importlib.machinery
 import io
 import json
 import sys
-import types
 from typing import Any
 
 from cryobox_cell import DOCUMENTS, PICTURES, Cell
@@ -64,27 +61,8 @@ def adapt_pandas(module: Any) -> None:
     module.options.display.width = 200
 
 
-class Adapter:
-    """Adjusts a library when the user imports it, so that nobody else pays for the import."""
-
-    def __init__(self) -> None:
-        self.waiting = {
-            "matplotlib.backend_bases": adapt_matplotlib,
-            "PIL.ImageShow": adapt_pillow,
-            "pandas": adapt_pandas,
-        }
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        adapt = self.waiting.get(name)
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if adapt else None
-        if adapt is None or spec is None or spec.loader is None:
-            return None
-        load = spec.loader.exec_module
-
-        def load_and_adapt(module: types.ModuleType) -> None:
-            load(module)
-            with contextlib.suppress(AttributeError):
-                adapt(module)
-
-        spec.loader.exec_module = load_and_adapt  # type: ignore[method-assign]
-        return spec
+ADAPTERS = {
+    "matplotlib.backend_bases": adapt_matplotlib,
+    "PIL.ImageShow": adapt_pillow,
+    "pandas": adapt_pandas,
+}

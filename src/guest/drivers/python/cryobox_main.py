@@ -13,9 +13,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from cryobox_ahead import Preloaded, reseed
+import cryobox_display
+import cryobox_random
+from cryobox_ahead import Preloaded, make_unique
 from cryobox_cell import Cell, is_users
-from cryobox_display import Adapter, show_open_figures
+from cryobox_imports import Adapter
 from cryobox_shells import Plain, Rich
 
 SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD = 60, 61, 62, 63
@@ -95,6 +97,14 @@ def read_code() -> str:
 
 def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -> dict[str, Any]:
     cell, threads = Cell(number), users_threads()
+    if "CRYOBOX_RESEED" in envs:
+        try:
+            cryobox_random.reseed(int(envs.pop("CRYOBOX_RESEED")))
+        except Exception as error:
+            cell.notes.append(
+                f"some generators could not be reseeded ({error!r:.200}), and draw the same "
+                "numbers in every copy; seed them yourself"
+            )
     # An earlier call may have installed a package.
     importlib.invalidate_caches()
     with variables(envs):
@@ -106,7 +116,7 @@ def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -
                 shell.run(cell, code)
                 while "CRYOBOX_LAST_CELL" in envs and any(not t.daemon for t in users_threads()):
                     time.sleep(0.005)
-                show_open_figures()
+                cryobox_display.show_open_figures()
             finally:
                 Cell.running = None
         except BaseException as error:
@@ -138,7 +148,7 @@ def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -
 def main() -> None:
     for fd in (SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD):
         os.set_inheritable(fd, False)
-    sys.meta_path.insert(0, Adapter())
+    sys.meta_path.insert(0, Adapter({**cryobox_display.ADAPTERS, **cryobox_random.ADAPTERS}))
     signal.signal(signal.SIGINT, interrupt)
 
     shell: Plain | Rich
@@ -161,7 +171,7 @@ def main() -> None:
         if preloaded and number <= 1:
             if preloaded.is_stale(code, envs.pop("CRYOBOX_DOUBT", None) is not None) and number:
                 os._exit(0)
-            reseed()
+            make_unique()
         finished = execute(shell, number, code, envs)
         if preloaded:
             with contextlib.suppress(Exception):

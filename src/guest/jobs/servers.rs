@@ -1,0 +1,49 @@
+//! Tells a job that waits for clients from one that may be waiting for a timer.
+//!
+//! gVisor does not show what a process is blocked in. So a job counts as a server only if each of
+//! its processes listens on a TCP port, descends from one that does, reads the output of one
+//! (`server | tee log`), or has children and so is taken to wait for them (`npm start`).
+
+use std::collections::{HashMap, HashSet};
+
+use nix::unistd::Pid;
+
+use super::port;
+use crate::guest::group::Group;
+use crate::procfs;
+
+/// The listening sockets, as `/proc/PID/fd` names them.
+pub struct Listeners(HashSet<String>);
+
+impl Listeners {
+    pub fn now() -> Self {
+        Self(port::listeners(None).iter().map(|inode| format!("socket:[{inode}]")).collect())
+    }
+
+    pub fn is_server(&self, group: &Group) -> bool {
+        if self.0.is_empty() {
+            return false;
+        }
+        let parent = |pid| Some((pid, procfs::parent(&group.proc_file(pid, "stat")?)?));
+        let parents: HashMap<Pid, Pid> = group.members().into_iter().filter_map(parent).collect();
+        let listens = |&pid: &Pid| group.open_files(pid).any(|file| self.0.contains(&file));
+        let mut serving: HashSet<Pid> = parents.keys().copied().filter(listens).collect();
+        let pipe = |pid, fd| group.open_file(pid, fd).filter(|file| file.starts_with("pipe:"));
+        let inputs: HashMap<Pid, String> =
+            parents.keys().filter_map(|&pid| Some((pid, pipe(pid, 0)?))).collect();
+
+        let mut pending: Vec<Pid> = serving.iter().copied().collect();
+        while let Some(server) = pending.pop() {
+            let outputs = [1, 2].map(|fd| pipe(server, fd));
+            for (&pid, &parent) in &parents {
+                let reads = outputs.iter().flatten().any(|pipe| inputs.get(&pid) == Some(pipe));
+                if (parent == server || reads) && serving.insert(pid) {
+                    pending.push(pid);
+                }
+            }
+        }
+        let waiting: HashSet<&Pid> = parents.values().collect();
+        !serving.is_empty()
+            && parents.keys().all(|pid| serving.contains(pid) || waiting.contains(pid))
+    }
+}
