@@ -27,7 +27,10 @@ fi
 
 ln -s /opt/node/bin/{node,npm,npx} "$root/usr/local/bin/"
 mkdir -p "$root/opt/node/etc"
-printf 'prefix=/usr/local\nnodedir=/opt/node\nfund=false\naudit=false\nupdate-notifier=false\n' >"$root/opt/node/lib/node_modules/npm/npmrc"
+printf 'prefix=/usr/local\nfund=false\naudit=false\nupdate-notifier=false\n' >"$root/opt/node/lib/node_modules/npm/npmrc"
+# Native modules build with the headers that came with Node. npm warns of this setting in an npmrc.
+sed -i "/^process.title/a process.env.npm_config_nodedir ??= '/opt/node'" \
+    "$root/opt/node/lib/node_modules/npm/node_modules/node-gyp/bin/node-gyp.js"
 # From here, so that the host's mirror and certificates apply.
 "$root/opt/node/bin/node" "$root/opt/node/lib/node_modules/npm/bin/npm-cli.js" \
     install --global --silent --ignore-scripts --cache "$work/npm" --prefix "$root/usr/local" "typescript@$TYPESCRIPT"

@@ -30,7 +30,7 @@ pub enum UploadKind {
 
 impl Lease {
     pub async fn list_files(&self, path: String, depth: u32, limit: usize) -> Result<Listing> {
-        limits::check_path("path", &path)?;
+        check_path("path", &path)?;
         let request = Request::List { path, depth, limit };
         let (mut listing, _): (Listing, _) =
             self.channel.send(&request, &[], PATIENCE).await?.answer().await?;
@@ -40,7 +40,7 @@ impl Lease {
 
     /// Returns None for a picture.
     pub async fn read_lines(&self, path: String, offset: u64, limit: u64) -> Result<Option<Lines>> {
-        limits::check_path("path", &path)?;
+        check_path("path", &path)?;
         Ok(self
             .channel
             .send(&Request::ReadLines { path, offset, limit }, &[], PATIENCE)
@@ -52,7 +52,7 @@ impl Lease {
 
     /// Returns the number of replacements.
     pub async fn edit(&self, edit: Edit) -> Result<u64> {
-        limits::check_path("path", &edit.path)?;
+        check_path("path", &edit.path)?;
         limits::check_text("old_text", &edit.old)?;
         limits::check_text("new_text", &edit.new)?;
         Ok(self.channel.send(&Request::Edit(edit), &[], PATIENCE).await?.answer().await?.0)
@@ -86,7 +86,7 @@ impl Lease {
         cancel: &CancellationToken,
     ) -> Result<(S, Exported)> {
         if let Source::Path(path) = &source {
-            limits::check_path("path", path)?;
+            check_path("path", path)?;
         }
         let mut call = self.channel.send(&Request::Get { source }, &[], PATIENCE).await?;
         let transfer = call.id;
@@ -118,7 +118,7 @@ impl Lease {
         upload: Upload,
         cancel: &CancellationToken,
     ) -> Result<(Stored, String)> {
-        limits::check_path("save_path", &path)?;
+        check_path("save_path", &path)?;
         let target = match upload.kind {
             UploadKind::File { name, executable } => Target::File { path, name, executable },
             UploadKind::Folder => Target::Folder { path },
@@ -170,6 +170,19 @@ impl Lease {
         }
         result
     }
+}
+
+/// A URL would pass for a relative path, and be reported as missing or be created.
+pub(super) fn check_path(what: &str, path: &str) -> Result<()> {
+    limits::check_path(what, path)?;
+    let is_scheme = |word: &str| !word.is_empty() && word.chars().all(char::is_alphanumeric);
+    if path.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme)) {
+        return Err(Code::InvalidArgument.because(format!(
+            "{what} is a URL, but must be a path inside the sandbox, such as /home/user/data; to \
+             bring in what a URL names, pass it to writeSandboxFiles as file"
+        )));
+    }
+    Ok(())
 }
 
 type Hashing = (Box<dyn Read + Send>, Sha256);

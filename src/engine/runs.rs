@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::channel::Call;
-use super::{Engine, Error, Lease, Result, ids, limits, memory};
+use super::{Engine, Error, Lease, Result, files, ids, limits, memory};
 use crate::wire::{
-    Command, Control, Cursor, Drained, Envs, GRACE_MS, NewJob, RefusalKind, Report, Request,
-    Status, View, Work,
+    Command, Control, Cursor, Drained, Envs, FileMemory, GRACE_MS, NewJob, RefusalKind, Report,
+    Request, Status, View, Work,
 };
 
 const EXPIRY_WARNING_SECS: i64 = 60;
@@ -67,7 +67,7 @@ impl Engine {
     async fn start_job(
         &self,
         lease: &Lease,
-        work: Work,
+        mut work: Work,
         options: RunOptions,
         view: Option<View>,
         cancel: &CancellationToken,
@@ -76,8 +76,14 @@ impl Engine {
         if cancel.is_cancelled() {
             return Err(Error::cancelled());
         }
-        let language = match &work {
-            Work::Cell(cell) => Some(cell.language),
+        let language = match &mut work {
+            Work::Cell(cell) => {
+                // Interpreters skip a byte order mark in a file, but not in text.
+                if let Some(code) = cell.code.strip_prefix('\u{feff}') {
+                    cell.code = code.into();
+                }
+                Some(cell.language)
+            }
             Work::Command(_) => None,
         };
         let id = ids::job();
@@ -164,16 +170,12 @@ impl Lease {
     async fn conclude(&self, job: String, mut report: Report) -> Run {
         report.notes.extend(self.sandbox.gateway.take_notes());
         if report.status == Status::OutOfMemory {
-            let limit = self.sandbox.record().machine.memory_mb;
-            report.notes.push(format!(
-                "the run took the sandbox over its {limit} MiB of memory, and was killed; files \
-                 are intact. Use less at a time, or raise memory_mb with updateSandbox"
-            ));
             // Paused now, the sandbox would hold on to that memory, and the next run be blamed for
             // it.
             if let Some(meter) = self.sandbox.meter() {
                 memory::settle(&meter).await;
             }
+            report.notes.push(self.explain_out_of_memory().await);
         }
         let left = self
             .sandbox
@@ -189,6 +191,25 @@ impl Lease {
         }
         Run { job, report }
     }
+
+    async fn explain_out_of_memory(&self) -> String {
+        let limit = self.sandbox.record().machine.memory_mb;
+        // An older agent refuses the request.
+        let files = self.channel.ask::<FileMemory>(&Request::FileMemory).await.unwrap_or_default();
+        let advice = match files.bytes >> 20 {
+            megabytes if megabytes >= limit / 4 => format!(
+                "Files take about {megabytes} MiB of that, mostly in {:.300}: there are about {}, \
+                 each takes memory even if it is empty, and those in /dev take their full size. \
+                 Delete some, or pack them into an archive",
+                files.folder, files.file_count
+            ),
+            _ => "Use less at a time".into(),
+        };
+        format!(
+            "the run took the sandbox over its {limit} MiB of memory, and was killed; files are \
+             intact. {advice}, or raise memory_mb with updateSandbox"
+        )
+    }
 }
 
 fn check(work: &Work, options: &RunOptions) -> Result<()> {
@@ -200,7 +221,7 @@ fn check(work: &Work, options: &RunOptions) -> Result<()> {
             limits::check_text("cmd", &command.argv.concat())?;
             limits::check_no_nul("cmd", &command.line)?;
             limits::check_text("stdin", command.stdin.as_deref().unwrap_or_default())?;
-            limits::check_path("cwd", command.cwd.as_deref().unwrap_or_default())
+            files::check_path("cwd", command.cwd.as_deref().unwrap_or_default())
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Turns a freshly started guest into a place where users' code feels at home.
 
-use std::fs;
+use std::{fs, io};
 
 use anyhow::Context;
 use caps::{CapSet, Capability};
@@ -14,6 +14,7 @@ pub fn prepare() -> anyhow::Result<Groups> {
     set_umask();
     fs::create_dir_all(HOME).with_context(|| format!("creating {HOME}"))?;
     furnish();
+    let _ = move_nodedir_setting();
     let groups = Groups::mount().context("mounting the guest's cgroups")?;
     withhold_admin().context("dropping capabilities")?;
     // Blocked before there is a second thread, so that exits are only ever read as events.
@@ -38,6 +39,21 @@ fn furnish() {
         let _ = fs::remove_file(path);
         let _ = fs::write(path, text);
     }
+}
+
+/// Images from an earlier `node` recipe have a setting in their npmrc that npm warns of at every
+/// command. This puts it where the recipe now does.
+fn move_nodedir_setting() -> io::Result<()> {
+    const NPMRC: &str = "/opt/node/lib/node_modules/npm/npmrc";
+    const GYP: &str = "/opt/node/lib/node_modules/npm/node_modules/node-gyp/bin/node-gyp.js";
+    const SETTING: &str = "nodedir=/opt/node\n";
+    let settings = fs::read_to_string(NPMRC)?;
+    if settings.contains(SETTING) {
+        let line = "\nprocess.env.npm_config_nodedir ??= '/opt/node'\nprocess.title";
+        fs::write(GYP, fs::read_to_string(GYP)?.replacen("\nprocess.title", line, 1))?;
+        fs::write(NPMRC, settings.replace(SETTING, ""))?;
+    }
+    Ok(())
 }
 
 /// The agent keeps CAP_SYS_ADMIN to make namespaces. Programs that it starts never get it.

@@ -80,3 +80,12 @@ pub struct Edit {
     pub new: String,
     pub all: bool,
 }
+
+/// About how much memory the sandbox's own files take.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct FileMemory {
+    pub bytes: u64,
+    pub file_count: u64,
+    /// The innermost folder that has most of those bytes.
+    pub folder: String,
+}

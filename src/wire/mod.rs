@@ -117,6 +117,8 @@ pub enum Request {
     /// a `Vec<String>` of notes on the processes that cannot. What an interpreter cannot reseed is
     /// in the notes of its next cell.
     Reseed,
+    /// Answered by a [`FileMemory`].
+    FileMemory,
 }
 
 impl Request {

@@ -124,6 +124,10 @@ pub struct Truncation {
     pub stderr_bytes: u64,
     pub stdout_path: Option<String>,
     pub stderr_path: Option<String>,
+    #[serde(default)]
+    pub value_path: Option<String>,
+    #[serde(default)]
+    pub error_path: Option<String>,
     /// The files stop short of the streams.
     pub files_cut: bool,
 }

@@ -144,8 +144,9 @@ fn a_flood_keeps_its_head_and_tail_and_costs_the_daemon_nothing() {
     );
     assert!(peak_kib() - before < 8 << 10);
 
-    let (out, err) = (text(&run["stdout_path"]), text(&run["stderr_path"]));
-    sandbox.output(&format!("seq 20000000 | head -c 64M | cmp - {out} && test -f {err}"));
+    check(&run, json!({"stderr_path": null}));
+    let out = text(&run["stdout_path"]);
+    sandbox.output(&format!("seq 20000000 | head -c 64M | cmp - {out}"));
     has(run["notes"].to_string(), "64 MiB");
 }
 

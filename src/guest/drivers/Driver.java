@@ -131,7 +131,9 @@ public class Driver {
         System.out.flush();
         System.err.flush();
         events.print("{\"cell\":" + words[0] + ",\"finished\":{\"exit_code\":" + (error == null ? 0 : 1)
-                + ",\"value\":" + json(value) + ",\"error\":" + json(error) + ",\"notes\":" + notes + "}}\n");
+                + ",\"value\":" + json(value) + ",\"error\":" + json(error)
+                + ",\"cut\":" + (String.valueOf(error == null ? value : error).length() > MAX_TEXT)
+                + ",\"notes\":" + notes + "}}\n");
     }
 
     /** Reseeds the JDK's own generators, which code has no way to seed. */

@@ -70,6 +70,8 @@ pub struct Finished {
     pub exit_code: i32,
     pub value: Option<String>,
     pub error: Option<String>,
+    /// The value or the error was too long to send whole.
+    pub cut: bool,
     /// The paths of the pictures that the cell showed.
     pub images: Vec<String>,
     /// Processes that only serve the interpreter, such as a pool's idle workers.
@@ -105,6 +107,7 @@ const PYTHON: &str = concat!(
     "\x0ccryobox_display\n", include_str!("python/cryobox_display.py"),
     "\x0ccryobox_random\n", include_str!("python/cryobox_random.py"),
     "\x0ccryobox_imports\n", include_str!("python/cryobox_imports.py"),
+    "\x0ccryobox_script\n", include_str!("python/cryobox_script.py"),
     "\x0ccryobox_shells\n", include_str!("python/cryobox_shells.py"),
     "\x0ccryobox_ahead\n", include_str!("python/cryobox_ahead.py"),
     "\x0ccryobox_main\n", include_str!("python/cryobox_main.py"),

@@ -219,6 +219,19 @@ function evaluate(cell, number) {
 const SCOPE = vm.createContext();
 const INTERRUPTIBLY = new vm.Script("start()");
 
+/**
+ * Node stops at 100 items. This goes on for as long as the text is likely to stay within MAX_TEXT.
+ * @param {unknown} value
+ */
+function show(value) {
+  for (let maxArrayLength = 100; ; maxArrayLength *= 4) {
+    const text = util.inspect(value, { depth: 4, maxArrayLength, maxStringLength: MAX_TEXT });
+    const cut = text.length > MAX_TEXT || /\.\.\. \d+ more items?,?\s/.test(text);
+    if (!cut || text.length > MAX_TEXT / 4 || maxArrayLength > MAX_TEXT)
+      return { value: text, cut };
+  }
+}
+
 /** @param {RegExp} kinds */
 function countActive(kinds) {
   return process.getActiveResourcesInfo().filter((kind) => kinds.test(kind)).length;
@@ -252,8 +265,8 @@ async function complete(cell, number) {
   const remains = !cell.error && (lingers() || countActive(SERVER) > serversBefore);
   const note =
     "this cell's timers and servers run only while the sandbox is awake; for work between calls, start a process";
-  const shown = value === undefined || cell.error ? undefined : util.inspect(value, { depth: 4 });
-  return { value: shown, notes: remains ? [note] : [] };
+  const shown = value === undefined || cell.error ? {} : show(value);
+  return { ...shown, notes: remains ? [note] : [] };
 }
 
 /** @param {unknown} thrown */
@@ -294,6 +307,40 @@ function cryptoNotes() {
   ];
 }
 
+/**
+ * Node remembers for good that a package.json was missing, and then misreads the package once it
+ * is installed. So it is kept from looking in a folder that lacks the package.
+ */
+function skipMissingPackages() {
+  const findPath = Reflect.get(Module, "_findPath");
+  /** @type {(request: string, folders: string[] | null, ...rest: unknown[]) => unknown} */
+  const find = (request, folders, ...rest) => {
+    const name = /^(@[^/]+\/)?[^./][^/]*/.exec(request)?.[0];
+    const endings = ["", ...Object.keys(Reflect.get(Module, "_extensions"))];
+    const hasIt = (/** @type {string} */ folder) =>
+      !name || endings.some((ending) => fs.existsSync(path.join(folder, name + ending)));
+    const likely = folders?.filter((folder) => fs.existsSync(folder) && hasIt(folder));
+    return findPath.call(Module, request, name ? likely : folders, ...rest);
+  };
+  Reflect.set(Module, "_findPath", find);
+}
+
+/** @type {WeakMap<object, number | undefined>} */
+const changeTimes = new WeakMap();
+
+/** Names each of the user's own modules that has been edited since `require` loaded it. */
+function staleModuleNotes() {
+  const notes = [];
+  for (const [file, loaded] of Object.entries(require.cache)) {
+    if (!loaded || /\/node_modules\/|^\/proc\//.test(file) || !fs.existsSync(file)) continue;
+    const changed = fs.statSync(file).ctimeMs;
+    if (changed !== (changeTimes.get(loaded) ?? changed))
+      notes.push(`${file} has changed since it was loaded, and the old code still runs; use reset`);
+    changeTimes.set(loaded, changed);
+  }
+  return notes;
+}
+
 /** @param {string} line */
 async function serve(line) {
   const [number, ...variables] = line.split(" ");
@@ -316,7 +363,7 @@ async function serve(line) {
   }
   const exitCode = cell.error ? 1 : Number(process.exitCode ?? 0) & 0xff;
   process.exitCode = undefined;
-  const notes = [...(result?.notes ?? []), ...cryptoNotes()];
+  const notes = [...(result?.notes ?? []), ...cryptoNotes(), ...staleModuleNotes()];
   const finished = { ...result, notes, error: cell.error, exit_code: exitCode };
   emit({ cell: Number(number), finished });
 }
@@ -328,12 +375,13 @@ async function main() {
   for (const stream of [process.stdout, process.stderr])
     Reflect.get(stream, "_handle")?.setBlocking(true);
   process.on("SIGINT", interrupt).on("uncaughtException", fail).on("unhandledRejection", fail);
+  skipMissingPackages();
   const file = path.join(process.cwd(), "cell.js");
   const module = new Module(file);
   // Compiled as that file, so that packages are looked for from the user's folder.
   Reflect.get(module, "_compile").call(module, "globalThis.$import = (a, b) => import(a, b)", file);
   Object.assign(globalThis, {
-    require: Module.createRequire(file),
+    require: Object.assign(Module.createRequire(file), { main: module }),
     module,
     exports: module.exports,
   });

@@ -129,7 +129,7 @@ local(envir = new.env(parent = baseenv()), {
     emit(
       "{\"cell\":", words[1], ",\"finished\":{\"exit_code\":", as.integer(!is.null(cell$error)),
       ",\"value\":", json(if (length(cell$value)) cell$value), ",\"error\":", json(cell$error),
-      ",\"images\":[", images, "]}}"
+      ",\"cut\":", tolower(sum(nchar(c(cell$value, cell$error), "bytes") + 1) > 2^21), ",\"images\":[", images, "]}}"
     )
   }
 

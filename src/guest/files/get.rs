@@ -13,7 +13,8 @@ use crate::guest::{Result, environment, refuse};
 use crate::wire::{CHUNK_BYTES, Exported, RefusalKind, Source};
 
 /// What tools write for themselves, and nobody means by "the files that my code made".
-const CLUTTER: &[&str] = &[".cache", ".config", ".ipython", ".local", ".npm", "__pycache__"];
+const CLUTTER: &[&str] =
+    &[".cache", ".config", ".ipython", ".local", ".npm", "__pycache__", "__script__.py"];
 
 pub fn export(source: Source, booted: SystemTime, out: &mut impl Write) -> Result<Exported> {
     match source {

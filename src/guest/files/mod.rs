@@ -6,6 +6,7 @@ mod archive;
 mod edit;
 mod get;
 mod list;
+mod memory;
 mod put;
 mod read;
 mod transfer;
@@ -45,6 +46,10 @@ impl Files {
             Request::Edit(edit) => self.answer(asker, move || edit::apply(&edit)),
             Request::List { path, depth, limit } => {
                 self.answer(asker, move || list::list(&path, depth, limit))
+            }
+            Request::FileMemory => {
+                let booted = self.booted;
+                self.answer(asker, move || Ok(memory::estimate(booted)))
             }
             Request::Put { target, more } => self.put(asker, target, body, more),
             Request::Push { transfer, more } => self.advance(asker, transfer, body, more)?,

@@ -1,14 +1,20 @@
 //! Stores an upload. A file is replaced only once all of the new one has arrived.
 
-use std::fs::{self, Permissions};
-use std::io::{self, BufReader, Read};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::guest::{Result, environment, refuse};
+use crate::locked::Locked;
 use crate::wire::{CHUNK_BYTES, RefusalKind, Stored, Target};
 
 const MAX_LINKS: usize = 40;
+/// Rewriting takes a second copy's time and room, which is too much for a large file.
+const MAX_REWRITTEN_BYTES: u64 = 16 << 20;
 
 pub fn store(target: Target, data: &mut impl Read) -> Result<Stored> {
     let (path, written) = match target {
@@ -52,6 +58,9 @@ pub fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> 
     fs::create_dir_all(folder)?;
     let mut file = tempfile::Builder::new().prefix(".upload-").tempfile_in(folder)?;
     let size = io::copy(&mut BufReader::with_capacity(CHUNK_BYTES / 4, data), file.as_file_mut())?;
+    if let Some((target, old)) = open_to_rewrite(path, size) {
+        return rewrite(target, &old, file.as_file_mut(), size).map(|()| size);
+    }
     let old = path.metadata().ok();
     if let Some(old) = &old {
         fchown(&file, Some(old.uid()), Some(old.gid()))?;
@@ -59,6 +68,30 @@ pub fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> 
     file.as_file().set_permissions(Permissions::from_mode(old.map_or(mode, |old| old.mode())))?;
     file.persist(path)?;
     Ok(size)
+}
+
+/// Hard links, open descriptors and watchers follow the inode, so a file keeps that if it can.
+fn open_to_rewrite(path: &Path, size: u64) -> Option<(File, Metadata)> {
+    let suits = |old: &Metadata| old.is_file() && (old.nlink() > 1 || size <= MAX_REWRITTEN_BYTES);
+    let old = path.symlink_metadata().ok().filter(suits)?;
+    // A program or library that is in use would crash.
+    let mut magic = [0; 4];
+    File::open(path).ok()?.read_at(&mut magic, 0).ok().filter(|_| magic != *b"\x7fELF")?;
+    Some((File::options().write(true).open(path).ok()?, old))
+}
+
+fn rewrite(mut target: File, old: &Metadata, source: &mut File, size: u64) -> io::Result<()> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.locked();
+    // The room is taken first, so that a full disk leaves the file as it was.
+    if size > 0 {
+        fallocate(&target, FallocateFlags::empty(), 0, size as i64)?;
+    }
+    source.rewind()?;
+    io::copy(&mut BufReader::with_capacity(CHUNK_BYTES / 4, source), &mut target)?;
+    target.set_len(size)?;
+    // Writing clears the set-user-ID bit.
+    target.set_permissions(old.permissions())
 }
 
 /// Returns the size and number of the files.

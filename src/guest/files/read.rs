@@ -55,6 +55,7 @@ fn take_lines(mut text: impl BufRead, offset: u64, limit: u64) -> io::Result<Lin
     if offset > 1 && text.fill_buf()?.is_empty() {
         notes.push(format!("the file has only {} lines", number - 1));
     }
+    let mut is_cut = false;
     let mut more = !text.fill_buf()?.is_empty();
     while more && number - offset < limit && content.len() < MAX_CONTENT_BYTES {
         let mut line = Vec::new();
@@ -64,12 +65,21 @@ fn take_lines(mut text: impl BufRead, offset: u64, limit: u64) -> io::Result<Lin
             break;
         }
         if !line.ends_with(b"\n") && text.skip_until(b'\n')? > 1 {
+            is_cut = true;
             notes.push(format!(
                 "line {number} is cut after {MAX_CONTENT_BYTES} bytes; see the rest with runCommand"
             ));
         }
         content.append(&mut line);
         (number, more) = (number + 1, !text.fill_buf()?.is_empty());
+    }
+    // A cut may fall inside a character.
+    if str::from_utf8(&content).is_err_and(|error| error.error_len().is_some() || !is_cut) {
+        notes.push(
+            "the file is not UTF-8, and each \u{fffd} stands for bytes that are not; to read them, \
+             convert it with runCommand, as in: iconv -f cp1252 -t utf-8 FILE"
+                .into(),
+        );
     }
     Ok(Lines {
         content: String::from_utf8_lossy(&content).into(),

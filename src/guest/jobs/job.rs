@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 
 use super::output::{Output, Taps};
 use super::port::Port;
+use super::summary;
 use crate::guest::Result;
 use crate::guest::clock;
 use crate::guest::group::Group;
@@ -25,7 +26,6 @@ use crate::wire::{
 
 const MAX_STDIN_BACKLOG: usize = 16 << 20;
 const TERMINAL_READS: usize = 64;
-const SUMMARY_CHARS: usize = 80;
 const STOP_POLL: Duration = Duration::from_millis(5);
 const LEFTOVER_POLL: Duration = Duration::from_millis(200);
 
@@ -36,11 +36,13 @@ pub struct Outcome {
     pub exit_code: Option<i32>,
     pub value: Option<String>,
     pub error: Option<String>,
+    /// The interpreter left out part of the value or the error.
+    pub cut: bool,
 }
 
 impl Outcome {
     pub fn of(status: Status, error: Option<String>) -> Self {
-        Self { status, exit_code: None, value: None, error }
+        Self { status, exit_code: None, value: None, error, cut: false }
     }
 }
 
@@ -120,10 +122,9 @@ impl Job {
             Work::Command(command) => &command.line,
             Work::Cell(cell) => &cell.code,
         };
-        let first_line = text.trim_start().lines().next().unwrap_or_default();
         Self {
             id: new.id.clone(),
-            summary: first_line.chars().take(SUMMARY_CHARS).collect(),
+            summary: summary::of(text),
             language: None,
             port: None,
             images: Vec::new(),

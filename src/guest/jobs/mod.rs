@@ -17,6 +17,7 @@ mod servers;
 mod session;
 mod spare;
 mod spool;
+mod summary;
 mod terminal;
 mod text;
 mod waiters;

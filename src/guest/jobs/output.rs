@@ -10,14 +10,17 @@ use crate::wire::{CHUNK_BYTES, Cursor};
 pub struct Output {
     /// Stdout, then stderr.
     pub spools: [Spool; 2],
+    /// The value, then the error, once a report has had to shorten them.
+    pub results: [Spool; 2],
     /// A piped job's output waits here for `take`, and never reaches the spools.
     piped: Option<[Vec<u8>; 2]>,
 }
 
 impl Output {
     pub fn new(job: &str, piped: bool) -> Self {
-        let spools = ["stdout", "stderr"].map(|stream| Spool::new(format!("{job}.{stream}")));
-        Self { spools, piped: piped.then(Default::default) }
+        let spool = |name| Spool::new(format!("{job}.{name}"));
+        let (spools, results) = (["stdout", "stderr"].map(spool), ["value", "error"].map(spool));
+        Self { spools, results, piped: piped.then(Default::default) }
     }
 
     pub fn end(&self) -> Cursor {
@@ -25,11 +28,11 @@ impl Output {
     }
 
     pub fn memory(&self) -> u64 {
-        self.spools.iter().map(Spool::memory).sum()
+        self.spools.iter().chain(&self.results).map(Spool::memory).sum()
     }
 
     pub fn disk(&self) -> u64 {
-        self.spools.iter().map(Spool::disk).sum()
+        self.spools.iter().chain(&self.results).map(Spool::disk).sum()
     }
 
     /// How much piped output is waiting.

@@ -31,8 +31,9 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
         (outcome.and_then(|o| o.value.as_deref()), outcome.and_then(|o| o.error.as_deref()));
     let [value_text, error_text] =
         [value, error].map(|text| Gapped::whole(text.unwrap_or_default()));
-    let ([stdout, stderr, value_text, error_text], cut) =
+    let ([stdout, stderr, value_text, error_text], cuts) =
         fit([stdout, stderr, value_text, error_text], view.max_bytes);
+    let cut = cuts.contains(&true) || outcome.is_some_and(|outcome| outcome.cut);
     let mut report = Report {
         status: job.status(),
         stdout,
@@ -50,7 +51,8 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
     };
     report.notes.extend(job.port.as_ref().and_then(Port::note));
     if cut {
-        report.truncation = Some(truncation(job));
+        let [_, _, value_cut, error_cut] = cuts;
+        report.truncation = Some(truncation(job, [value_cut, error_cut]));
     }
     job.named |= cut || job.is_live();
     report.cursor = job.named.then_some(job.cursor);
@@ -70,15 +72,15 @@ fn read(spool: &Spool, from: u64, view: View, growing: bool) -> (Gapped, u64) {
     (Gapped { start, gap: excerpt.gap, end }, spool.len() - held as u64)
 }
 
-/// Clips the parts to a shared budget, and says whether any lost something.
-fn fit(parts: [Gapped; 4], mut budget: usize) -> ([String; 4], bool) {
+/// Clips the parts to a shared budget, and says which lost something.
+fn fit(parts: [Gapped; 4], mut budget: usize) -> ([String; 4], [bool; 4]) {
     loop {
         let shares = text::share(budget, parts.each_ref().map(Gapped::len));
         let clipped: [_; 4] = std::array::from_fn(|index| parts[index].clip(shares[index]));
         let size: usize = clipped.iter().map(|(text, _)| size_in_message(text)).sum();
         if size <= MAX_MESSAGE_BYTES {
-            let cut = clipped.iter().any(|&(_, cut)| cut);
-            return (clipped.map(|(text, _)| text), cut);
+            let cuts = clipped.each_ref().map(|&(_, cut)| cut);
+            return (clipped.map(|(text, _)| text), cuts);
         }
         budget = budget.min(size) / 8 * 7;
     }
@@ -95,19 +97,31 @@ fn size_in_message(text: &str) -> usize {
     text.bytes().map(size).sum()
 }
 
-fn truncation(job: &mut Job) -> Truncation {
-    let end = job.output.end();
-    let [stdout_path, stderr_path] = job
-        .output
-        .spools
-        .each_mut()
-        .map(|spool| spool.save().map(|path| path.display().to_string()));
-    let files_cut = job.output.spools.iter().any(|spool| spool.disk() < spool.len());
+/// Saves each stream that has anything in it, and the value and the error if they were cut.
+fn truncation(job: &mut Job, results_cut: [bool; 2]) -> Truncation {
+    let texts = job.outcome().map(|outcome| [outcome.value.clone(), outcome.error.clone()]);
+    let output = &mut job.output;
+    for ((spool, text), cut) in
+        output.results.iter_mut().zip(texts.unwrap_or_default()).zip(results_cut)
+    {
+        if let Some(text) = text.filter(|_| cut && spool.len() == 0) {
+            spool.append(text.as_bytes());
+        }
+    }
+    let path = |spool: &mut Spool| {
+        (spool.len() > 0).then(|| spool.save())?.map(|path| path.display().to_string())
+    };
+    let [stdout_path, stderr_path] = output.spools.each_mut().map(path);
+    let [value_path, error_path] = output.results.each_mut().map(path);
+    let is_short = |spool: &Spool| spool.disk() < spool.len();
+    let end = output.end();
     Truncation {
         stdout_bytes: end.stdout,
         stderr_bytes: end.stderr,
         stdout_path,
         stderr_path,
-        files_cut,
+        value_path,
+        error_path,
+        files_cut: output.spools.iter().chain(&output.results).any(is_short),
     }
 }

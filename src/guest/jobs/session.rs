@@ -27,6 +27,8 @@ use crate::wire::{Cell, Envs, GRACE_MS, LAST_CELL, Language, Status};
 
 const STARVED: &str =
     "the interpreter was killed since its last cell, because the sandbox ran out of memory";
+const CUT: &str =
+    "the value or error is too long to be kept whole; have the code write it to a file";
 const MAX_IMAGES: usize = 100;
 const MAX_NOTES: usize = 20;
 const START_LIMIT: Duration = Duration::from_secs(60);
@@ -359,9 +361,11 @@ fn finish(job: &mut Job, finished: Finished) {
         first(finished.images, MAX_IMAGES, "pictures in /tmp/outputs are listed", &mut job.notes);
     let notes = first(finished.notes, MAX_NOTES, "notes are given", &mut job.notes);
     job.notes.extend(notes);
+    job.notes.extend(finished.cut.then(|| CUT.into()));
     job.end(Outcome {
         value: finished.value,
         error: finished.error,
+        cut: finished.cut,
         ..Exit::Code(finished.exit_code).into()
     });
 }

@@ -108,12 +108,18 @@ pub struct Outcome {
     /// If truncated: the full size of stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
     stderr_bytes: Option<u64>,
-    /// If truncated: a file in the sandbox with the first 64 MiB of stdout.
+    /// If truncated: a file in the sandbox with the first 64 MiB of stdout, unless that is empty.
     #[serde(skip_serializing_if = "Option::is_none")]
     stdout_path: Option<String>,
-    /// If truncated: a file in the sandbox with the first 64 MiB of stderr.
+    /// If truncated: a file in the sandbox with the first 64 MiB of stderr, unless that is empty.
     #[serde(skip_serializing_if = "Option::is_none")]
     stderr_path: Option<String>,
+    /// If the value was shortened: a file in the sandbox that holds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value_path: Option<String>,
+    /// If the error was shortened: a file in the sandbox that holds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_path: Option<String>,
 }
 
 impl Outcome {
@@ -121,6 +127,8 @@ impl Outcome {
         let pictures = pictures::fetch(caller, lease, &report.images, &mut report.notes).await;
         report.notes.extend(advice(&report));
         let truncation = report.truncation.as_ref();
+        // The files last only as long as the job is kept.
+        let files = truncation.filter(|_| report.cursor.is_some());
         Self {
             status: report.status.into(),
             duration_ms: report.duration_ms,
@@ -131,8 +139,10 @@ impl Outcome {
             truncated: truncation.is_some(),
             stdout_bytes: truncation.map(|whole| whole.stdout_bytes),
             stderr_bytes: truncation.map(|whole| whole.stderr_bytes),
-            stdout_path: truncation.and_then(|whole| whole.stdout_path.clone()),
-            stderr_path: truncation.and_then(|whole| whole.stderr_path.clone()),
+            stdout_path: files.and_then(|files| files.stdout_path.clone()),
+            stderr_path: files.and_then(|files| files.stderr_path.clone()),
+            value_path: files.and_then(|files| files.value_path.clone()),
+            error_path: files.and_then(|files| files.error_path.clone()),
             port_ready: report.port_ready,
             images: report.images,
             pictures,

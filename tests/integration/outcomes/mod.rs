@@ -1,4 +1,6 @@
 //! Results that must not mislead, and work that must not stall.
 
+mod cells;
+mod files;
 mod random;
 mod timers;

@@ -12,6 +12,7 @@ import re
 import site
 import sys
 
+from cryobox_imports import imported_by, stamp
 from cryobox_random import reseed
 
 SETTINGS = ("/etc/matplotlibrc", os.environ.get("MPLCONFIGDIR", "/"))
@@ -19,15 +20,6 @@ SETTINGS = ("/etc/matplotlibrc", os.environ.get("MPLCONFIGDIR", "/"))
 PREPARING = re.compile(
     r"install|environ|putenv|dotenv|sys\.path|addsitedir|chdir|setrlimit|exec\(|%(env|cd|run)"
 )
-IMPORTED = re.compile(r"\b(?:import|from) +(\w+)")
-
-
-def stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
 
 
 def load() -> None:
@@ -78,18 +70,16 @@ class Preloaded:
         except OSError:
             return True
 
-    def notes(self, code: str) -> list[str]:
-        """For a cell that imports what was loaded ahead, if another has taken its place."""
-        changed = []
-        for name in self.names.intersection(IMPORTED.findall(code) if "import" in code else ()):
+    def changed(self, code: str) -> set[str]:
+        """What the cell imports that was loaded ahead, and has been replaced since."""
+        changed = set()
+        for name in self.names.intersection(imported_by(code)):
             loaded = getattr(sys.modules.get(name), "__file__", None)
             spec = importlib.machinery.PathFinder.find_spec(name) if loaded in self.files else None
             if spec and spec.origin and stamp(spec.origin) != self.files.get(spec.origin):
-                changed.append(name)
+                changed.add(name)
         self.names.difference_update(changed)
-        return [
-            f"{name} has changed since it was loaded; use reset to load it anew" for name in changed
-        ]
+        return changed
 
 
 def make_unique() -> None:

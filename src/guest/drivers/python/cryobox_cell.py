@@ -6,6 +6,7 @@ import os
 import traceback
 
 OUTPUTS = "/tmp/outputs"
+MAX_TEXT = 2 << 20
 # In order of preference.
 PICTURES = {"image/png": "png", "image/jpeg": "jpg", "image/gif": "gif", "image/webp": "webp"}
 DOCUMENTS = {

@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from cryobox_cell import DOCUMENTS, PICTURES, Cell
+from cryobox_cell import DOCUMENTS, MAX_TEXT, PICTURES, Cell
 
 
 def publish(bundle: dict[str, Any]) -> str | None:
@@ -26,6 +26,45 @@ def publish(bundle: dict[str, Any]) -> str | None:
         data = (data if isinstance(data, str) else json.dumps(data)).encode(errors="replace")
     Cell.running.save(kind, data)
     return None
+
+
+class TextTooLong(BaseException):
+    """Not an Exception, which a value's own printer might catch."""
+
+
+class BoundedText(io.StringIO):
+    def write(self, text: str) -> int:
+        if self.tell() > MAX_TEXT:
+            raise TextTooLong
+        return super().write(text)
+
+
+def text_formatter(parent: Any) -> Any:
+    """IPython's own drops all but 1000 items of a container. This stops only at MAX_TEXT."""
+    from IPython.core.formatters import PlainTextFormatter
+    from IPython.lib.pretty import RepresentationPrinter
+
+    class Formatter(PlainTextFormatter):
+        def __call__(self, value: object) -> str:
+            if not self.pprint:
+                return repr(value)
+            text = BoundedText()
+            printer = RepresentationPrinter(
+                text,
+                max_width=self.max_width,
+                max_seq_length=0,
+                singleton_pprinters=self.singleton_printers,
+                type_pprinters=self.type_printers,
+                deferred_pprinters=self.deferred_printers,
+            )
+            try:
+                printer.pretty(value)
+                printer.flush()
+            except TextTooLong:
+                return f"{text.getvalue()}\n[... the rest is omitted ...]"
+            return text.getvalue()
+
+    return Formatter(parent=parent)
 
 
 def show_figure(figure: Any) -> None:

@@ -15,14 +15,15 @@ from typing import Any
 
 import cryobox_display
 import cryobox_random
+import cryobox_script
 from cryobox_ahead import Preloaded, make_unique
-from cryobox_cell import Cell, is_users
-from cryobox_imports import Adapter
+from cryobox_cell import MAX_TEXT, Cell, is_users
+from cryobox_imports import Adapter, Edits, PathFiles
 from cryobox_shells import Plain, Rich
 
 SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD = 60, 61, 62, 63
-MAX_TEXT = 2 << 20
 SHORT_CODE = 16 << 10
+STALE = "has changed since it was loaded, and the old code still runs; use reset to load it anew"
 PID = os.getpid()
 # Touches the memory that a cell needs, which after a restore is slow, and leaves nothing behind.
 REHEARSAL = "print(end=repr(1 + 1)[:0])"
@@ -92,7 +93,8 @@ def read_code() -> str:
     code = os.pread(CODE_FD, SHORT_CODE, 0)
     if len(code) == SHORT_CODE:
         code = os.pread(CODE_FD, os.fstat(CODE_FD).st_size, 0)
-    return code.decode()
+    # As Python reads a file. IPython does not know every other way to end a line.
+    return code.decode().replace("\r\n", "\n")
 
 
 def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -> dict[str, Any]:
@@ -139,6 +141,7 @@ def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -
         "exit_code": cell.exit_code,
         "value": clip(cell.value),
         "error": clip(cell.error),
+        "cut": max(len(cell.value or ""), len(cell.error or "")) > MAX_TEXT,
         "images": cell.images,
         "helpers": idle,
         "notes": cell.notes,
@@ -148,7 +151,9 @@ def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -
 def main() -> None:
     for fd in (SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD):
         os.set_inheritable(fd, False)
-    sys.meta_path.insert(0, Adapter({**cryobox_display.ADAPTERS, **cryobox_random.ADAPTERS}))
+    adapters = {**cryobox_display.ADAPTERS, **cryobox_random.ADAPTERS, **cryobox_script.ADAPTERS}
+    sys.meta_path.insert(0, Adapter(adapters))
+    streams = cryobox_script.Streams()
     signal.signal(signal.SIGINT, interrupt)
 
     shell: Plain | Rich
@@ -159,6 +164,8 @@ def main() -> None:
     # Only now, so that a user's random.py cannot break the imports above.
     sys.path.insert(0, "")
     sys.argv[:] = [""]
+    edits = Edits()
+    sys.meta_path[:0] = [edits, PathFiles()]
 
     preloaded: Preloaded | None = None
     for line in os.fdopen(REQUESTS_FD):
@@ -172,10 +179,13 @@ def main() -> None:
             if preloaded.is_stale(code, envs.pop("CRYOBOX_DOUBT", None) is not None) and number:
                 os._exit(0)
             make_unique()
+        if "CRYOBOX_LAST_CELL" in envs:
+            cryobox_script.save_as_script(code)
         finished = execute(shell, number, code, envs)
-        if preloaded:
-            with contextlib.suppress(Exception):
-                finished["notes"] += preloaded.notes(code)
+        streams.keep()
+        with contextlib.suppress(Exception):
+            changed = edits.changed(code) | (preloaded.changed(code) if preloaded else set())
+            finished["notes"] += [f"{name} {STALE}" for name in sorted(changed)]
         emit({"cell": number, "finished": finished})
 
 

@@ -14,7 +14,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from cryobox_cell import Cell
-from cryobox_display import publish, show_figure
+from cryobox_display import publish, show_figure, text_formatter
 
 
 class Sources:
@@ -134,6 +134,13 @@ class Rich:
 
             showsyntaxerror = showindentationerror = showtraceback
 
+            def run_cell(self, *args: Any, **kwargs: Any) -> Any:
+                result = super().run_cell(*args, **kwargs)
+                # IPython stops at some exceptions without showing them, such as a debugger's.
+                if result.error_in_exec is not None and rich.cell.error is None:
+                    rich.cell.fail(result.error_in_exec)
+                return result
+
             def show_usage_error(self, error: BaseException) -> None:
                 rich.cell.fail(error)
 
@@ -169,7 +176,9 @@ class Rich:
             self.shell = Shell.instance(ipython_dir="/dev/shm/.ipython", **options)
         self.shell.loop_runner = Loop()
         self.shell.register_magic_function(lambda line: None, "line", "matplotlib")
-        formatter = self.shell.display_formatter.ipython_display_formatter
+        display = self.shell.display_formatter
+        display.formatters["text/plain"] = text_formatter(display)
+        formatter = display.ipython_display_formatter
         formatter.for_type_by_name("matplotlib.figure", "Figure", show_figure)
         # IPython would advise the user to restart it after an install, and on how to quit it.
         self.shell.register_magic_function(self.pip, "line", "pip")
