@@ -124,6 +124,10 @@ pub struct Truncation {
     pub stderr_bytes: u64,
     pub stdout_path: Option<String>,
     pub stderr_path: Option<String>,
+    #[serde(default)]
+    pub value_path: Option<String>,
+    #[serde(default)]
+    pub error_path: Option<String>,
     /// The files stop short of the streams.
     pub files_cut: bool,
 }
@@ -167,6 +171,9 @@ pub struct Activity {
     pub fingerprint: u64,
     /// A run with a timeout is in progress, and so will end by itself.
     pub bounded: bool,
+    /// Every job is a server. Any other that is quiet may be waiting for a timer.
+    #[serde(default)]
+    pub only_servers: bool,
 }
 
 /// How a sandbox is over its memory limit, which decides what may be killed for it.

@@ -30,6 +30,7 @@ mod limits;
 mod memory;
 mod network;
 mod oci;
+mod outcomes;
 mod people;
 mod pictures;
 mod pool;

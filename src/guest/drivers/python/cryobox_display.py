@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import binascii
-import contextlib
-import importlib.machinery
 import io
 import json
 import sys
-import types
 from typing import Any
 
-from cryobox_cell import DOCUMENTS, PICTURES, Cell
+from cryobox_cell import DOCUMENTS, MAX_TEXT, PICTURES, Cell
 
 
 def publish(bundle: dict[str, Any]) -> str | None:
@@ -29,6 +26,45 @@ def publish(bundle: dict[str, Any]) -> str | None:
         data = (data if isinstance(data, str) else json.dumps(data)).encode(errors="replace")
     Cell.running.save(kind, data)
     return None
+
+
+class TextTooLong(BaseException):
+    """Not an Exception, which a value's own printer might catch."""
+
+
+class BoundedText(io.StringIO):
+    def write(self, text: str) -> int:
+        if self.tell() > MAX_TEXT:
+            raise TextTooLong
+        return super().write(text)
+
+
+def text_formatter(parent: Any) -> Any:
+    """IPython's own drops all but 1000 items of a container. This stops only at MAX_TEXT."""
+    from IPython.core.formatters import PlainTextFormatter
+    from IPython.lib.pretty import RepresentationPrinter
+
+    class Formatter(PlainTextFormatter):
+        def __call__(self, value: object) -> str:
+            if not self.pprint:
+                return repr(value)
+            text = BoundedText()
+            printer = RepresentationPrinter(
+                text,
+                max_width=self.max_width,
+                max_seq_length=0,
+                singleton_pprinters=self.singleton_printers,
+                type_pprinters=self.type_printers,
+                deferred_pprinters=self.deferred_printers,
+            )
+            try:
+                printer.pretty(value)
+                printer.flush()
+            except TextTooLong:
+                return f"{text.getvalue()}\n[... the rest is omitted ...]"
+            return text.getvalue()
+
+    return Formatter(parent=parent)
 
 
 def show_figure(figure: Any) -> None:
@@ -64,27 +100,8 @@ def adapt_pandas(module: Any) -> None:
     module.options.display.width = 200
 
 
-class Adapter:
-    """Adjusts a library when the user imports it, so that nobody else pays for the import."""
-
-    def __init__(self) -> None:
-        self.waiting = {
-            "matplotlib.backend_bases": adapt_matplotlib,
-            "PIL.ImageShow": adapt_pillow,
-            "pandas": adapt_pandas,
-        }
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        adapt = self.waiting.get(name)
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if adapt else None
-        if adapt is None or spec is None or spec.loader is None:
-            return None
-        load = spec.loader.exec_module
-
-        def load_and_adapt(module: types.ModuleType) -> None:
-            load(module)
-            with contextlib.suppress(AttributeError):
-                adapt(module)
-
-        spec.loader.exec_module = load_and_adapt  # type: ignore[method-assign]
-        return spec
+ADAPTERS = {
+    "matplotlib.backend_bases": adapt_matplotlib,
+    "PIL.ImageShow": adapt_pillow,
+    "pandas": adapt_pandas,
+}
