@@ -60,6 +60,21 @@ impl Awake {
         done.ok_or_else(|| Error::internal(self.cause_of_death()))?
     }
 
+    /// Has a new copy draw its own random numbers. Returns notes on what will not.
+    pub async fn reseed(&self) -> Vec<String> {
+        const MAX_NOTES: usize = 8;
+        const MAX_NOTE_BYTES: usize = 1024;
+        let notes = self.during(self.channel.ask::<Vec<String>>(&Request::Reseed)).await;
+        match notes.and_then(Result::ok) {
+            Some(notes) => notes.into_iter().filter(|it| it.len() < MAX_NOTE_BYTES).take(MAX_NOTES).collect(),
+            None => vec![
+                "this snapshot is from an older cryobox, so its copies draw the same random numbers; \
+                 reseed each, as with random.seed(), or build the snapshot anew"
+                    .into(),
+            ],
+        }
+    }
+
     /// Opens a session with the agent. One that has hung is let be, if `lenient`.
     pub async fn greet(&mut self, lenient: bool) -> Result<()> {
         self.watch_memory();

@@ -42,7 +42,7 @@ pub struct HostMemory {
 pub struct Growth {
     /// What it used at the start of this window and of the one before, and when this one began.
     windows: Mutex<Option<([u64; 2], Instant)>>,
-    /// A job has been killed for the host's sake, and no result has said so yet.
+    /// The last job to be killed for memory was killed for the host's sake.
     pub killed: AtomicBool,
 }
 
@@ -131,9 +131,9 @@ impl Engine {
         let is_dire = self.recent_free_mb() < margin_mb() / 2;
         let pressure = if is_dire { Pressure::Runaway } else { Pressure::Fresh };
         let before = meter.memory_bytes();
+        // Before the kill, since the job's result can come before the answer to this.
         growth.killed.store(true, Ordering::SeqCst);
         let killed = matches!(channel.ask(&Request::FreeMemory { pressure }).await, Ok(true));
-        growth.killed.fetch_and(killed, Ordering::SeqCst);
         let began = Instant::now();
         while killed && began.elapsed() < SETTLE && self.recent_free_mb() <= margin_mb() {
             if meter.memory_bytes() > before + 4 * GROWTH_BYTES {

@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::sandbox::{Errand, Sandbox};
+use super::sandbox::{Counted, Errand, Sandbox};
 use super::{Code, Engine, Error, Owner, Result};
 use crate::network::{Audience, Network, uid_of_peer};
 use crate::wire::Request;
@@ -118,6 +118,7 @@ fn admits(audience: Audience, owner: &Owner, client: &TcpStream) -> bool {
 /// On any failure, the client just sees its connection close.
 async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) -> Result<()> {
     let lease = sandbox.enter().await?;
+    let _tunnel = Counted::among(&sandbox.tunnels);
     let (token, tunnel) = sandbox.gateway.expect_tunnel();
     let opened = async {
         lease.channel.ask::<()>(&Request::Tunnel { port, token }).await?;

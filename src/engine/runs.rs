@@ -1,5 +1,6 @@
 //! Running commands and cells, and following them as jobs.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -193,6 +194,12 @@ impl Lease {
     }
 
     async fn explain_out_of_memory(&self) -> String {
+        let growth = self.sandbox.status().growth.upgrade();
+        if growth.is_some_and(|growth| growth.killed.load(Ordering::SeqCst)) {
+            return "the host ran out of memory, and this run was killed because it was growing \
+                    fastest; files are intact. Use less at a time, or end other sandboxes' jobs"
+                .into();
+        }
         let limit = self.sandbox.record().machine.memory_mb;
         // An older agent refuses the request.
         let files = self.channel.ask::<FileMemory>(&Request::FileMemory).await.unwrap_or_default();

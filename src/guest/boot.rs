@@ -59,5 +59,6 @@ fn move_nodedir_setting() -> io::Result<()> {
 /// The agent keeps CAP_SYS_ADMIN to make namespaces. Programs that it starts never get it.
 fn withhold_admin() -> Result<(), caps::errors::CapsError> {
     caps::clear(None, CapSet::Inheritable)?;
+    caps::drop(None, CapSet::Bounding, Capability::CAP_SYS_PTRACE)?;
     caps::drop(None, CapSet::Bounding, Capability::CAP_SYS_ADMIN)
 }

@@ -36,8 +36,6 @@ use tokio::sync::{OnceCell, Semaphore};
 use crate::locked::Locked;
 use crate::quota::Quotas;
 pub use fetch::{Failure, Fetched, cryptography};
-#[allow(unused_imports)]
-pub use gateway::ConnectionHold;
 pub use gateway::{Gateway, Tunnel};
 pub use link::{Link, helper};
 pub use peer::uid_of_peer;

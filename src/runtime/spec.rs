@@ -36,8 +36,9 @@ const USERS_CAPABILITIES: &[Capability] = &[
     Capability::CAP_SYS_CHROOT,
 ];
 
-/// The agent alone also has this, to make the namespace that hides it.
-const AGENTS_CAPABILITY: Capability = Capability::CAP_SYS_ADMIN;
+/// The agent alone also has these, to make the namespace that hides it, and to see the sockets of a
+/// job that is not root's.
+const AGENTS_CAPABILITIES: &[Capability] = &[Capability::CAP_SYS_ADMIN, Capability::CAP_SYS_PTRACE];
 
 pub fn new(root: &Path, kit: &Kit, resources: Resources) -> Result<Value> {
     let mut spec = serde_json::to_value(build(root, kit, resources)?)?;
@@ -84,7 +85,7 @@ fn build(root: &Path, kit: &Kit, resources: Resources) -> Result<Spec> {
 }
 
 fn process(kit: &Kit) -> Result<oci::Process> {
-    let names = USERS_CAPABILITIES.iter().chain([&AGENTS_CAPABILITY]);
+    let names = USERS_CAPABILITIES.iter().chain(AGENTS_CAPABILITIES);
     let granted: HashSet<oci::Capability> = names
         .map(|name| serde_json::from_value(name.to_string().into()))
         .collect::<Result<_, _>>()?;

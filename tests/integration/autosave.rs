@@ -125,6 +125,23 @@ fn a_connection_is_never_cut_and_a_direct_run_is_never_saved() {
 }
 
 #[test]
+fn outside_connections_come_through_whether_open_or_still_being_dialled() {
+    let (daemon, _host) = TestHost::start("");
+    let (sandbox, witness) = (daemon.sandbox(), daemon.sandbox_with(json!({"image": "base"})));
+    let connect = "import http.client, select, socket
+c = http.client.HTTPConnection('a.test'); c.connect()
+s = socket.socket(); s.setblocking(False); s.connect_ex(('void.test', 80))";
+    check(&sandbox.python(connect), json!({"status": "ok"}));
+    for _ in 0..2 {
+        witness.output("true");
+        witness.await_save();
+    }
+    let request = "c.request('GET', '/'); c.getresponse().status, select.select([], [s], [], 0)[1]";
+    check(&sandbox.python(request), json!({"value": "(200, [])", "notes": null}));
+    sandbox.call("killSandbox", json!({}));
+}
+
+#[test]
 fn no_call_waits_for_another_sandboxs_save() {
     let config = "hibernate_after = 1";
     let daemon = Daemon::with(Setup { config, runsc_wrapper: Some(HOLDING), ..Setup::default() });

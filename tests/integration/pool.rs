@@ -13,7 +13,8 @@ const IS_PRELOADED: &str = "import sys; 'pandas' in sys.modules";
 const STOCK: usize = 3;
 
 fn stocked(config: &str, instances: usize) -> Daemon {
-    let daemon = Daemon::warm(config);
+    // The only checkpoint is then the template.
+    let daemon = Daemon::warm(&format!("autosave = false\n{config}"));
     eventually("there is a template", || !daemon.stored("checkpoints").is_empty());
     daemon.await_still(instances);
     daemon
@@ -162,7 +163,7 @@ fn a_damaged_template_and_a_crash_of_the_daemon_cost_only_time() {
 
 #[test]
 fn other_shapes_are_stocked_on_demand_and_templates_can_be_off() {
-    let daemon = Daemon::warm("pool_size = 1\ntemplates = false\nspares = 0");
+    let daemon = Daemon::warm("pool_size = 1\ntemplates = false\nspares = 0\nautosave = false");
     let hashes = [(); 2].map(|()| {
         let taken = daemon.client().call("listSandboxes", json!({}))["sandboxes"].take();
         daemon.await_still(1 + taken.as_array().unwrap().len());
@@ -183,8 +184,7 @@ fn other_shapes_are_stocked_on_demand_and_templates_can_be_off() {
 
 #[test]
 fn two_owners_share_no_hash_seed() {
-    let daemon = Daemon::warm("socket_group = '4242'\npool_size = 0\nspares = 0");
-    eventually("there is a template", || daemon.stored("checkpoints").len() == 1);
+    let daemon = stocked("socket_group = '4242'\npool_size = 0", 1);
     let hash =
         |uid| stdout_of(&mut daemon.command_as(uid, 4242, &["run", "-c", "print(hash('a'))"]));
     let first = hash(4243);

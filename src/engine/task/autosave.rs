@@ -47,8 +47,13 @@ impl Autosave {
         Some(Event::Admitted(permit))
     }
 
-    /// A save that is still on its way to the disk no longer matters, and clears up after itself.
-    pub fn supersede(&mut self) {
+    /// Waits until a save that has been overtaken has cleared up after itself.
+    pub async fn discard(&mut self) {
+        self.sealed().await;
+    }
+
+    /// The same without waiting, for an instance that has been replaced.
+    pub fn abandon(&mut self) {
         (self.admission, self.sealing) = (None, None);
     }
 
@@ -109,11 +114,12 @@ impl Task {
             return Ok(());
         }
         let harmless = engine.runtime.saves_without_cutting(&holds.kit).await;
-        let no_connections = sandbox.gateway.connection_count() == 0;
-        if !harmless && !no_connections {
+        let hold =
+            || if harmless { Some(None) } else { sandbox.gateway.hold_connections().map(Some) };
+        let Some(_hold) = hold() else {
             self.put_off_for_connections();
             return Ok(());
-        }
+        };
         let reservation = match engine.reserve_for_save(&sandbox, &awake.instance.meter, false) {
             Ok(reservation) => reservation,
             Err(error) => {
@@ -127,6 +133,12 @@ impl Task {
         let jobs = if running { awake.freeze().await } else { Vec::new() };
         if let Err(error) = awake.pause().await {
             return self.stumble(error).await;
+        }
+        // The guest may have begun to connect before it stood still.
+        if hold().is_none() {
+            self.life.paused();
+            self.put_off_for_connections();
+            return Ok(());
         }
         let written = engine.write_checkpoint(awake, jobs, reservation).await;
         let cpu = (awake.instance.meter.cpu_seconds() - cpu_before).max(0.0);
@@ -193,8 +205,11 @@ async fn seal(
         let record = sandbox.record();
         record.instance == Some(instance) && record.ending.is_none()
     };
-    if is_latest && !sandbox.is_damaged() {
-        return engine.record_checkpoint(&writer, sealed).await;
+    match is_latest {
+        false => Ok(()),
+        true if sandbox.is_damaged() => {
+            Err(Error::internal("the host's disk has lost some of its writes"))
+        }
+        true => engine.record_checkpoint(&writer, sealed).await,
     }
-    Err(Error::internal("the host's disk has lost some of its writes"))
 }

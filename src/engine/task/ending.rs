@@ -89,7 +89,7 @@ impl Task {
     /// the caller must destroy.
     pub(super) fn retire(&mut self, error: Error) -> Option<String> {
         (self.idle_watch, self.stumbled) = (None, false);
-        self.autosave.supersede();
+        self.autosave.abandon();
         self.sandbox.set_unsaved(None);
         let awake = self.awake.take()?;
         awake.channel.close(error);
@@ -114,6 +114,7 @@ impl Task {
             }
         };
         self.sandbox.set_farewell(farewell.clone());
+        self.autosave.discard().await;
         let name = self.retire(farewell);
         self.engine.registry.lock().remove(&self.sandbox);
         self.destroy(name).await;

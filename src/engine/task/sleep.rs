@@ -138,16 +138,20 @@ impl Task {
         let jobs = if running { awake.freeze().await } else { Vec::new() };
         awake.pause().await?;
         let saved = async {
+            let released = sandbox.gateway.release_syns();
             let draft = engine.write_checkpoint(awake, jobs, reservation).await?;
+            drop(released);
             let sealed = blocking(move || draft.seal()).await;
             let sealed = sealed.map_err(|error| engine.blame_disk(error))?;
             sandbox.check_disk();
             engine.record_checkpoint(&sandbox.record_writer().await, sealed).await
         };
-        Ok(saved.await.inspect(|()| {
-            self.autosave.supersede();
+        let saved = saved.await;
+        if saved.is_ok() {
+            self.autosave.discard().await;
             sandbox.set_unsaved(None);
-        }))
+        }
+        Ok(saved)
     }
 
     /// A hibernation that no caller has asked for needs proof, and one that a caller has the lack

@@ -136,6 +136,9 @@ impl Task {
             self.sandbox.record().cpu_seconds -= awake.instance.meter.cpu_seconds();
         }
         let personalize = async {
+            if plan.checkpoint.is_some() {
+                self.sandbox.add_notes(awake.reseed().await);
+            }
             if !envs.is_empty() {
                 awake.resume().await?;
                 awake.order(&Request::Configure { envs }).await?;

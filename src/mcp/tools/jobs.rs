@@ -35,10 +35,9 @@ impl Tool for ReadJob {
 
     async fn call(self, caller: &Caller<'_>) -> Result<Outcome> {
         let cursor = self.cursor.as_deref().map(parse_cursor).transpose()?;
-        let lease = caller.enter(&self.sandbox_id).await?;
-        let run = lease
-            .read_job(self.job_id, cursor, self.view.view(DEFAULT_WAIT), caller.cancel)
-            .await?;
+        let mut view = self.view.view(DEFAULT_WAIT);
+        let lease = caller.enter_to_wait(&self.sandbox_id, &mut view).await?;
+        let run = lease.read_job(self.job_id, cursor, view, caller.cancel).await?;
         Ok(Outcome::of(run, caller, &lease).await)
     }
 

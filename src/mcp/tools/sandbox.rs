@@ -85,7 +85,7 @@ enum Reason {
 struct Job {
     /// What readJob and controlJob take.
     job_id: String,
-    /// The start of its command or code.
+    /// Its command or code on one line, without the middle if long.
     summary: String,
     /// Other than running if only processes that it left behind remain.
     status: RunStatus,

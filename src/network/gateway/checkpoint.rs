@@ -12,7 +12,6 @@ use crate::network::handshake::{EarlyRelease, Handshakes};
 const ABANDONED_AFTER: Duration = Duration::from_secs(10);
 
 /// While this lives, the guest's new connections wait.
-#[allow(dead_code)]
 pub struct ConnectionHold(watch::Sender<usize>);
 
 impl Gateway {
@@ -20,7 +19,6 @@ impl Gateway {
     ///
     /// An older gVisor's checkpoint also damages a `connect` that is waiting for a hold. So ask again
     /// once the guest is paused, and save only if that succeeds too.
-    #[allow(dead_code)]
     pub fn hold_connections(&self) -> Option<ConnectionHold> {
         let state = self.state();
         let is_abandoned = |connection: &Connection| {
@@ -37,7 +35,6 @@ impl Gateway {
 
     /// The result must be kept during every checkpoint, since an older gVisor cannot save a guest
     /// whose `connect` is unanswered. Such a `connect` succeeds now, and any refusal is a reset.
-    #[allow(dead_code)]
     #[must_use]
     pub fn release_syns(&self) -> Vec<EarlyRelease> {
         let state = self.state();

@@ -20,7 +20,6 @@ use super::outflow::Outflow;
 use super::policy::{Denial, Judge};
 use super::{Network, Policy};
 use crate::locked::Locked;
-pub use checkpoint::ConnectionHold;
 
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_NAMES: usize = 4096;
