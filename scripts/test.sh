@@ -2,12 +2,13 @@
 # Sets up what the checks need, then runs all of them: linters, unit tests, and integration tests
 # on real gVisor sandboxes.
 #
-# Usage: scripts/test.sh [--debian-runsc] [--bench | --soak | --slow] [FILTER]
+# Usage: scripts/test.sh [--debian-runsc] [--bench | --soak | --slow | --upgrade] [FILTER]
 #
 #   --debian-runsc  keep the installed runsc, or take Debian's rather than gVisor's own release
 #   --bench         run the benchmarks instead
 #   --soak          run only the soak, for 30 minutes or as many as CRYOBOX_TEST_SOAK says
 #   --slow          run only the tests that wait too long for the suite
+#   --upgrade       run only the test of an upgrade, from the release that docs/testing.md names
 #   FILTER          run only the tests whose names contain this, and no linters
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
@@ -20,12 +21,13 @@ IMAGES=(base python full)
 VENV=$TARGET/venv
 CLIENTS=tests/clients
 
-runsc=upstream instead='' filter=()
+runsc=upstream instead='' upgrade='' filter=()
 for argument in "$@"; do
     case $argument in
         --debian-runsc) runsc=debian ;;
         --bench | --soak) instead=$argument ;;
         --slow) filter+=(--ignored) ;;
+        --upgrade) upgrade=1 filter+=(an_earlier_program) ;;
         -h | --help) usage ;;
         -*) die "unknown option '$argument'; see --help" ;;
         *) filter+=("$argument") ;;
@@ -67,6 +69,23 @@ check_licences() {
     [[ -z $others ]] || die "these dependencies have a licence that has not been checked: $others"
 }
 
+# Sets CRYOBOX_TEST_EARLIER to the latest release's program, which is built from git's history.
+build_release() {
+    local commit folder
+    commit=$(sed -n 's/^The latest release is commit .\([0-9a-f]*\).*/\1/p' docs/testing.md)
+    [[ -n $commit ]] || die "docs/testing.md names no release"
+    folder=$TARGET/release-$commit
+    export CRYOBOX_TEST_EARLIER=$folder/cryobox
+    [[ ! -x $CRYOBOX_TEST_EARLIER ]] || return 0
+    say "Building the release $commit"
+    mkdir -p "$folder/source"
+    git archive "$commit" | tar -x -C "$folder/source" || die "git lacks $commit; fetch the whole history"
+    # Our own target folder has most of its dependencies already. Our program is built after this.
+    cargo build --locked --manifest-path "$folder/source/Cargo.toml" --target-dir "$TARGET"
+    cp "$TARGET/debug/cryobox" "$CRYOBOX_TEST_EARLIER"
+    cargo clean --quiet --package cryobox
+}
+
 lint() {
     say "Linting"
     cargo fmt --check
@@ -92,6 +111,7 @@ images=$!
 if [[ -n $instead ]]; then
     build release
 else
+    [[ -z $upgrade ]] || build_release
     build debug
     ((${#filter[@]})) || lint
     cargo test --locked --no-run

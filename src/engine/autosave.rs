@@ -92,7 +92,7 @@ impl Schedule {
     }
 
     pub fn is_overdue(&self, now: Instant) -> bool {
-        self.changed_at.is_some_and(|at| now > at + self.patience())
+        self.changed_at.is_some_and(|at| now > at + self.patience() * 4 / 3)
     }
 
     pub fn due(&self) -> Option<Instant> {

@@ -66,10 +66,12 @@ impl Awake {
         const MAX_NOTE_BYTES: usize = 1024;
         let notes = self.during(self.channel.ask::<Vec<String>>(&Request::Reseed)).await;
         match notes.and_then(Result::ok) {
-            Some(notes) => notes.into_iter().filter(|it| it.len() < MAX_NOTE_BYTES).take(MAX_NOTES).collect(),
+            Some(notes) => {
+                notes.into_iter().filter(|it| it.len() < MAX_NOTE_BYTES).take(MAX_NOTES).collect()
+            }
             None => vec![
-                "this snapshot is from an older cryobox, so its copies draw the same random numbers; \
-                 reseed each, as with random.seed(), or build the snapshot anew"
+                "this copy could not be reseeded, and draws the same random numbers as the others; \
+                 reseed it, as with random.seed(), or build anew a snapshot from an older cryobox"
                     .into(),
             ],
         }

@@ -134,6 +134,7 @@ impl Engine {
             checkpoint,
             at_work: false,
             setback: None,
+            setback_for_terminal: None,
             damaged_at: None,
             ports: BTreeMap::new(),
             cpu_seconds: 0.0,

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::channel::Channel;
 use super::{Engine, Result, host_cpus};
@@ -25,6 +25,8 @@ const FRESH: Duration = Duration::from_millis(5);
 const STEP: Duration = Duration::from_millis(20);
 /// Under the time that an agent has to answer, since a suspended one cannot.
 const SUSPENSION_LIMIT: Duration = Duration::from_secs(20);
+/// The part of that for which idle sandboxes may hibernate.
+const EVICTION_LIMIT: Duration = Duration::from_secs(15);
 /// For a dead process's memory to come back, before another is blamed.
 const SETTLE: Duration = Duration::from_millis(500);
 
@@ -99,10 +101,13 @@ impl Engine {
             let suspended = meter.suspend();
             let verdict = timeout(SUSPENSION_LIMIT, self.blame(listed.1)).await;
             drop(suspended);
-            if !matches!(verdict, Ok(None)) {
+            if matches!(verdict, Ok(Some(_))) {
                 self.kill_for_host(meter, channel, growth).await;
             }
-            growth.forget();
+            // Without a verdict, it is suspended again at the next look.
+            if verdict.is_ok() {
+                growth.forget();
+            }
         }
         spare_mb << 20
     }
@@ -110,10 +115,11 @@ impl Engine {
     /// Returns None if the shortage is over. Otherwise this grower must give way, and the others
     /// stay suspended for as long as the result lives.
     async fn blame(&self, grower: usize) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        let evict_until = Instant::now() + EVICTION_LIMIT;
         loop {
             let alone = self.host_memory.relieving.lock().await;
             // More than the margin, or the next shortage would follow at once.
-            let _ = self.free_memory(margin_mb() + margin_mb() / 4).await;
+            let _ = timeout_at(evict_until, self.free_memory(margin_mb() + margin_mb() / 4)).await;
             if self.free_memory_mb().unwrap_or(u64::MAX) > margin_mb() {
                 return None;
             }

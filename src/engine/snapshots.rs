@@ -247,12 +247,25 @@ impl Engine {
         }
     }
 
+    /// A write that could not be synced may be in the records all the same.
+    fn undo_exchange(&self, old: &[String], new: Option<String>) {
+        let old = self.snapshots.select(|snapshot| old.contains(&snapshot.id));
+        let added = new.filter(|id| old.iter().all(|snapshot| snapshot.record.id != *id));
+        let _ = self.store.exchange_snapshots(added.as_slice(), None);
+        for Snapshot { record, .. } in old.iter().map(Arc::as_ref) {
+            let _ = self.store.exchange_snapshots(std::slice::from_ref(&record.id), Some(record));
+        }
+    }
+
     /// Removes some snapshots and adds one, all or nothing.
     async fn exchange(self: &Arc<Self>, old: Vec<String>, new: Option<Snapshot>) -> Result<()> {
         let engine = self.clone();
         blocking(move || {
             let stored = engine.store.exchange_snapshots(&old, new.as_ref().map(|new| &new.record));
-            stored.map_err(|error| engine.blame_disk(error.into()))?;
+            if let Err(error) = stored {
+                engine.undo_exchange(&old, new.map(|new| new.record.id));
+                return Err(engine.blame_disk(error.into()));
+            }
             let mut table = engine.snapshots.table();
             old.iter().for_each(|id| drop(table.remove(id)));
             table.extend(new.map(|new| (new.record.id.clone(), Arc::new(new))));

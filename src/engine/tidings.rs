@@ -38,12 +38,13 @@ pub struct Tidings {
 
 impl Tidings {
     fn of(setback: Option<Setback>, damaged_at: Option<Timestamp>, others: Vec<String>) -> Self {
-        let rollback = setback.as_ref().map(|Setback { to, to_start, cause }| {
+        let rollback = setback.as_ref().map(|Setback { to, at, to_start, cause }| {
+            let span = at.map_or("since then".into(), |at| format!("from then until {at:.0}"));
             let place =
                 if *to_start { "its start".into() } else { format!("its checkpoint of {to:.0}") };
             format!(
                 "the sandbox went back to {place}, because {cause}; any changes to its files, \
-                 variables and jobs since then are lost"
+                 variables and jobs {span} are lost"
             )
         });
         let damage = damaged_at.map(|at| {
@@ -117,20 +118,27 @@ impl Sandbox {
             )
         });
         let others = untold.notes.iter().cloned().chain(unsaved).collect();
-        let mut tidings = Tidings::of(record.setback.clone(), record.damaged_at, others);
+        let setback = match reader {
+            Reader::Terminal => &record.setback_for_terminal,
+            Reader::Tool | Reader::Doubtful => &record.setback,
+        };
+        let mut tidings = Tidings::of(setback.clone(), record.damaged_at, others);
         match reader {
             Reader::Tool => {
                 untold.notes.clear();
                 untold.unsaved.iter_mut().for_each(|(_, told)| *told = true);
-                if record.setback.take().is_some() | record.damaged_at.take().is_some() {
-                    self.command(Command::Record);
-                }
+                (record.setback, record.damaged_at) = (None, None);
             }
             Reader::Terminal => {
                 let shown = std::mem::replace(&mut untold.shown, tidings.notes.clone());
                 tidings.notes.retain(|note| !shown.contains(note));
             }
             Reader::Doubtful => {}
+        }
+        if reader != Reader::Doubtful && (tidings.setback.is_some() || tidings.damaged_at.is_some())
+        {
+            record.setback_for_terminal = None;
+            self.command(Command::Record);
         }
         tidings.notes.extend(cannot_write.then(|| {
             format!(
@@ -141,8 +149,12 @@ impl Sandbox {
         tidings
     }
 
-    /// For a crash, which a terminal is told of even if the one before read the same.
-    pub(super) fn forget_shown(&self) {
+    /// For a reader who has not heard of an earlier one, what may be lost starts with that.
+    pub(super) fn note_setback(&self, setback: Setback) {
         self.untold.locked().shown.clear();
+        let record = &mut *self.record();
+        for untold in [&mut record.setback, &mut record.setback_for_terminal] {
+            untold.get_or_insert_with(|| setback.clone()).at = setback.at;
+        }
     }
 }

@@ -36,6 +36,9 @@ pub struct Record {
     /// Set until a result has told of it.
     #[serde(default)]
     pub setback: Option<Setback>,
+    /// The same, until a person's command has.
+    #[serde(default)]
+    pub setback_for_terminal: Option<Setback>,
     /// When the host's disk lost some of its writes. Also set until a result has told of it.
     #[serde(default)]
     pub damaged_at: Option<Timestamp>,
@@ -99,6 +102,9 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setback {
     pub to: Timestamp,
+    /// When the crash was found.
+    #[serde(default)]
+    pub at: Option<Timestamp>,
     /// It had no checkpoint of its own.
     #[serde(default)]
     pub to_start: bool,

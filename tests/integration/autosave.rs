@@ -142,7 +142,7 @@ s = socket.socket(); s.setblocking(False); s.connect_ex(('void.test', 80))";
 }
 
 #[test]
-fn no_call_waits_for_another_sandboxs_save() {
+fn no_call_waits_for_another_sandboxs_save_and_a_stop_waits_for_them_all() {
     let config = "hibernate_after = 1";
     let daemon = Daemon::with(Setup { config, runsc_wrapper: Some(HOLDING), ..Setup::default() });
     let (hold, saves) = (daemon.scratch().join("hold"), daemon.scratch().join("saves"));
@@ -177,9 +177,19 @@ fn no_call_waits_for_another_sandboxs_save() {
     other.call("killSandbox", json!({}));
     other.refused("runCommand", json!({"cmd": "true"}), "ended");
 
+    // The daemon stops while more are waiting for a turn than there are turns.
+    let waiting: Vec<_> = (0..=count).map(|_| new()).collect();
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    let mut stop = daemon.command(&["stop"]).spawn().unwrap();
+    eventually("it is stopping", || daemon.log().contains("stopping"));
     fs::remove_file(hold).unwrap();
-    asked.iter().zip(calls).for_each(|(sandbox, call)| drop(sandbox.client.outcome(call).unwrap()));
-    idle.iter().for_each(|sandbox| sandbox.await_state("hibernated"));
+    eventually("it has stopped", || stop.try_wait().unwrap().is_some());
+    assert!(stop.wait().unwrap().success());
+    daemon.restart(Signal::SIGKILL);
+    asked.iter().zip(calls).for_each(|(sandbox, call)| drop(sandbox.client.outcome(call)));
+    for sandbox in idle.iter().chain(&asked).chain(&waiting) {
+        check(&sandbox.describe(), json!({"state": "hibernated", "rolled_back_to": null}));
+    }
 }
 
 #[test]

@@ -168,4 +168,15 @@ fn every_way_in_tells_of_a_rollback() {
         assert_eq!(said(&["exec", "s", "true"]), "");
         check(&sandbox.command("true"), json!({"state_lost": true}));
     }
+
+    // Someone who only ever uses a terminal hears of each crash once, and of that one.
+    let fresh = daemon.sandbox_with(json!({"image": "base", "sandbox_name": "t"}));
+    for place in ["its start", "its checkpoint"] {
+        said(&["exec", "t", "true"]);
+        host::crash(&fresh.id);
+        fresh.await_state("hibernated");
+        has(said(&["exec", "t", "true"]), place);
+        daemon.restart(Signal::SIGTERM);
+        assert_eq!(said(&["exec", "t", "true"]), "");
+    }
 }

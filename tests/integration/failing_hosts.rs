@@ -18,6 +18,8 @@ case " $* " in *" restore "*) "$RUNSC" "$1" kill --all "$name" ILL;; esac"#;
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
     sandbox.bash("k=7");
     eventually("it was not hibernated", || daemon.log().contains("cannot wake a sandbox"));
+    // Nor once a snapshot has left it with nothing more to save.
+    sandbox.snapshot();
     sandbox.refused("updateSandbox", json!({"hibernate": true}), "conflict");
     let report = String::from_utf8(daemon.cli(&["doctor"]).stdout).unwrap();
     has(&report, "FAIL  waking");

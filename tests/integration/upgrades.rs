@@ -174,25 +174,44 @@ fn a_state_folder_of_the_third_format_opens_whole() {
     assert_eq!(["checkpoints", "agents", "runscs"].map(|it| daemon.stored(it).len()), [2, 2, 2]);
 }
 
-/// `CRYOBOX_TEST_EARLIER` names the program of a release, to be tried in place of our own.
+/// `scripts/test.sh --upgrade` has the latest release's program do the first half.
 #[test]
 fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
-    let daemon = Daemon::with(Setup { on_demand: true, ..Setup::default() });
-    let mut earlier =
-        daemon.program(std::env::var("CRYOBOX_TEST_EARLIER").unwrap_or(CRYOBOX.into()));
-    earlier.arg("serve");
-    daemon.serve_with(earlier);
+    let setup =
+        Setup { on_demand: true, own_images: true, config: Web::CONFIG, ..Setup::default() };
+    let daemon = Daemon::with(setup);
+    let earlier = |arguments: &[&str]| {
+        let mut command =
+            daemon.program(std::env::var("CRYOBOX_TEST_EARLIER").unwrap_or(CRYOBOX.into()));
+        command.args(arguments);
+        command
+    };
+    daemon.serve_with(earlier(&["serve"]));
+    let (root, tarball) = (shared_root("base"), daemon.scratch().join("image.tar"));
+    shell(&format!("tar -C {root:?} -cf {tarball:?} ."));
+    stdout_of(earlier(&["image", "import", "stored"]).arg(&tarball));
+    let token = stdout_of(&mut earlier(&["token", "create", "alice"])).trim().to_owned();
     let [asleep, awake] = [(); 2].map(|()| daemon.sandbox());
     let work = |sandbox: &Sandbox| {
-        sandbox.python("k = 7; open('f', 'w').write('kept')");
+        sandbox.bash("k=7; echo kept > f");
         sandbox.call("runCommand", json!({"cmd": "cat", "background": true}))
     };
     let (first, second, snapshot) = (work(&asleep), work(&awake), asleep.snapshot());
     asleep.hibernate();
     daemon.restart(Signal::SIGKILL);
+    assert_eq!(Web { token }.curl("/metrics", &[]).0, 200);
+    daemon.sandbox_with(json!({"image": "stored"})).output("true");
+    check(
+        &asleep.client.call("listSnapshots", json!({}))["snapshots"][0],
+        json!({"expires_at": null}),
+    );
+    // One that had no checkpoint gets one, under its own agent.
+    awake.output("true");
+    awake.await_save();
+    host::crash(&awake.id);
     let copy = daemon.sandbox_with(json!({"from_snapshot": snapshot}));
     for (sandbox, job) in [(&asleep, &first), (&awake, &second), (&copy, &first)] {
-        check(&sandbox.python("k, open('f').read()"), json!({"value": "(7, 'kept')"}));
+        check(&sandbox.bash("echo $k $(<f)"), json!({"stdout": "7 kept\n"}));
         sandbox.hibernate();
         sandbox.on_job("controlJob", job, json!({"stdin": "fed", "close_stdin": true}));
         check(&sandbox.on_job("readJob", job, json!({})), json!({"stdout": "fed"}));

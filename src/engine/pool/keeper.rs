@@ -115,9 +115,11 @@ impl Engine {
 
     async fn destroy_scrap(&self) {
         let _one_at_a_time = self.pool.scrapping.lock().await;
-        let scrap = std::mem::take(&mut self.pool.stocks().scrap);
-        for name in scrap {
+        // Each stays listed until it is gone, since the caller may be dropped at any moment.
+        let first = || self.pool.stocks().scrap.first().cloned();
+        while let Some(name) = first() {
             self.destroy(&name).await;
+            self.pool.stocks().scrap.remove(0);
         }
     }
 

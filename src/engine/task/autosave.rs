@@ -16,13 +16,17 @@ use crate::engine::autosave::{Permit, Schedule};
 use crate::engine::checkpoints::Draft;
 use crate::engine::lifecycle::{Phase, Step};
 use crate::engine::sandbox::Sandbox;
-use crate::engine::{Engine, Error, Result, blocking};
+use crate::engine::{Code, Engine, Error, Result, blocking};
 
 /// While it has a connection that a save would cut, and after a failure.
 const SOON: Duration = Duration::from_secs(1);
 const LATER: Duration = Duration::from_secs(30);
 /// What the runsc command and the kernel's writing take, outside the sandbox's cgroup.
 const UNMETERED_CPU: Duration = Duration::from_millis(40);
+
+const HUNG: &str = "its agent does not answer";
+const DAMAGED: &str = "its files may be damaged; go on in a new sandbox, or from a snapshot";
+const CROWDED: &str = "more sandboxes have changed than the host can save in time; use createSnapshot for what matters";
 
 #[derive(Default)]
 pub struct Autosave {
@@ -83,6 +87,9 @@ impl Task {
             *admission = None;
             return Some(left);
         }
+        if admission.is_some() && schedule.is_overdue(now) {
+            self.sandbox.set_unsaved(Some(CROWDED.into()));
+        }
         let admit = || self.engine.autosaves.admit(self.sandbox.owner.clone(), schedule.length);
         admission.get_or_insert_with(|| Box::pin(admit()));
         None
@@ -109,8 +116,10 @@ impl Task {
             return Ok(());
         };
         // The last checkpoint is worth more than one of a sandbox that has hung or is damaged.
-        if awake.health.borrow().silent || sandbox.is_damaged() {
+        let has_hung = awake.health.borrow().silent;
+        if has_hung || sandbox.is_damaged() {
             self.autosave.schedule.retry(LATER, Instant::now());
+            sandbox.set_unsaved(Some(if has_hung { HUNG } else { DAMAGED }.into()));
             return Ok(());
         }
         let harmless = engine.runtime.saves_without_cutting(&holds.kit).await;
@@ -207,9 +216,7 @@ async fn seal(
     };
     match is_latest {
         false => Ok(()),
-        true if sandbox.is_damaged() => {
-            Err(Error::internal("the host's disk has lost some of its writes"))
-        }
+        true if sandbox.is_damaged() => Err(Code::Conflict.because(DAMAGED)),
         true => engine.record_checkpoint(&writer, sealed).await,
     }
 }

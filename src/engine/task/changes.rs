@@ -102,7 +102,8 @@ impl Task {
         let awake = self.revive(&plan, false).await?;
         let installed = self.install(awake, |record| {
             (record.machine, record.checkpoint) = (plan.machine.clone(), plan.checkpoint.clone());
-            (record.setback, record.damaged_at, record.initial) = (None, None, None);
+            (record.setback, record.setback_for_terminal) = (None, None);
+            (record.damaged_at, record.initial) = (None, None);
         });
         let awake = installed.await?;
         let old = self.retire(Code::Interrupted.because(

@@ -61,9 +61,7 @@ impl Task {
         let to = saved.map_or(record.created_at, |checkpoint| checkpoint.at);
         tracing::warn!(sandbox = self.sandbox.id, cause, "going back to its state of {to:.0}");
         if self.life.fall_back(!to_start) {
-            // If nobody has heard of an earlier one, what was lost reaches further back.
-            self.sandbox.record().setback.get_or_insert(Setback { to, to_start, cause });
-            self.sandbox.forget_shown();
+            self.sandbox.note_setback(Setback { to, at: Some(Timestamp::now()), to_start, cause });
             // From the older checkpoint, a snapshot would not be what was asked for.
             self.life.remove(Need::Snapshot).into_iter().for_each(|it| it.refuse(self.cut_off()));
         }

@@ -34,10 +34,14 @@ impl Task {
                 Err(error) => return self.stumble(error).await,
             },
             Step::Wake => self.wake().await,
-            _ => {
-                self.unload().await;
-                Ok(())
-            }
+            // Its checkpoint may be a snapshot's, for which nothing was checked.
+            _ => match self.check_it_would_wake().await {
+                Ok(()) => {
+                    self.unload().await;
+                    Ok(())
+                }
+                Err(error) => return self.fail(Step::Save, error),
+            },
         };
         if step == Step::Save {
             // The checkpoint before, or what there is of one that failed.
@@ -93,6 +97,8 @@ impl Task {
             errand.refuse(registry::stopping());
         }
         (self.closing, self.draining_since) = (true, None);
+        // Either may hold a turn at saving, for which the last save would wait for ever.
+        (self.idle_watch, self.save_turn) = (None, None);
         self.queue(|reply| Errand::Hibernate(Need::Hibernate, reply));
         Ok(())
     }
@@ -121,15 +127,23 @@ impl Task {
         if let Err(error) = self.check_it_would_wake().await {
             return Ok(Err(error));
         }
-        // A daemon that is stopping has no callers left to keep waiting.
-        let _turn =
-            OptionFuture::from(self.closing.then(|| engine.saves.take(&sandbox.owner))).await;
         let Some(awake) = &mut self.awake else { return Ok(Err(sandbox.farewell())) };
-        let reservation =
-            match engine.reserve_for_save(&sandbox, &awake.instance.meter, self.closing) {
-                Ok(reservation) => reservation,
-                Err(error) => return Ok(Err(error)),
+        let (reservation, _turn) = loop {
+            // A daemon that is stopping has no callers left to keep waiting.
+            let turn =
+                OptionFuture::from(self.closing.then(|| engine.saves.take(&sandbox.owner))).await;
+            let error = match engine.reserve_for_save(&sandbox, &awake.instance.meter, self.closing)
+            {
+                Ok(reservation) => break (reservation, turn),
+                Err(error) => error,
             };
+            drop(turn);
+            // This is its last chance, and the others that are hibernating make room.
+            if !self.closing || engine.saves.are_idle() {
+                return Ok(Err(error));
+            }
+            tokio::time::sleep(DRAIN_POLL).await;
+        };
         let running = self.life.phase() == Phase::Running;
         if running && !self.life.stays() {
             // Newer versions of gVisor would restore them as if they had ended in good order.

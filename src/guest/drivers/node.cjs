@@ -226,7 +226,7 @@ const INTERRUPTIBLY = new vm.Script("start()");
 function show(value) {
   for (let maxArrayLength = 100; ; maxArrayLength *= 4) {
     const text = util.inspect(value, { depth: 4, maxArrayLength, maxStringLength: MAX_TEXT });
-    const cut = text.length > MAX_TEXT || /\.\.\. \d+ more items?,?\s/.test(text);
+    const cut = text.length > MAX_TEXT || /\.\.\. \d+ more (items?,?\s|bytes?>)/.test(text);
     if (!cut || text.length > MAX_TEXT / 4 || maxArrayLength > MAX_TEXT)
       return { value: text, cut };
   }
@@ -333,7 +333,7 @@ function staleModuleNotes() {
   const notes = [];
   for (const [file, loaded] of Object.entries(require.cache)) {
     if (!loaded || /\/node_modules\/|^\/proc\//.test(file) || !fs.existsSync(file)) continue;
-    const changed = fs.statSync(file).ctimeMs;
+    const changed = fs.statSync(file).mtimeMs;
     if (changed !== (changeTimes.get(loaded) ?? changed))
       notes.push(`${file} has changed since it was loaded, and the old code still runs; use reset`);
     changeTimes.set(loaded, changed);

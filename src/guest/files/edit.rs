@@ -23,7 +23,9 @@ pub fn apply(edit: &Edit) -> Result<usize> {
     let path = environment::resolve(&edit.path);
     let failed = |error| refuse(format_args!("edit {path:?}"), error);
     let mut bytes = Vec::new();
+    let whole = put::between_rewrites();
     read::open(&path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(failed)?;
+    drop(whole);
     if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
         return Err(RefusalKind::Invalid
             .because(format!("{path:?} is in UTF-16; convert it with iconv first")));

@@ -4,17 +4,24 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::guest::{Result, environment, refuse};
-use crate::locked::Locked;
+
 use crate::wire::{CHUNK_BYTES, RefusalKind, Stored, Target};
 
 const MAX_LINKS: usize = 40;
 /// Rewriting takes a second copy's time and room, which is too much for a large file.
 const MAX_REWRITTEN_BYTES: u64 = 16 << 20;
+
+static REWRITING: RwLock<()> = RwLock::new(());
+
+/// While the result lives, no file is half way through being rewritten by us.
+pub fn between_rewrites() -> RwLockReadGuard<'static, ()> {
+    REWRITING.read().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub fn store(target: Target, data: &mut impl Read) -> Result<Stored> {
     let (path, written) = match target {
@@ -74,15 +81,33 @@ pub fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> 
 fn open_to_rewrite(path: &Path, size: u64) -> Option<(File, Metadata)> {
     let suits = |old: &Metadata| old.is_file() && (old.nlink() > 1 || size <= MAX_REWRITTEN_BYTES);
     let old = path.symlink_metadata().ok().filter(suits)?;
-    // A program or library that is in use would crash.
-    let mut magic = [0; 4];
-    File::open(path).ok()?.read_at(&mut magic, 0).ok().filter(|_| magic != *b"\x7fELF")?;
-    Some((File::options().write(true).open(path).ok()?, old))
+    let mut start = Vec::new();
+    File::open(path).ok()?.take(100).read_to_end(&mut start).ok()?;
+    let is_program = start.starts_with(b"\x7fELF");
+    if is_program || old.nlink() == 1 && is_read_as_it_runs(path, &start) {
+        return None;
+    }
+    Some((File::options().read(true).write(true).open(path).ok()?, old))
+}
+
+/// Like a program, a shell script or a jar that is in use would go wrong if it changed in place.
+fn is_read_as_it_runs(path: &Path, start: &[u8]) -> bool {
+    let first_line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let names_a_shell = || first_line.split(u8::is_ascii_whitespace).any(|it| it.ends_with(b"sh"));
+    start.starts_with(b"#!") && names_a_shell()
+        || start.starts_with(b"PK\x03\x04")
+        || path.extension().is_some_and(|it| it == "sh" || it == "bash")
 }
 
 fn rewrite(mut target: File, old: &Metadata, source: &mut File, size: u64) -> io::Result<()> {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.locked();
+    let _alone = REWRITING.write().unwrap_or_else(PoisonError::into_inner);
+    // Uploading a project again must not make all of it look edited.
+    if target.metadata()?.len() == size
+        && size <= MAX_REWRITTEN_BYTES
+        && contents(&target, size)? == contents(source, size)?
+    {
+        return Ok(());
+    }
     // The room is taken first, so that a full disk leaves the file as it was.
     if size > 0 {
         fallocate(&target, FallocateFlags::empty(), 0, size as i64)?;
@@ -92,6 +117,11 @@ fn rewrite(mut target: File, old: &Metadata, source: &mut File, size: u64) -> io
     target.set_len(size)?;
     // Writing clears the set-user-ID bit.
     target.set_permissions(old.permissions())
+}
+
+fn contents(file: &File, size: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; size as usize];
+    file.read_exact_at(&mut bytes, 0).map(|()| bytes)
 }
 
 /// Returns the size and number of the files.

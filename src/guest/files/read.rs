@@ -17,6 +17,7 @@ const BUFFER_BYTES: usize = 256 << 10;
 pub fn lines(path: &str, offset: u64, limit: u64) -> Result<Option<Lines>> {
     let path = environment::resolve(path);
     let failed = |error| refuse(format_args!("read {path:?}"), error);
+    let _whole = super::put::between_rewrites();
     // A byte order mark selects UTF-16. Without one, the bytes pass as they are.
     let decoded =
         DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(open(&path)?);

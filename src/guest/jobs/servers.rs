@@ -2,7 +2,7 @@
 //!
 //! gVisor does not show what a process is blocked in. So a job counts as a server only if each of
 //! its processes listens on a TCP port, descends from one that does, reads the output of one
-//! (`server | tee log`), or has children and so is taken to wait for them (`npm start`).
+//! (`server | tee log`), or is a launcher that has children and so waits for them (`npm start`).
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,6 +11,12 @@ use nix::unistd::Pid;
 use super::port;
 use crate::guest::group::Group;
 use crate::procfs;
+
+/// Any other parent may have work of its own to come back to.
+const LAUNCHERS: &[&str] = &[
+    "bash", "cargo", "dash", "go", "make", "npm", "npx", "pnpm", "poetry", "runuser", "sh", "su",
+    "sudo", "uv", "yarn",
+];
 
 /// The listening sockets, as `/proc/PID/fd` names them.
 pub struct Listeners(HashSet<String>);
@@ -42,7 +48,11 @@ impl Listeners {
                 }
             }
         }
-        let waiting: HashSet<&Pid> = parents.values().collect();
+        let is_launcher = |&&pid: &&Pid| {
+            let name = group.proc_file(pid, "comm").unwrap_or_default();
+            name.split_whitespace().next().is_some_and(|name| LAUNCHERS.contains(&name))
+        };
+        let waiting: HashSet<&Pid> = parents.values().filter(is_launcher).collect();
         !serving.is_empty()
             && parents.keys().all(|pid| serving.contains(pid) || waiting.contains(pid))
     }

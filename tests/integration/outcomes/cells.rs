@@ -41,6 +41,8 @@ fn a_spawn_pool_works_in_a_script_and_fails_at_once_in_a_cell() {
     }
     let imported = "with mp.get_context('spawn').Pool(1) as pool: print(pool.map(abs, [-2]))";
     check(&sandbox.python(imported), json!({"stdout": "[2]\n"}));
+    let unguarded = json!({"code": format!("import multiprocessing as mp\n{imported}")});
+    check(&sandbox.client.call("directRunCode", unguarded), json!({"stdout": "[2]\n"}));
 }
 
 #[test]

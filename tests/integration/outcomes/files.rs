@@ -27,6 +27,13 @@ fn a_change_reaches_watchers_and_hard_links_and_spares_a_program_in_use() {
     sandbox.output("ln program in-use");
     sandbox.write("program", "");
     sandbox.output("cmp in-use /usr/bin/sleep && test ! -s program");
+
+    sandbox.write("run", "#!/bin/bash\ntouch begun; read line\necho old\n");
+    let job = sandbox.call("runCommand", json!({"cmd": "bash run", "background": true}));
+    sandbox.await_file("begun");
+    sandbox.write("run", &"echo new\n".repeat(20));
+    sandbox.on_job("controlJob", &job, json!({"stdin": "\n"}));
+    check(&sandbox.on_job("readJob", &job, json!({})), json!({"stdout": "old\n"}));
 }
 
 #[test]

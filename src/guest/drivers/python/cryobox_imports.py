@@ -123,7 +123,7 @@ class Edits:
         changed = set()
         for name in self.own.union(self.times.keys() & imported_by(code)):
             with contextlib.suppress(OSError):
-                changed_at = os.stat(self.file_of(name)).st_ctime_ns
+                changed_at = os.stat(self.file_of(name)).st_mtime_ns
                 if changed_at > self.times[name]:
                     self.times[name] = changed_at
                     changed.add(name)

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import types
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 # Downloads leave it out, by this name.
@@ -37,7 +38,22 @@ def save_as_script(code: str) -> None:
     with contextlib.suppress(OSError):
         with open(SCRIPT, "w", encoding="utf-8") as file:
             file.write(code)
-        sys.argv[0] = sys.modules["__main__"].__file__ = os.path.abspath(SCRIPT)
+        main = sys.modules["__main__"]
+        sys.argv[0] = main.__file__ = os.path.abspath(SCRIPT)
+        if not is_importable(code):
+            # By this name, multiprocessing knows to leave a main module alone.
+            main.__spec__ = ModuleSpec("__main__", None)
+
+
+def is_importable(code: str) -> bool:
+    """Whether a spawned process could load it without starting all of its work again."""
+    if "__name__" not in code:
+        return False
+    try:
+        compile(code, SCRIPT, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 def adapt_pickler(module: Any) -> None:
@@ -47,7 +63,9 @@ def adapt_pickler(module: Any) -> None:
         if (
             isinstance(value, (type, types.FunctionType))
             and value.__module__ == "__main__"
-            and not hasattr(sys.modules["__main__"], "__file__")
+            and (
+                sys.modules["__main__"].__spec__ or not hasattr(sys.modules["__main__"], "__file__")
+            )
             and (module.context.get_spawning_popen() or getattr(POOL_THREAD, "spawns", False))
         ):
             raise module.pickle.PicklingError(
