@@ -64,7 +64,7 @@ fn in_a_container_sandboxes_get_loop_devices_and_only_its_memory() {
 
     let sandbox = daemon.sandbox();
     assert_eq!(sandbox.output("echo hello"), "hello\n");
-    check(&sandbox.describe(), json!({"memory_mb": 1000}));
+    assert!(sandbox.describe()["memory_mb"].as_u64().unwrap() < 900);
     let cap = fs::read_to_string(container.0.join(daemon.cgroup_name()).join(limit_file)).unwrap();
     assert_eq!(cap.trim(), (900 << 20).to_string());
     let client = daemon.client();

@@ -75,7 +75,7 @@ fn forks_fail_at_the_limit_and_nobody_else_notices() {
     let daemon = Daemon::start();
     let (sandbox, neighbour) = (limited(&daemon, 2048, json!({"cpus": 1})), daemon.sandbox());
     sandbox.bash("k=7");
-    let code = "#include <stdio.h>\n#include <unistd.h>\nint main() { while (fork() >= 0); fclose(fopen(\"failed\", \"w\")); for (;;) { fork(); sleep(1); } }";
+    let code = "#include <stdio.h>\n#include <unistd.h>\nint main() { while (fork() >= 0); fclose(fopen(\"failed\", \"w\")); for (;;) { sleep(10); fork(); } }";
     let job = sandbox.call("runCode", json!({"language": "c", "code": code, "wait": 0}));
     sandbox.await_file("failed");
     assert_eq!(neighbour.output("echo fine"), "fine\n");

@@ -46,7 +46,7 @@ fn copies_are_independent_and_outlive_the_parent_the_snapshot_and_the_daemon() {
 }
 
 #[test]
-fn new_sandboxes_draw_different_random_numbers_and_copies_the_same() {
+fn new_sandboxes_and_copies_draw_different_random_numbers() {
     let daemon = Daemon::start();
     let draw = |sandbox: &Sandbox| {
         let cells = [
@@ -65,7 +65,7 @@ fn new_sandboxes_draw_different_random_numbers_and_copies_the_same() {
 
     let parent = &fresh[0].1;
     let copy = daemon.sandbox_with(json!({"from_snapshot": parent.snapshot()}));
-    assert_eq!(draw(&copy), draw(parent));
+    assert!(draw(&copy).iter().zip(draw(parent)).all(|(its, parents)| *its != parents));
     let entropy = "head -c 16 /dev/urandom | cksum";
     assert_ne!(copy.output(entropy), parent.output(entropy));
 }

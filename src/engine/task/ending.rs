@@ -53,8 +53,7 @@ impl Task {
         if self.sandbox.throwaway {
             return Err(Exit::Ended(EndReason::Crashed, cause));
         }
-        // The calls in progress need not wait for the disk.
-        self.awake.iter().for_each(|awake| awake.channel.close(self.cut_off()));
+
         self.finish_autosave().await;
         let record = self.sandbox.record().clone();
         let (saved, to_start) = (record.checkpoint.as_ref(), record.initial.is_some());

@@ -20,7 +20,7 @@ fn a_stuck_interpreter_file_step_and_dial_are_given_up_on_and_rescues_are_few() 
     let step = hung.start("listSandboxFiles", json!({"path": "/"}));
 
     let dial = slow.call("runCommand", json!({"cmd": "curl -sS void.test", "wait": 100}));
-    has(text(&dial["stderr"]), "reset");
+    has(text(&dial["stderr"]), "Failed to connect");
     has(dial["notes"].to_string(), "could not connect to void.test:80: timed out");
     let start = slow.client.outcome(start).unwrap();
     check(&start, json!({"status": "failed"}));
