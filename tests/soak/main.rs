@@ -8,25 +8,25 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-mod acts;
-mod filler;
-mod ledger;
-mod mischief;
+mod actions;
+mod faults;
+mod full_disk;
+mod model;
 mod owner;
-mod tally;
+mod stats;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use owner::Owner;
+use stats::Stats;
 use support::*;
-use tally::Tally;
 use worker::Worker;
 
 const CLIENTS: usize = 32;
 const LONGEST_ROUND: Duration = Duration::from_secs(180);
-const LOOK: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const DISK_MB: u64 = 6000;
 /// The allocator's luck, which does not grow with the calls.
 const MEMORY_SLACK_MB: u64 = 16;
@@ -36,18 +36,18 @@ const STILL: Duration = Duration::from_secs(6);
 const DESCRIPTORS_EACH: usize = 10;
 
 /// What the clients of a round share.
-struct Stage<'a> {
+struct Shared<'a> {
     daemon: &'a Daemon,
-    tally: &'a Tally,
+    stats: &'a Stats,
     over: AtomicBool,
 }
 
-impl Stage<'_> {
+impl Shared<'_> {
     /// Returns false, at once, if the round is over.
     fn wait(&self, time: Duration) -> bool {
         let until = Instant::now() + time;
         while !self.over.load(Ordering::Relaxed) && Instant::now() < until {
-            std::thread::sleep(until.saturating_duration_since(Instant::now()).min(LOOK));
+            std::thread::sleep(until.saturating_duration_since(Instant::now()).min(POLL_INTERVAL));
         }
         !self.over.load(Ordering::Relaxed)
     }
@@ -55,7 +55,7 @@ impl Stage<'_> {
 
 /// What the daemon holds between rounds.
 #[derive(Debug)]
-struct Holdings {
+struct Resources {
     memory_mb: u64,
     descriptors: usize,
     pool: usize,
@@ -70,13 +70,13 @@ fn nothing_is_lost_leaked_or_starved_under_a_mix_of_everything() {
     let daemon =
         Daemon::with(Setup { config, warm: true, disk_mb: Some(DISK_MB), ..Setup::default() });
     daemon.expect_errors();
-    let (owners, tally) = (Owner::all(&daemon), Tally::default());
-    let mut history: Vec<Holdings> = Vec::new();
+    let (owners, stats) = (Owner::all(&daemon), Stats::default());
+    let mut history: Vec<Resources> = Vec::new();
     for round in 0..rounds {
-        let stage = Stage { daemon: &daemon, tally: &tally, over: false.into() };
-        play(&stage, &owners, round, time / rounds);
+        let shared = Shared { daemon: &daemon, stats: &stats, over: false.into() };
+        run_round(&shared, &owners, round, time / rounds);
         owners.iter().for_each(|owner| owner.clear_up(&daemon));
-        history.push(holdings(&daemon));
+        history.push(resources(&daemon));
         println!("after round {round}: {:?}", history[round as usize]);
     }
     println!("the daemon's peak: {} MiB", daemon.peak_mb());
@@ -86,32 +86,32 @@ fn nothing_is_lost_leaked_or_starved_under_a_mix_of_everything() {
         assert!(later.descriptors <= allowed, "{later:?} after {first:?}");
         assert!(later.memory_mb <= first.memory_mb + MEMORY_SLACK_MB, "{later:?} after {first:?}");
     }
-    tally.check(&daemon.client());
+    stats.check(&daemon.client());
 }
 
-fn play(stage: &Stage, owners: &[Owner], round: u32, length: Duration) {
+fn run_round(shared: &Shared, owners: &[Owner], round: u32, length: Duration) {
     let seed = setting("CRYOBOX_TEST_SEED", 1) * 1_000_000 + u64::from(round) * 1000;
     std::thread::scope(|scope| {
         let work = |index: usize| {
             let owner = &owners[index % owners.len()];
-            scope.spawn(move || Worker::new(stage, owner, index, seed).work())
+            scope.spawn(move || Worker::new(shared, owner, index, seed).work())
         };
         let mut threads: Vec<_> = (0..CLIENTS).map(work).collect();
-        threads.push(scope.spawn(|| filler::work(stage, round, length)));
-        // On a slow machine, a round lasts until every act has had its turn.
+        threads.push(scope.spawn(|| full_disk::work(shared, round, length)));
+        // On a slow machine, a round lasts until every action has had its turn.
         let since = Instant::now();
         while !threads.iter().any(|thread| thread.is_finished())
             && (since.elapsed() < length
-                || !stage.tally.has_seen_all() && since.elapsed() < length + PATIENCE)
+                || !shared.stats.has_seen_all() && since.elapsed() < length + PATIENCE)
         {
-            std::thread::sleep(LOOK);
+            std::thread::sleep(POLL_INTERVAL);
         }
-        stage.over.store(true, Ordering::Relaxed);
+        shared.over.store(true, Ordering::Relaxed);
     });
 }
 
 /// Waits until the pool has been filled.
-fn holdings(daemon: &Daemon) -> Holdings {
+fn resources(daemon: &Daemon) -> Resources {
     let mut last = (Vec::new(), Instant::now());
     eventually("only the pool is left, and stands still", || {
         let names = daemon.stored("sandboxes");
@@ -122,7 +122,7 @@ fn holdings(daemon: &Daemon) -> Holdings {
         }
         last.1.elapsed() > STILL
     });
-    Holdings {
+    Resources {
         memory_mb: host::status(daemon.pid(), "RssAnon").parse::<u64>().unwrap() >> 10,
         descriptors: host::descriptors(daemon.pid()),
         pool: last.0.len(),

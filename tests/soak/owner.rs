@@ -49,7 +49,7 @@ impl Owner {
     }
 
     /// Makes calls whose answers nobody reads. The client vanishes when the result is dropped.
-    pub fn call_unheeding(
+    pub fn call_without_reading(
         &self,
         daemon: &Daemon,
         count: usize,
@@ -76,8 +76,8 @@ impl Owner {
     /// Ends the sandbox that its clients have shared, which must be all that they have left.
     pub fn clear_up(&self, daemon: &Daemon) {
         let connection = self.connect(daemon);
-        let _if_there_is_one = connection
-            .call("killSandbox", json!({"sandbox_id": crate::mischief::shared_name(self)}));
+        let _if_there_is_one =
+            connection.call("killSandbox", json!({"sandbox_id": crate::faults::shared_name(self)}));
         check(&connection.call("listSandboxes", json!({})).unwrap(), json!({"sandboxes": []}));
         check(&connection.call("listSnapshots", json!({})).unwrap(), json!({"snapshots": []}));
     }

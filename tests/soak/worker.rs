@@ -9,10 +9,10 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::ledger::Ledger;
+use crate::model::Model;
 use crate::owner::{Connection, Owner};
 use crate::support::*;
-use crate::{Stage, acts, mischief};
+use crate::{Shared, actions, faults};
 
 pub const MEMORY_MB: u64 = 256;
 pub const DISK_MB: u64 = 64;
@@ -20,58 +20,58 @@ pub const DISK_MB: u64 = 64;
 const DAMAGE: &str = "lost some of its writes";
 
 /// Gives up, with None, at the first call that fails.
-pub type Act = (&'static str, fn(&mut Worker) -> Option<()>);
+pub type Action = (&'static str, fn(&mut Worker) -> Option<()>);
 
 pub struct Worker<'a> {
-    pub stage: &'a Stage<'a>,
+    pub shared: &'a Shared<'a>,
     pub owner: &'a Owner,
     connection: Connection,
     pub name: String,
     pub uses_python: bool,
     pub random: StdRng,
     pub id: Option<String>,
-    pub ledger: Ledger,
+    pub model: Model,
     /// What its snapshot holds.
-    pub snapshot: Option<Ledger>,
+    pub snapshot: Option<Model>,
     pub last_number: u64,
     /// It has killed a part of its sandbox's gVisor, and no result has said so yet.
     pub has_crashed: bool,
     /// A second client, which reads nothing.
-    pub unheeding: Option<Box<dyn Any>>,
+    pub unread_connection: Option<Box<dyn Any>>,
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(stage: &'a Stage<'a>, owner: &'a Owner, index: usize, seed: u64) -> Self {
+    pub fn new(shared: &'a Shared<'a>, owner: &'a Owner, index: usize, seed: u64) -> Self {
         Self {
-            stage,
+            shared,
             owner,
-            connection: owner.connect(stage.daemon),
+            connection: owner.connect(shared.daemon),
             name: format!("{}-{index}", owner.name),
             uses_python: index < 4,
             random: StdRng::seed_from_u64(seed + index as u64),
             id: None,
-            ledger: Ledger::new(),
+            model: Model::new(),
             snapshot: None,
             last_number: 0,
             has_crashed: false,
-            unheeding: None,
+            unread_connection: None,
         }
     }
 
     pub fn work(mut self) {
-        let mut acts = Vec::new();
-        while !self.stage.over.load(Ordering::Relaxed) {
-            if acts.is_empty() {
-                let hogs = if self.owner.is_greedy { mischief::HOGS } else { &[] };
-                acts = [acts::ALL, &acts::OFTEN.repeat(3), mischief::ANYONES, hogs].concat();
-                acts.shuffle(&mut self.random);
+        let mut actions = Vec::new();
+        while !self.shared.over.load(Ordering::Relaxed) {
+            if actions.is_empty() {
+                let hogs = if self.owner.is_greedy { faults::HOGS } else { &[] };
+                actions = [actions::ALL, &actions::OFTEN.repeat(3), faults::COMMON, hogs].concat();
+                actions.shuffle(&mut self.random);
             }
-            if self.id.is_none() && acts::create(&mut self).is_none() {
+            if self.id.is_none() && actions::create(&mut self).is_none() {
                 self.think(1000);
                 continue;
             }
-            let ((name, act), since) = (acts.pop().unwrap(), Instant::now());
-            act(&mut self).inspect(|()| self.stage.tally.count(&format!("act {name}")));
+            let ((name, action), since) = (actions.pop().unwrap(), Instant::now());
+            action(&mut self).inspect(|()| self.shared.stats.count(&format!("action {name}")));
             if !self.owner.is_greedy {
                 // Now and then for long enough that the sandbox hibernates, and longer on a slow host.
                 let longest = if self.random.random_ratio(1, 30) { 16_000 } else { 600 };
@@ -82,14 +82,14 @@ impl<'a> Worker<'a> {
     }
 
     pub fn think(&mut self, longest_ms: u64) {
-        self.stage.wait(Duration::from_millis(self.random.random_range(0..longest_ms)));
+        self.shared.wait(Duration::from_millis(self.random.random_range(0..longest_ms)));
     }
 
     pub fn call(&self, tool: &str, arguments: Value) -> Result<Value, String> {
         let since = Instant::now();
         let outcome = self.connection.call(tool, arguments);
-        self.stage.tally.time(self.owner.name, since.elapsed());
-        self.stage.tally.count(&match &outcome {
+        self.shared.stats.time(self.owner.name, since.elapsed());
+        self.shared.stats.count(&match &outcome {
             Ok(_) => format!("tool {tool}"),
             Err(error) if error.starts_with("internal: ") && !error.contains(DAMAGE) => {
                 format!("error {error}")
@@ -117,7 +117,7 @@ impl<'a> Worker<'a> {
             Err(error) => {
                 assert!(!error.starts_with("ended: "), "{context}");
                 let by_crash = self.may_have_crashed(&error) && !error.starts_with("internal: ");
-                let is_excused = self.ledger.is_damaged
+                let is_excused = self.model.is_damaged
                     || [DAMAGE, "may be damaged"].iter().any(|it| error.contains(it));
                 assert!(by_crash || is_excused || blames_the_disk(&error), "{context}");
                 return None;
@@ -125,22 +125,22 @@ impl<'a> Worker<'a> {
         };
         if let Some(at) = result["damaged_at"].as_i64() {
             let way =
-                *self.stage.tally.fillings.lock().unwrap().range(..=at).next_back().unwrap().1;
-            self.stage.tally.count(&format!("warning of damage, with the disk filled {way}"));
-            self.ledger.is_damaged = true;
+                *self.shared.stats.fillings.lock().unwrap().range(..=at).next_back().unwrap().1;
+            self.shared.stats.count(&format!("warning of damage, with the disk filled {way}"));
+            self.model.is_damaged = true;
         }
         if result["rolled_back_to"].is_u64() {
             assert!(self.may_have_crashed(&result["notes"].to_string()), "{context}");
             let to_start = result["notes"].to_string().contains("to its start");
-            self.stage.tally.count(if to_start {
+            self.shared.stats.count(if to_start {
                 "rollback to the start"
             } else {
                 "rollback by a crash"
             });
-            self.ledger.roll_back();
+            self.model.roll_back();
         } else if result["state_lost"] == true {
-            self.stage.tally.count("loss of variables");
-            self.ledger.variable.may_hold(0);
+            self.shared.stats.count("loss of variables");
+            self.model.variable.may_hold(0);
         }
         Some(result)
     }
@@ -149,7 +149,7 @@ impl<'a> Worker<'a> {
     #[track_caller]
     pub fn run(&mut self, tool: &str, arguments: Value) -> Option<Value> {
         let run = self.on(tool, arguments)?;
-        let is_excused = self.ledger.is_damaged || run.to_string().contains("o space left");
+        let is_excused = self.model.is_damaged || run.to_string().contains("o space left");
         assert!(run["status"] == "ok" || is_excused, "{run}");
         (run["status"] == "ok").then_some(run)
     }
@@ -159,13 +159,13 @@ impl<'a> Worker<'a> {
     }
 
     fn clear_up(mut self) {
-        self.unheeding = None;
+        self.unread_connection = None;
         eventually("the sandbox can be read", || {
-            self.id.is_none() || acts::verify(&mut self).is_some()
+            self.id.is_none() || actions::verify(&mut self).is_some()
         });
-        acts::kill(&mut self);
+        actions::kill(&mut self);
         eventually("the snapshot is gone", || {
-            self.snapshot.is_none() || acts::delete_snapshot(&mut self).is_some()
+            self.snapshot.is_none() || actions::delete_snapshot(&mut self).is_some()
         });
     }
 }

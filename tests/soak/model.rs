@@ -12,7 +12,7 @@ pub struct Place {
 }
 
 #[derive(Clone, Debug)]
-pub struct Ledger {
+pub struct Model {
     pub variable: Place,
     pub file: Place,
 
@@ -36,7 +36,7 @@ impl Place {
     }
 }
 
-impl Ledger {
+impl Model {
     pub fn new() -> Self {
         let place = Place { now: [0].into(), since_saved: [0].into() };
         Self { variable: place.clone(), file: place, is_damaged: false }

@@ -5,14 +5,15 @@ use nix::unistd::Pid;
 use rand::RngExt;
 use serde_json::{Value, json};
 
-use crate::acts::verify;
+use crate::actions::verify;
 use crate::owner::Owner;
 use crate::support::*;
-use crate::worker::{Act, DISK_MB, MEMORY_MB, Worker};
+use crate::worker::{Action, DISK_MB, MEMORY_MB, Worker};
 
-pub const ANYONES: &[Act] = &[("vanish", vanish), ("stop reading", stop_reading), ("crash", crash)];
+pub const COMMON: &[Action] =
+    &[("vanish", vanish), ("stop reading", stop_reading), ("crash", crash)];
 
-pub const HOGS: &[Act] = &[
+pub const HOGS: &[Action] = &[
     ("hog CPU", |it| {
         hog(it, "for n in 1 2 3 4; do (while :; do :; done) & done; wait", 2, "timeout")
     }),
@@ -26,7 +27,7 @@ pub const HOGS: &[Act] = &[
 
 fn hog(worker: &mut Worker, cmd: &str, timeout: u64, status: &str) -> Option<()> {
     verify(worker)?;
-    worker.stage.daemon.has_limits(worker.id.as_ref()?, MEMORY_MB, DISK_MB).then_some(())?;
+    worker.shared.daemon.has_limits(worker.id.as_ref()?, MEMORY_MB, DISK_MB).then_some(())?;
     let run = worker.on(
         "runCommand",
         json!({"cmd": cmd, "timeout": timeout, "wait": 110, "max_output_bytes": 1 << 20}),
@@ -36,7 +37,7 @@ fn hog(worker: &mut Worker, cmd: &str, timeout: u64, status: &str) -> Option<()>
     let fair = [status, if status == "timeout" { "out_of_memory" } else { "timeout" }];
     assert!(fair.contains(&found), "{cmd}: {:.1000}", run.to_string());
     if found != status {
-        worker.stage.tally.count(&format!("{found} in place of {status}"));
+        worker.shared.stats.count(&format!("{found} in place of {status}"));
     }
     worker.on("runCommand", json!({"cmd": "rm -f /var/log/cryobox/*"}))?;
     verify(worker)
@@ -44,12 +45,16 @@ fn hog(worker: &mut Worker, cmd: &str, timeout: u64, status: &str) -> Option<()>
 
 /// These go to the sandbox that the owner's clients share for the purpose. In its own, such a call
 /// could take the one result that tells of a loss.
-fn unheeded(worker: &mut Worker, count: usize, arguments: Value) -> Option<()> {
+fn send_without_reading(worker: &mut Worker, count: usize, arguments: Value) -> Option<()> {
     let shared = json!({"sandbox_name": shared_name(worker.owner), "reuse": true, "image": "base", "cpus": 0.5, "memory_mb": MEMORY_MB, "disk_mb": DISK_MB});
     let id = worker.attempt("createSandbox", shared)?["sandbox_id"].take();
     let arguments = merged(json!({"sandbox_id": id}), arguments);
-    worker.unheeding =
-        Some(worker.owner.call_unheeding(worker.stage.daemon, count, "runCommand", arguments));
+    worker.unread_connection = Some(worker.owner.call_without_reading(
+        worker.shared.daemon,
+        count,
+        "runCommand",
+        arguments,
+    ));
     Some(())
 }
 
@@ -58,15 +63,15 @@ pub fn shared_name(owner: &Owner) -> String {
 }
 
 fn vanish(worker: &mut Worker) -> Option<()> {
-    unheeded(worker, 2, json!({"cmd": "sleep 1"}))?;
+    send_without_reading(worker, 2, json!({"cmd": "sleep 1"}))?;
     worker.think(200);
-    worker.unheeding = None;
+    worker.unread_connection = None;
     Some(())
 }
 
 /// It stays, with its answers unread, until the next such client.
 fn stop_reading(worker: &mut Worker) -> Option<()> {
-    unheeded(worker, 4, json!({"cmd": "printf %60000s", "max_output_bytes": 60_000}))
+    send_without_reading(worker, 4, json!({"cmd": "printf %60000s", "max_output_bytes": 60_000}))
 }
 
 /// Kills gVisor's kernel or its file proxy, in the middle of a call or between two.
@@ -75,7 +80,7 @@ fn crash(worker: &mut Worker) -> Option<()> {
     let id = worker.id.clone()?;
     verify(worker)?;
     let part = if worker.random.random() { "boot" } else { "gofer" };
-    let instance = worker.stage.daemon.instance_of(&id)?;
+    let instance = worker.shared.daemon.instance_of(&id)?;
     let is_part = |pid: &i32| {
         let line = host::command_line(*pid);
         [part, &instance].iter().all(|wanted| line.split('\0').any(|word| word == *wanted))
@@ -93,7 +98,7 @@ fn crash(worker: &mut Worker) -> Option<()> {
         });
         match worker.random.random_range(0..3) {
             0 => {
-                worker.on("updateSandbox", json!({"hibernate": true})).map(|_| worker.ledger.save())
+                worker.on("updateSandbox", json!({"hibernate": true})).map(|_| worker.model.save())
             }
             1 => worker.on("runCommand", json!({"cmd": "sleep .2"})).map(drop),
             _ => None,

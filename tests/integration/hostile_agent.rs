@@ -28,7 +28,7 @@ impl Scene {
         daemon.expect_errors();
         let neighbour = daemon.sandbox_with(json!({"image": "base"}));
         neighbour.bash("k=7");
-        fs::copy(source("tests/hosts/lying_agent.py"), daemon.scratch().join("liar")).unwrap();
+        fs::copy(source("tests/hosts/hostile_agent.py"), daemon.scratch().join("liar")).unwrap();
         Self { neighbour, daemon }
     }
 

@@ -6,13 +6,13 @@ use std::net::TcpStream;
 use rand::RngExt;
 use serde_json::{Value, json};
 
-use crate::ledger::Ledger;
+use crate::model::Model;
 use crate::support::*;
-use crate::worker::{Act, DISK_MB, MEMORY_MB, Worker};
+use crate::worker::{Action, DISK_MB, MEMORY_MB, Worker};
 
-pub const OFTEN: &[Act] = &[("set", set), ("write", write), ("verify", verify)];
+pub const OFTEN: &[Action] = &[("set", set), ("write", write), ("verify", verify)];
 
-pub const ALL: &[Act] = &[
+pub const ALL: &[Action] = &[
     ("set", set),
     ("write", write),
     ("verify", verify),
@@ -36,9 +36,9 @@ pub fn create(worker: &mut Worker) -> Option<()> {
         "cpus": 0.5, "memory_mb": MEMORY_MB, "disk_mb": DISK_MB,
     });
     let id = text(&worker.attempt("createSandbox", new)?["sandbox_id"]).to_owned();
-    worker.stage.tally.latest.lock().unwrap().insert((worker.owner.name, "sandbox"), id.clone());
+    worker.shared.stats.latest.lock().unwrap().insert((worker.owner.name, "sandbox"), id.clone());
     (worker.id, worker.has_crashed) = (Some(id), false);
-    worker.ledger = snapshot.unwrap_or_else(Ledger::new);
+    worker.model = snapshot.unwrap_or_else(Model::new);
     Some(())
 }
 
@@ -51,9 +51,9 @@ pub fn kill(worker: &mut Worker) {
 fn set(worker: &mut Worker) -> Option<()> {
     worker.last_number += 1;
     let number = worker.last_number;
-    worker.ledger.variable.may_hold(number);
+    worker.model.variable.may_hold(number);
     worker.run("runCode", json!({"language": "bash", "code": format!("v={number}")}))?;
-    worker.ledger.variable.holds(number);
+    worker.model.variable.holds(number);
     Some(())
 }
 
@@ -61,10 +61,10 @@ fn set(worker: &mut Worker) -> Option<()> {
 fn write(worker: &mut Worker) -> Option<()> {
     worker.last_number += 1;
     let (number, content) = (worker.last_number, format!("{}\n", worker.last_number).repeat(9000));
-    worker.ledger.file.may_hold(number);
+    worker.model.file.may_hold(number);
     worker
         .on("writeSandboxFiles", json!({"file_list": [{"save_path": "n", "content": content}]}))?;
-    worker.ledger.file.holds(number);
+    worker.model.file.holds(number);
     Some(())
 }
 
@@ -72,10 +72,9 @@ pub fn verify(worker: &mut Worker) -> Option<()> {
     let code = "echo ${v:-0}; if [ -e n ]; then uniq n; else echo 0; fi";
     let run = worker.run("runCode", json!({"language": "bash", "code": code}))?;
     let (variable, file) = text(&run["stdout"]).trim_end().split_once('\n').unwrap();
-    let ledger = &worker.ledger;
-    let is_sound =
-        ledger.variable.allows(variable) && (ledger.is_damaged || ledger.file.allows(file));
-    assert!(is_sound, "{} has {:.500}, and should have {ledger:?}", worker.name, run.to_string());
+    let model = &worker.model;
+    let is_sound = model.variable.allows(variable) && (model.is_damaged || model.file.allows(file));
+    assert!(is_sound, "{} has {:.500}, and should have {model:?}", worker.name, run.to_string());
     Some(())
 }
 
@@ -87,7 +86,7 @@ fn files(worker: &mut Worker) -> Option<()> {
     let read = worker.on("readSandboxFile", path.clone())?;
     let listed = worker.on("listSandboxFiles", path.clone())?;
     let download = worker.on("downloadSandboxFiles", path)?;
-    if !worker.ledger.is_damaged {
+    if !worker.model.is_damaged {
         check(&read, json!({"content": name}));
         check(&listed["paths"][0]["file_list"][0], json!({"size": name.len()}));
         assert_eq!(
@@ -134,7 +133,7 @@ fn once(worker: &mut Worker) -> Option<()> {
     let once = json!({"language": language, "code": code, "image": (!worker.uses_python).then_some("base"), "timeout": 100});
     let run = worker.attempt("directRunCode", once)?;
     if run["error"].as_str().is_some_and(|error| error.contains("s to start")) {
-        worker.stage.tally.count("interpreter that was too slow to start");
+        worker.shared.stats.count("interpreter that was too slow to start");
         return None;
     }
     check(&run, json!({"stdout": "42\n"}));
@@ -155,7 +154,7 @@ fn list(worker: &mut Worker) -> Option<()> {
         assert!(found.iter().all(|name| name.starts_with(worker.owner.name)), "{found:?}");
         assert!(!has_one || found.contains(&worker.name), "{} is not in {found:?}", worker.name);
     }
-    let latest = worker.stage.tally.latest.lock().unwrap().clone();
+    let latest = worker.shared.stats.latest.lock().unwrap().clone();
     for ((_, kind), id) in latest.iter().filter(|((owner, _), _)| *owner != worker.owner.name) {
         let refusal = match *kind {
             "sandbox" => worker.call("killSandbox", json!({"sandbox_id": id})),
@@ -168,16 +167,16 @@ fn list(worker: &mut Worker) -> Option<()> {
 
 fn hibernate(worker: &mut Worker) -> Option<()> {
     worker.on("updateSandbox", json!({"hibernate": true}))?;
-    worker.ledger.save();
+    worker.model.save();
     Some(())
 }
 
 fn snapshot(worker: &mut Worker) -> Option<()> {
     let made = worker.on("createSnapshot", json!({"name": worker.name, "replace": true}))?;
     let id = text(&made["snapshot_id"]).into();
-    worker.stage.tally.latest.lock().unwrap().insert((worker.owner.name, "snapshot"), id);
-    worker.ledger.save();
-    worker.snapshot = Some(worker.ledger.clone());
+    worker.shared.stats.latest.lock().unwrap().insert((worker.owner.name, "snapshot"), id);
+    worker.model.save();
+    worker.snapshot = Some(worker.model.clone());
     worker
         .attempt("updateSnapshot", json!({"snapshot_id": worker.name, "max_alive_time": -1}))
         .map(drop)
@@ -186,7 +185,7 @@ fn snapshot(worker: &mut Worker) -> Option<()> {
 fn restore(worker: &mut Worker) -> Option<()> {
     let snapshot = worker.snapshot.clone()?;
     worker.on("restoreSnapshot", json!({"snapshot_id": worker.name}))?;
-    worker.ledger = snapshot;
+    worker.model = snapshot;
     verify(worker)
 }
 

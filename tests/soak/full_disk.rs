@@ -4,16 +4,16 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::Stage;
+use crate::Shared;
 use crate::support::*;
 
 const FULL_FOR: Duration = Duration::from_secs(3);
 const LONGEST_CALM: Duration = Duration::from_secs(45);
 const HOG_DISK_MB: u64 = 4000;
 
-type Way = fn(&Stage);
+type Way = fn(&Shared);
 
-pub fn work(stage: &Stage, round: u32, length: Duration) {
+pub fn work(shared: &Shared, round: u32, length: Duration) {
     let ways: [(&str, Way); 4] = [
         ("by a sandbox", by_a_sandbox),
         ("for good", for_good),
@@ -21,23 +21,23 @@ pub fn work(stage: &Stage, round: u32, length: Duration) {
         ("at a stroke", at_a_stroke),
     ];
     for (name, fill) in ways.iter().cycle().skip(2 * round as usize) {
-        if !stage.wait(LONGEST_CALM.min(length * 2 / 5)) {
+        if !shared.wait(LONGEST_CALM.min(length * 2 / 5)) {
             return;
         }
-        stage.tally.fillings.lock().unwrap().insert(jiff::Timestamp::now().as_second(), name);
-        fill(stage);
-        stage.tally.count(&format!("disk filled {name}"));
+        shared.stats.fillings.lock().unwrap().insert(jiff::Timestamp::now().as_second(), name);
+        fill(shared);
+        shared.stats.count(&format!("disk filled {name}"));
         // Any write that was lost now shows.
-        stage.daemon.stored("sandboxes").iter().for_each(|instance| host::evict(instance));
+        shared.daemon.stored("sandboxes").iter().for_each(|instance| host::evict(instance));
     }
 }
 
-fn disk<'a>(stage: &'a Stage) -> &'a StateDisk {
-    stage.daemon.disk.as_ref().unwrap()
+fn disk<'a>(shared: &'a Shared) -> &'a StateDisk {
+    shared.daemon.disk.as_ref().unwrap()
 }
 
-fn by_a_sandbox(stage: &Stage) {
-    let (client, mut made) = (stage.daemon.client(), None);
+fn by_a_sandbox(shared: &Shared) {
+    let (client, mut made) = (shared.daemon.client(), None);
     let new = json!({"sandbox_name": "root-filler", "image": "base", "disk_mb": HOG_DISK_MB});
     eventually("there is room for the hog", || {
         made = client.outcome(client.start("createSandbox", new.clone())).ok();
@@ -46,8 +46,8 @@ fn by_a_sandbox(stage: &Stage) {
     let hog = Sandbox { client, id: text(&made.unwrap()["sandbox_id"]).into() };
     // While it has a job with a timeout, it stays awake.
     hog.call("runCommand", json!({"cmd": "cat", "background": true, "timeout": 300}));
-    assert!(stage.daemon.has_limits(&hog.id, 2048, HOG_DISK_MB));
-    let _most_of_it = disk(stage).fill(200);
+    assert!(shared.daemon.has_limits(&hog.id, 2048, HOG_DISK_MB));
+    let _most_of_it = disk(shared).fill(200);
     has(
         text(&hog.call("runCommand", json!({"cmd": "yes > big", "wait": 100}))["stderr"]),
         "No space left",
@@ -57,25 +57,25 @@ fn by_a_sandbox(stage: &Stage) {
 }
 
 /// At 200 MiB a second, and then for good.
-fn steadily(stage: &Stage) {
-    let filler = disk(stage).fill(1200);
+fn steadily(shared: &Shared) {
+    let filler = disk(shared).fill(1200);
     for leave_mb in (0..60).rev().map(|step| step * 20) {
-        disk(stage).top_up(&filler, leave_mb);
+        disk(shared).top_up(&filler, leave_mb);
         std::thread::sleep(Duration::from_millis(100));
     }
-    for_good(stage);
+    for_good(shared);
 }
 
-fn at_a_stroke(stage: &Stage) {
-    let _filler = disk(stage).fill(0);
+fn at_a_stroke(shared: &Shared) {
+    let _filler = disk(shared).fill(0);
     std::thread::sleep(FULL_FOR);
 }
 
 /// Takes the daemon's reserve too, as soon as that is let go.
-fn for_good(stage: &Stage) {
-    let (filler, since) = (disk(stage).fill(0), Instant::now());
+fn for_good(shared: &Shared) {
+    let (filler, since) = (disk(shared).fill(0), Instant::now());
     while since.elapsed() < FULL_FOR {
-        disk(stage).top_up(&filler, 0);
+        disk(shared).top_up(&filler, 0);
         std::thread::sleep(Duration::from_millis(2));
     }
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::support::*;
-use crate::{acts, mischief};
+use crate::{actions, faults};
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Stats {
     counts: Mutex<BTreeMap<String, u64>>,
     /// Of each owner's calls.
     times: Mutex<BTreeMap<&'static str, Vec<Duration>>>,
@@ -20,7 +20,7 @@ pub struct Tally {
     pub latest: Mutex<BTreeMap<(&'static str, &'static str), String>>,
 }
 
-impl Tally {
+impl Stats {
     pub fn count(&self, what: &str) {
         *self.counts.lock().unwrap().entry(what.into()).or_default() += 1;
     }
@@ -30,8 +30,8 @@ impl Tally {
     }
 
     pub fn has_seen_all(&self) -> bool {
-        let mut all = acts::ALL.iter().chain(mischief::ANYONES).chain(mischief::HOGS);
-        all.all(|(name, _)| self.counts.lock().unwrap().contains_key(&format!("act {name}")))
+        let mut all = actions::ALL.iter().chain(faults::COMMON).chain(faults::HOGS);
+        all.all(|(name, _)| self.counts.lock().unwrap().contains_key(&format!("action {name}")))
     }
 
     fn report(&self) -> String {
@@ -64,7 +64,7 @@ impl Tally {
     }
 }
 
-impl Drop for Tally {
+impl Drop for Stats {
     fn drop(&mut self) {
         print!("{}", self.report());
     }
