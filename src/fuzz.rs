@@ -2,7 +2,7 @@
 //! if a parser breaks one of its rules.
 
 pub use crate::image::fuzz::unpack;
-pub use crate::mcp::fuzz::arguments;
+pub use crate::api::mcp::fuzz::arguments;
 pub use crate::network::fuzz::{dns, rules, sniff};
 pub use crate::wire::fuzz::frames;
 

@@ -9,12 +9,12 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::api::control::{Event, Connection, Received, ClientMessage, ControlRequest};
+use crate::api::mcp::tools::{Answer, Object};
+use crate::daemon::{Layout, Options};
+use crate::api::control::{Code, Error, Result};
 use super::launch;
 use super::share::Shares;
-use crate::daemon::control::{Event, Link, Received, Remark, Request};
-use crate::daemon::{Layout, Options};
-use crate::engine::{Code, Error, Result};
-use crate::mcp::tools::{Answer, Object};
 
 const DELIVERIES: usize = 5;
 
@@ -32,21 +32,21 @@ impl Client {
     }
 
     /// Returns None if no daemon is running.
-    pub async fn connect(&self) -> Result<Option<Link>> {
+    pub async fn connect(&self) -> Result<Option<Connection>> {
         connect(self.layout()?).await
     }
 
     /// Sends a request, starting the daemon if need be.
-    pub async fn send(&self, request: &Request, file: Option<&File>) -> Result<Link> {
-        let link = self.reach().await?;
+    pub async fn send(&self, request: &ControlRequest, file: Option<&File>) -> Result<Connection> {
+        let connection = self.connect_or_launch().await?;
         // If the daemon hung up, it has said why, or the next read will tell that it has gone.
-        let _ = link.send(request, &[], file).await;
-        Ok(link)
+        let _ = connection.send(request, &[], file).await;
+        Ok(connection)
     }
 
-    async fn reach(&self) -> Result<Link> {
-        if let Some(link) = self.connect().await? {
-            return Ok(link);
+    async fn connect_or_launch(&self) -> Result<Connection> {
+        if let Some(connection) = self.connect().await? {
+            return Ok(connection);
         }
         let _one_at_a_time = self.launching.lock().await;
         launch::launch(&self.options, self.layout()?).await
@@ -55,7 +55,7 @@ impl Client {
     /// For a request that has only its result.
     pub async fn ask<T: DeserializeOwned>(
         &self,
-        request: &Request,
+        request: &ControlRequest,
         file: Option<&File>,
     ) -> Result<T> {
         result(next(&self.send(request, file).await?).await?.message)
@@ -75,17 +75,17 @@ impl Client {
         shares: &Shares,
         cancel: &CancellationToken,
     ) -> Result<Answer> {
-        let request = Request::Call { tool: tool.into(), arguments };
+        let request = ControlRequest::Call { tool: tool.into(), arguments };
         for _ in 0..DELIVERIES {
-            let link = self.reach().await?;
-            let sent = link.send(&request, &[], None).await.is_ok();
-            match cancel.run_until_cancelled(link.receive()).await {
+            let connection = self.connect_or_launch().await?;
+            let sent = connection.send(&request, &[], None).await.is_ok();
+            match cancel.run_until_cancelled(connection.receive()).await {
                 // A socket is reset if it closes with something unread. So a daemon that was just
                 // going has not seen the request, and the next one can have it.
                 Some(Err(error)) if !sent || error.kind() == ErrorKind::ConnectionReset => {}
                 first => {
-                    let first = first.map(|event| event.map_err(|_| went_away()));
-                    return Self::follow(&link, first, shares, cancel).await;
+                    let first = first.map(|event| event.map_err(|_| daemon_gone()));
+                    return Self::follow(&connection, first, shares, cancel).await;
                 }
             }
         }
@@ -94,14 +94,14 @@ impl Client {
 
     /// Sees a call through, from its first event. No event means that it has been cancelled.
     async fn follow(
-        link: &Link,
+        connection: &Connection,
         mut latest: Option<Result<Received<Event>>>,
         shares: &Shares,
         cancel: &CancellationToken,
     ) -> Result<Answer> {
         loop {
             let Some(event) = latest else {
-                let _ = link.send(&Remark::Cancel, &[], None).await;
+                let _ = connection.send(&ClientMessage::Cancel, &[], None).await;
                 return Err(Error::cancelled());
             };
             let (url, include_ignored) = match event?.message {
@@ -114,8 +114,8 @@ impl Client {
                 .map_err(Error::internal)?;
             let (source, file) = opened
                 .map_or_else(|error| (Err(error), None), |(source, file)| (Ok(source), Some(file)));
-            let _ = link.send(&Remark::Opened(source), &[], file.as_ref()).await;
-            latest = cancel.run_until_cancelled(next(link)).await;
+            let _ = connection.send(&ClientMessage::Opened(source), &[], file.as_ref()).await;
+            latest = cancel.run_until_cancelled(next(connection)).await;
         }
     }
 
@@ -124,10 +124,10 @@ impl Client {
     }
 }
 
-pub async fn connect(layout: &Layout) -> Result<Option<Link>> {
+pub async fn connect(layout: &Layout) -> Result<Option<Connection>> {
     let socket = layout.control_socket();
     let error = match UnixStream::connect(&socket).await {
-        Ok(stream) => return Ok(Some(Link::new(stream))),
+        Ok(stream) => return Ok(Some(Connection::new(stream))),
         Err(error) => error,
     };
     match error.kind() {
@@ -141,11 +141,11 @@ pub async fn connect(layout: &Layout) -> Result<Option<Link>> {
     }
 }
 
-pub async fn next(link: &Link) -> Result<Received<Event>> {
-    link.receive().await.map_err(|_| went_away())
+pub async fn next(connection: &Connection) -> Result<Received<Event>> {
+    connection.receive().await.map_err(|_| daemon_gone())
 }
 
-fn went_away() -> Error {
+fn daemon_gone() -> Error {
     Code::Interrupted.because(
         "the daemon went away, and the call may have run; check with listSandboxes before you \
          repeat it",

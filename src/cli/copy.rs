@@ -7,11 +7,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::client::{self, Client};
-use super::{progress, remark, share};
-use crate::daemon::control::{Event, Request};
-use crate::mcp::tools::LocalSource;
+use crate::api::control::{Event, ControlRequest};
+use crate::api::mcp::tools::LocalSource;
 use crate::wire::Exported;
+use super::{progress, warn, share};
+use super::client::{Client, self};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -49,12 +49,12 @@ fn own_name(path: &str) -> Option<&Path> {
 async fn copy_in(client: &Client, from: &str, sandbox: &str, to: &str) -> Result<()> {
     let (source, file) = share::open(Path::new(from), true)?;
     if let LocalSource::Folder { special: special @ 1.., .. } = source {
-        remark(&format!("{special} pipes, sockets or devices were left out"));
+        warn(&format!("{special} pipes, sockets or devices were left out"));
     }
     let name = own_name(from).map(|name| name.display().to_string());
-    let request = Request::CopyIn { sandbox: sandbox.into(), path: to.into(), name, source };
+    let request = ControlRequest::CopyIn { sandbox: sandbox.into(), path: to.into(), name, source };
     let copied = progress::following("copying", &file, client.ask(&request, Some(&file))).await?;
-    super::remark_notes(&copied);
+    super::print_notes(&copied);
     Ok(())
 }
 
@@ -71,7 +71,7 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
         super::private_folder(beside).with_context(|| format!("cannot write in {beside:?}"))?;
     let received = staging.path().join("received");
     let exported = receive(client, sandbox, from, File::create(&received)?).await?;
-    exported.notes.iter().for_each(|note| remark(note));
+    exported.notes.iter().for_each(|note| warn(&note.text));
     ensure!(
         exported.zipped || is_folder || !to.ends_with('/'),
         "there is no folder {to:?}; make it first"
@@ -80,7 +80,7 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
     let name = own_name(from).filter(|name| is_folder && *name != Path::new("~"));
     let target = name.map_or(real.clone(), |name| real.join(name));
     let (failure, scratch) = (format!("cannot write {target:?}"), staging.path().join("unpacked"));
-    let place = move || {
+    let target = move || {
         if exported.zipped {
             return unzip(&received, &scratch, &target);
         }
@@ -89,15 +89,15 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
         set_mode(&received, target.metadata().map_or(mode, |old| old.mode()))?;
         fs::rename(received, &target)
     };
-    tokio::task::spawn_blocking(place).await?.context(failure)
+    tokio::task::spawn_blocking(target).await?.context(failure)
 }
 
 async fn receive(client: &Client, sandbox: &str, path: &str, mut file: File) -> Result<Exported> {
-    let link =
-        client.send(&Request::CopyOut { sandbox: sandbox.into(), path: path.into() }, None).await?;
+    let connection =
+        client.send(&ControlRequest::CopyOut { sandbox: sandbox.into(), path: path.into() }, None).await?;
     let bar = progress::bar("copying", None);
     loop {
-        let received = client::next(&link).await?;
+        let received = client::next(&connection).await?;
         let Event::Stdout = received.message else { return Ok(client::result(received.message)?) };
         file.write_all(&received.body).context("cannot write the copy")?;
         bar.inc(received.body.len() as u64);
@@ -122,17 +122,17 @@ fn merge(folder: &Path, target: &Path) -> io::Result<()> {
     set_mode(folder, 0o700)?;
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        let (meta, place) = (entry.metadata()?, target.join(entry.file_name()));
+        let (meta, target) = (entry.metadata()?, target.join(entry.file_name()));
         if meta.is_file() {
             set_mode(&entry.path(), meta.mode())?;
         }
         if !meta.is_dir() {
-            fs::rename(entry.path(), place)?;
-        } else if place.symlink_metadata().is_ok_and(|meta| meta.is_dir()) {
-            merge(&entry.path(), &place)?;
+            fs::rename(entry.path(), target)?;
+        } else if target.symlink_metadata().is_ok_and(|meta| meta.is_dir()) {
+            merge(&entry.path(), &target)?;
         } else {
-            fs::create_dir(&place).and_then(|()| merge(&entry.path(), &place))?;
-            set_mode(&place, meta.mode())?;
+            fs::create_dir(&target).and_then(|()| merge(&entry.path(), &target))?;
+            set_mode(&target, meta.mode())?;
         }
     }
     Ok(())

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
 
+use crate::api::control::ControlRequest;
+use crate::api::control::ImageInfo;
+use crate::image::{layout, self};
+use super::{print, progress, pull};
 use super::client::Client;
 use super::table::table;
-use super::{print, progress, pull};
-use crate::daemon::control::Request;
-use crate::engine::ImageInfo;
-use crate::image::{self, layout};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,13 +45,13 @@ pub enum Command {
 pub async fn run(client: &Client, command: Command) -> Result<()> {
     match command {
         Command::Ls { json } => {
-            let images: Vec<ImageInfo> = client.ask(&Request::ListImages, None).await?;
+            let images: Vec<ImageInfo> = client.ask(&ControlRequest::ListImages, None).await?;
             if json { print(&format!("{:#}\n", serde_json::json!(images))) } else { show(images) }
         }
         Command::Pull { source, name } => {
             let name = name.unwrap_or(source.reference.clone());
             image::check_name(&name)?;
-            client.ask::<()>(&Request::CheckAdmin, None).await?;
+            client.ask::<()>(&ControlRequest::CheckAdmin, None).await?;
             // /tmp is often in memory.
             let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
             let folder = super::private_folder(parent)?;
@@ -63,7 +63,7 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             super::until_interrupted(pulled).await
         }
         Command::Import { name, tarball } => import(client, name, &tarball).await,
-        Command::Rm { name } => Ok(client.ask(&Request::RemoveImage { name }, None).await?),
+        Command::Rm { name } => Ok(client.ask(&ControlRequest::RemoveImage { name }, None).await?),
     }
 }
 
@@ -88,7 +88,7 @@ async fn import(client: &Client, name: String, source: &Path) -> Result<()> {
     } else {
         (File::open(source).with_context(|| format!("cannot open {source:?}"))?, None)
     };
-    let request = Request::ImportImage { name };
+    let request = ControlRequest::ImportImage { name };
     let imported = progress::following("unpacking", &file, client.ask(&request, Some(&file))).await;
     drop(file);
     if let Some(packing) = packing

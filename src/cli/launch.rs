@@ -13,26 +13,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use super::client::{connect, unavailable};
-use super::{EXIT_ALREADY_RUNNING, systemd};
-use crate::daemon::control::Link;
+use crate::api::control::Connection;
 use crate::daemon::{AlreadyRunning, Layout, Options};
-use crate::engine::Result;
+use crate::api::control::Result;
+use super::{EXIT_ALREADY_RUNNING, systemd};
+use super::client::{connect, unavailable};
 
 const LIMIT: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(3);
 /// A daemon that holds the lock and has no socket is starting, or is stopping and must be replaced.
 const RETRY: Duration = Duration::from_millis(200);
 
-pub async fn launch(options: &Options, layout: &Layout) -> Result<Link> {
+pub async fn launch(options: &Options, layout: &Layout) -> Result<Connection> {
     if layout.is_service() {
         return systemd::await_service(layout).await;
     }
     let (deadline, mut next_try) = (Instant::now() + LIMIT, Instant::now());
     let (mut attempt, mut by_systemd): (Option<Attempt>, _) = (None, true);
     while Instant::now() < deadline {
-        if let Some(link) = connect(layout).await? {
-            return Ok(link);
+        if let Some(connection) = connect(layout).await? {
+            return Ok(connection);
         }
         match attempt.as_mut().map(Attempt::outcome).transpose()? {
             Some(Outcome::Lost) => (attempt, next_try) = (None, Instant::now() + RETRY),

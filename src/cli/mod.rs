@@ -5,7 +5,7 @@ mod call;
 mod client;
 mod copy;
 mod exec;
-mod grammar;
+mod arguments;
 mod images;
 mod launch;
 mod progress;
@@ -30,10 +30,11 @@ use clap::{CommandFactory, Parser};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use crate::daemon::{self, AlreadyRunning, Options};
-use crate::{guest, mcp, network, runtime};
+use crate::guest;
+use crate::api::mcp;
+use crate::daemon::{AlreadyRunning, Options, self};
 use client::Client;
-use grammar::{Cli, Command, pair, variable};
+use arguments::{Cli, Command, pair, variable};
 use share::Shares;
 
 /// What `serve` exits with when another daemon has the state folder.
@@ -65,17 +66,17 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Guest => return guest::main().map(|()| ExitCode::SUCCESS),
         Command::Rescue => return guest::rescue().map(|()| ExitCode::SUCCESS),
-        Command::Confine { stage, program, arguments } => {
-            return Err(runtime::confine(&stage, program, arguments));
+        Command::Confine { confinement, program, arguments } => {
+            return Err(daemon::confine_helper(&confinement, program, arguments));
         }
-        Command::Link { sentry } => return network::helper(sentry).map(|()| ExitCode::SUCCESS),
+        Command::Link { sentry } => return daemon::link_helper(sentry).map(|()| ExitCode::SUCCESS),
         _ => {}
     }
     start_logging();
     let options = options(cli.state_dir, cli.config)?;
     let mut runtime = match cli.command {
         Command::Serve { .. } => {
-            crate::allocator::share_heaps();
+            crate::util::allocator::limit_arenas();
             tokio::runtime::Builder::new_multi_thread()
         }
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -101,7 +102,7 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         Command::Create(new) => sandboxes::create(&client, *new).await?,
         Command::Ls(arguments) => sandboxes::list(&client, arguments).await?,
         Command::Exec(arguments) => return exec::exec(&client, arguments).await,
-        Command::Shell(place) => return exec::shell(&client, place).await,
+        Command::Shell(target) => return exec::shell(&client, target).await,
         Command::Cp(arguments) => copy::copy(&client, arguments).await?,
         Command::Kill { sandboxes } => return sandboxes::kill(&client, sandboxes).await,
         Command::Prune(arguments) => prune::prune(&client, arguments).await?,
@@ -138,7 +139,7 @@ fn start_logging() {
     // These log whole requests, which hold code and secrets, so no setting turns them on.
     let wanted = std::env::var("CRYOBOX_LOG").unwrap_or_else(|_| "info".into());
     let filter = EnvFilter::new(format!(
-        "{wanted},rmcp=off,ureq=off,ureq_proto=off,oci_client=off,axum=off"
+        "{wanted},rmcp=off,reqwest=off,hyper_util=off,oci_client=off,axum=off"
     ));
     let logger = tracing_subscriber::fmt()
         .with_env_filter(filter)
@@ -156,17 +157,17 @@ fn print(text: &str) -> Result<()> {
 }
 
 /// Tells the user something beside the result.
-fn remark(text: &str) {
+fn warn(text: &str) {
     let _ = writeln!(std::io::stderr(), "cryobox: {}", printable(text));
 }
 
-fn remark_notes(result: &serde_json::Value) {
+fn print_notes(result: &serde_json::Value) {
     result["notes"]
         .as_array()
         .into_iter()
         .flatten()
         .filter_map(|note| note.as_str())
-        .for_each(remark);
+        .for_each(warn);
 }
 
 /// Text from elsewhere must not drive the user's terminal.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
+use crate::api::control::ControlRequest;
+use crate::api::control::{Prune, Pruned};
+use super::{print, warn};
 use super::client::Client;
 use super::table::{span, table};
-use super::{print, remark};
-use crate::daemon::control::Request;
-use crate::engine::{Prune, Pruned};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,16 +28,16 @@ pub async fn prune(
     client: &Client,
     Arguments { older_than, dry_run, all_owners }: Arguments,
 ) -> Result<()> {
-    let request = Request::Prune(Prune { older_than, dry_run, all_owners });
+    let request = ControlRequest::Prune(Prune { older_than, dry_run, all_owners });
     let pruned: Vec<Pruned> = client.ask(&request, None).await?;
     if pruned.is_empty() {
         let age = span(older_than.as_secs() as i64);
-        remark(&format!("nothing has been unused for {age}; --older-than sets that time"));
+        warn(&format!("nothing has been unused for {age}; --older-than sets that time"));
         return Ok(());
     }
     let count = pruned.len();
     print(&table(["ID", "NAME", "OWNER", "UNUSED", "SIZE"], pruned.into_iter().map(row)))?;
-    remark(&format!("{} {count}", if dry_run { "would remove these" } else { "removed these" }));
+    warn(&format!("{} {count}", if dry_run { "would remove these" } else { "removed these" }));
     Ok(())
 }
 

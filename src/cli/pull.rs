@@ -17,10 +17,10 @@ use oci_spec::image::{Descriptor, MediaType};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
+use crate::image::layout::{Document, self};
 use super::progress;
-use crate::image::layout::{self, Document};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const PAUSES_MS: [u64; 4] = [200, 1000, 3000, 8000];
 const AT_ONCE: usize = 3;
 
@@ -89,17 +89,15 @@ impl Registry {
         })?;
         let host = image.resolve_registry();
         let is_local = ["localhost", "127.0.0.1"].contains(&host.split(':').next().unwrap_or(host));
-        let _ = rustls::crypto::CryptoProvider::install_default(
-            (*crate::network::cryptography()).clone(),
-        );
+        crate::util::tls::install_provider();
         let config = ClientConfig {
             protocol: if is_local || source.plain_http {
                 ClientProtocol::Http
             } else {
                 ClientProtocol::Https
             },
-            connect_timeout: Some(PATIENCE),
-            read_timeout: Some(PATIENCE),
+            connect_timeout: Some(TIMEOUT),
+            read_timeout: Some(TIMEOUT),
             user_agent: concat!("cryobox/", env!("CARGO_PKG_VERSION")),
             ..ClientConfig::default()
         };
@@ -154,7 +152,7 @@ fn saved_login(host: &str) -> Option<RegistryAuth> {
             Some(RegistryAuth::Basic(user, password))
         }
         DockerCredential::IdentityToken(_) => {
-            super::remark(
+            super::warn(
                 "the saved login is an identity token, which cannot be used; pass --username",
             );
             None

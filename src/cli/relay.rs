@@ -17,12 +17,12 @@ use tokio::net::unix::pipe;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
+use crate::api::mcp::{Backend, self};
+use crate::api::mcp::tools::{Answer, ToolEntry, Object};
+use crate::api::control::Result;
+use crate::util::quota::ByteBudget;
 use super::client::Client;
 use super::share::Shares;
-use crate::engine::Result;
-use crate::mcp::tools::{Answer, Entry, Object};
-use crate::mcp::{self, Backend};
-use crate::quota::Room;
 
 /// How long the last messages of a client that has gone, such as a cancellation, have to reach the
 /// daemon.
@@ -36,7 +36,7 @@ struct Relay {
 impl Backend for Relay {
     async fn call(
         &self,
-        tool: &'static Entry,
+        tool: &'static ToolEntry,
         arguments: Object,
         cancel: CancellationToken,
     ) -> Result<Answer> {
@@ -52,7 +52,7 @@ pub async fn serve(client: Client, shares: Shares, plain: bool) {
     let input = input.map_or_else(|| Either::Left(tokio::io::stdin()), Either::Right);
     let output = output.map_or_else(|| Either::Left(tokio::io::stdout()), Either::Right);
     tokio::select! {
-        () = mcp::serve(Relay { client, shares }, plain, Room::default(), input, output) => {}
+        () = mcp::serve(Relay { client, shares }, plain, ByteBudget::default(), input, output) => {}
         () = client_gone() => {}
     }
 }

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
-use super::client::{self, Client};
-use crate::daemon::control::{Event, Link, Request, RunOnce};
+use crate::api::control::{Event, Connection, ControlRequest, RunOnce};
 use crate::wire::{Language, Report, Status};
+use super::client::{Client, self};
 
 const EXIT_TIMEOUT: u8 = 124;
 const EXIT_KILLED: u8 = 137;
@@ -37,19 +37,19 @@ pub struct Arguments {
 }
 
 pub async fn run(client: &Client, arguments: Arguments) -> Result<ExitCode> {
-    let link = client.send(&Request::Run(arguments.read()?), None).await?;
-    conclude(follow(&link, &Notify::new()).await?)
+    let connection = client.send(&ControlRequest::Run(arguments.read()?), None).await?;
+    conclude(follow(&connection, &Notify::new()).await?)
 }
 
 /// Passes on a run's output, and returns its report, or none if our own reader has gone.
-pub async fn follow(link: &Link, fed: &Notify) -> Result<Option<Report>> {
+pub async fn follow(connection: &Connection, input_taken: &Notify) -> Result<Option<Report>> {
     loop {
-        let received = client::next(link).await?;
+        let received = client::next(connection).await?;
         let written = match received.message {
             Event::Stdout => pass_on(tokio::io::stdout(), &received.body).await,
             Event::Stderr => pass_on(tokio::io::stderr(), &received.body).await,
             Event::Taken => {
-                fed.notify_one();
+                input_taken.notify_one();
                 continue;
             }
             done => return Ok(Some(client::result(done)?)),
@@ -115,7 +115,7 @@ pub fn conclude(report: Option<Report>) -> Result<ExitCode> {
     let notes = report
         .notes
         .iter()
-        .map(String::as_str)
+        .map(|note| note.text.as_str())
         .chain(pictures)
         .chain(verdict)
         .map(|note| format!("cryobox: {note}"));

@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::{pair, print, warn, variable};
 use super::client::Client;
 use super::table::{span, table};
-use super::{pair, print, remark, variable};
 
 /// The fields are the tool's arguments.
 #[derive(clap::Args, Serialize)]
@@ -75,7 +75,7 @@ pub struct List {
 pub async fn create(client: &Client, mut new: Create) -> Result<()> {
     new.image = new.image.or(new.positional_image.take());
     let sandbox = client.tool("createSandbox", json!(new)).await?;
-    super::remark_notes(&sandbox);
+    super::print_notes(&sandbox);
     print(&format!("{}\n", text(&sandbox["sandbox_id"])))
 }
 
@@ -105,7 +105,7 @@ pub async fn kill(client: &Client, sandboxes: Vec<String>) -> Result<ExitCode> {
         match client.tool("killSandbox", json!({"sandbox_id": sandbox})).await {
             Ok(killed) => print(&(text(&killed["killed"][0]) + "\n"))?,
             Err(error) => {
-                remark(&error.to_string());
+                warn(&error.to_string());
                 code = ExitCode::FAILURE;
             }
         }

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use url::Url;
 use walkdir::WalkDir;
 
-use crate::engine::{Code, Error, Result};
-use crate::mcp::tools::LocalSource;
+use crate::api::mcp::tools::LocalSource;
+use crate::api::control::{Code, Error, Result};
 
 #[derive(Clone)]
 pub struct Shares(Arc<[PathBuf]>);

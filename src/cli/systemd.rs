@@ -6,29 +6,29 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::geteuid;
 
-use super::client::{connect, unavailable};
-use crate::daemon::control::Link;
+use crate::api::control::Connection;
 use crate::daemon::{Layout, Options};
-use crate::engine::Result;
+use crate::api::control::Result;
+use super::client::{connect, unavailable};
 
 /// For a service that is stopping or starting. MCP clients give up after a minute.
-const RESTART_PATIENCE: Duration = Duration::from_secs(50);
-const LOOK: Duration = Duration::from_secs(1);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(50);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(20);
 const SYSTEMD_RUN: &str = "/usr/bin/systemd-run";
 const PASSED_ON: &[&str] = &["CRYOBOX_LOG", "HOME", "PATH", "XDG_CONFIG_HOME", "XDG_STATE_HOME"];
 
 /// Root starts the service. Others can only wait to see whether it comes back.
-pub async fn await_service(layout: &Layout) -> Result<Link> {
+pub async fn await_service(layout: &Layout) -> Result<Connection> {
     if geteuid().is_root() {
         systemctl("start").await;
     }
     let (since, mut next_look) = (Instant::now(), Duration::ZERO);
-    while since.elapsed() < RESTART_PATIENCE {
-        if let Some(link) = connect(layout).await? {
-            return Ok(link);
+    while since.elapsed() < RESTART_TIMEOUT {
+        if let Some(connection) = connect(layout).await? {
+            return Ok(connection);
         }
-        if since.elapsed() > next_look + LOOK {
+        if since.elapsed() > next_look + CHECK_INTERVAL {
             next_look = since.elapsed();
             if !["activating", "active", "deactivating"]
                 .contains(&systemctl("is-active").await.trim())

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
+use crate::api::control::ControlRequest;
+use crate::api::control::TokenInfo;
+use super::{print, warn};
 use super::client::Client;
 use super::table::table;
-use super::{print, remark};
-use crate::daemon::control::Request;
-use crate::engine::TokenInfo;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -39,13 +39,13 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
         Command::Create { name, replace } => {
             let name = name.unwrap_or_else(|| format!("token-{:08x}", rand::random::<u32>()));
             let token: TokenInfo =
-                client.ask(&Request::CreateToken { name, replace }, None).await?;
-            remark(&format!("made the token {}", token.name));
-            tell_of_things(&token, "belong to it from before");
+                client.ask(&ControlRequest::CreateToken { name, replace }, None).await?;
+            warn(&format!("made the token {}", token.name));
+            describe_owned(&token, "belong to it from before");
             print(&format!("{}\n", token.secret.unwrap_or_default()))
         }
         Command::Ls { json } => {
-            let tokens: Vec<TokenInfo> = client.ask(&Request::ListTokens, None).await?;
+            let tokens: Vec<TokenInfo> = client.ask(&ControlRequest::ListTokens, None).await?;
             if json {
                 return print(&format!("{:#}\n", serde_json::json!(tokens)));
             }
@@ -55,8 +55,8 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             print(&table(["NAME", "CREATED", "SANDBOXES"], tokens.into_iter().map(row)))
         }
         Command::Rm { name, kill } => {
-            let token: TokenInfo = client.ask(&Request::RemoveToken { name, kill }, None).await?;
-            tell_of_things(
+            let token: TokenInfo = client.ask(&ControlRequest::RemoveToken { name, kill }, None).await?;
+            describe_owned(
                 &token,
                 "stay, for a new token of that name or `cryobox prune --all-owners`",
             );
@@ -65,8 +65,8 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
     }
 }
 
-fn tell_of_things(TokenInfo { sandboxes, snapshots, .. }: &TokenInfo, fate: &str) {
+fn describe_owned(TokenInfo { sandboxes, snapshots, .. }: &TokenInfo, fate: &str) {
     if sandboxes + snapshots > 0 {
-        remark(&format!("{sandboxes} sandboxes and {snapshots} snapshots {fate}"));
+        warn(&format!("{sandboxes} sandboxes and {snapshots} snapshots {fate}"));
     }
 }

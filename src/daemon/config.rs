@@ -11,8 +11,9 @@ use nix::unistd::{Gid, Group};
 use serde::Deserialize;
 use toml::de::DeTable;
 
-use crate::engine::{LEAST, Limits, PoolSettings, check_envs};
-use crate::network::{self, Mode};
+use crate::api::http;
+use crate::engine::{MIN_RESOURCES, Limits, NetworkSettings, PoolSettings, check_envs};
+use crate::wire::NetworkMode;
 
 const MAX_BYTES: u64 = 1 << 20;
 const TEN_YEARS: f64 = 3650.0 * 86_400.0;
@@ -33,8 +34,8 @@ pub struct Config {
     templates: bool,
     spares: usize,
     pub limits: Limits,
-    pub network: network::Settings,
-    pub http: super::http::Settings,
+    pub network: NetworkSettings,
+    pub http: http::Settings,
 }
 
 impl Default for Config {
@@ -50,7 +51,7 @@ impl Default for Config {
             templates: true,
             spares: 2,
             limits: Limits::default(),
-            network: network::Settings::default(),
+            network: NetworkSettings::default(),
             http: Default::default(),
         }
     }
@@ -67,7 +68,7 @@ impl Config {
                     "if an editor has put in curly quotes or non-breaking spaces, type plain ones";
                 anyhow::anyhow!("{error}{}", if looks_pasted { hint } else { "" })
             })?;
-            match config.fault(as_root) {
+            match config.first_invalid(as_root) {
                 Some((key, rule)) => {
                     bail!("line {}: {key} {rule}", line_of(&text, key).unwrap_or(1))
                 }
@@ -92,20 +93,20 @@ impl Config {
     }
 
     /// The first key whose value cannot be used, and the rule that it breaks.
-    fn fault(&self, as_root: bool) -> Option<(&'static str, String)> {
-        self.out_of_range().or_else(|| self.misuse(as_root).map(|(key, rule)| (key, rule.into())))
+    fn first_invalid(&self, as_root: bool) -> Option<(&'static str, String)> {
+        self.out_of_range().or_else(|| self.inconsistent(as_root).map(|(key, rule)| (key, rule.into())))
     }
 
     fn out_of_range(&self) -> Option<(&'static str, String)> {
         let (limits, size) = (&self.limits, |size: Option<u64>| size.map(|size| size as f64));
-        let (memory, disk, any) = (LEAST.memory_mb as f64, LEAST.disk_mb as f64, f64::INFINITY);
+        let (memory, disk, any) = (MIN_RESOURCES.memory_mb as f64, MIN_RESOURCES.disk_mb as f64, f64::INFINITY);
         let ranges = [
             ("hibernate_after", Some(self.hibernate_after), 0.0, TEN_YEARS),
             ("pool_size", Some(self.pool_size as f64), 0.0, 1000.0),
             ("spares", Some(self.spares as f64), 0.0, 16.0),
             ("limits.max_alive_time", Some(limits.max_alive_time), 1.0, TEN_YEARS),
             ("limits.max_idle_time", limits.max_idle_time, 1.0, TEN_YEARS),
-            ("limits.cpus", limits.cpus, LEAST.cpus, any),
+            ("limits.cpus", limits.cpus, MIN_RESOURCES.cpus, any),
             ("limits.memory_mb", size(limits.memory_mb), memory, any),
             ("limits.owner_memory_mb", size(limits.owner_memory_mb), memory, any),
             ("limits.disk_mb", Some(limits.disk_mb as f64), disk, any),
@@ -118,12 +119,12 @@ impl Config {
         })
     }
 
-    fn misuse(&self, as_root: bool) -> Option<(&'static str, &'static str)> {
+    fn inconsistent(&self, as_root: bool) -> Option<(&'static str, &'static str)> {
         let (network, shared) = (&self.network, self.socket_group.is_some());
         let root_only = "needs a daemon that runs as root; remove it";
         let rules = [
             (
-                network.allow_hosts.is_empty() || network.ceiling == Mode::Allowlist,
+                network.allow_hosts.is_empty() || network.ceiling == NetworkMode::Allowlist,
                 "network.allow_hosts",
                 "counts only with ceiling = \"allowlist\"; set that, or remove it",
             ),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, access, geteuid};
 
-use super::scope::{self, SYSTEM_CONFIG};
+use super::scope::{SYSTEM_CONFIG, self};
 
 const MAX_SOCKET_PATH: usize = 107;
 
@@ -30,7 +30,7 @@ impl Layout {
             None => {
                 let (state, run) = ("/var/lib/cryobox".into(), "/run/cryobox".into());
                 let system = Self { state, run, config: Some(SYSTEM_CONFIG.into()) };
-                if scope::means_the_system(&system.control_socket()) {
+                if scope::is_system_scope(&system.control_socket()) {
                     return Ok(system);
                 }
                 let config = scope::xdg("XDG_CONFIG_HOME", ".config")?.join("config.toml");
@@ -84,7 +84,7 @@ impl Layout {
             (&self.state, 0o755),
             (&self.run, 0o755),
             (&self.private(), 0o700),
-            (&self.live(), 0o700),
+            (&self.instances_dir(), 0o700),
         ];
         for (folder, mode) in folders {
             DirBuilder::new()
@@ -134,7 +134,7 @@ impl Layout {
         self.state.join("private")
     }
 
-    pub fn live(&self) -> PathBuf {
+    pub fn instances_dir(&self) -> PathBuf {
         self.run.join("live")
     }
 }

@@ -16,7 +16,7 @@ use nix::unistd::Gid;
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::engine::{Code, Error, Owner};
-use crate::quota::{Quotas, Room};
+use crate::util::quota::{KeyedSemaphore, ByteBudget};
 
 /// For each user, so that one cannot use up the daemon's descriptors.
 const MAX_CONNECTIONS: usize = 2048;
@@ -54,10 +54,10 @@ impl Listener {
     /// `refusal` gives.
     pub async fn serve<F: Future<Output = ()> + Send + 'static>(
         self,
-        handle: impl Fn(UnixStream, Owner, Room) -> F,
+        handle: impl Fn(UnixStream, Owner, ByteBudget) -> F,
         refusal: fn(&Error) -> Vec<u8>,
     ) {
-        let (places, mut rooms) = (Quotas::new(MAX_CONNECTIONS), HashMap::<_, Room>::new());
+        let (slots, mut budgets) = (KeyedSemaphore::new(MAX_CONNECTIONS), HashMap::<_, ByteBudget>::new());
         let refusal = refusal(&Code::Unavailable.because(format!(
             "you have {MAX_CONNECTIONS} connections to this socket; close some, and try again"
         )));
@@ -72,12 +72,12 @@ impl Listener {
                         continue;
                     }
                 };
-            let Ok(place) = places.of(&uid).try_acquire_owned() else {
+            let Ok(slot) = slots.of(&uid).try_acquire_owned() else {
                 let _ = stream.into_std().and_then(|mut stream| stream.write(&refusal));
                 continue;
             };
-            let connection = handle(stream, Owner::Uid(uid), rooms.entry(uid).or_default().clone());
-            tokio::spawn(async move { drop((connection.await, place)) });
+            let connection = handle(stream, Owner::Uid(uid), budgets.entry(uid).or_default().clone());
+            tokio::spawn(async move { drop((connection.await, slot)) });
         }
     }
 }

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const MAX_BYTES: u64 = 10 << 20;
-const LOOK: Duration = Duration::from_secs(60);
+const CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
-pub async fn keep_short(log: PathBuf) {
+pub async fn rotate_periodically(log: PathBuf) {
     loop {
         if let Err(error) = rotate(&log) {
             tracing::warn!("cannot start a new log: {error}");
         }
-        tokio::time::sleep(LOOK).await;
+        tokio::time::sleep(CHECK_INTERVAL).await;
     }
 }
 

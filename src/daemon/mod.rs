@@ -1,8 +1,7 @@
 //! The daemon: start-up, the lock, listeners, who the caller is, and shutdown.
 
 mod config;
-pub mod control;
-mod http;
+
 mod layout;
 mod listener;
 mod log;
@@ -19,19 +18,22 @@ use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::time::TimeValLike;
 use sd_notify::NotifyState;
-use tokio::net::UnixStream;
+
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::{self, Engine, Owner};
-use crate::mcp::tools::{Answer, Caller, Entry, Object};
-use crate::{mcp, runtime};
+use crate::api::{HttpEndpoint, control, http, mcp};
+use crate::engine::{Engine, RuntimeSettings, self};
+use crate::service::{Service, self};
+pub use crate::engine::{confine_helper, link_helper};
 use config::Config;
 pub use layout::Layout;
 use listener::Listener;
 
 /// How long calls that the shutdown has ended get to deliver their answers.
-const LAST_WORDS: Duration = Duration::from_millis(50);
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(50);
+
+const HTTP_APIS: &[HttpEndpoint] = &[mcp::http::ENDPOINT];
 
 /// What the command line and the environment say.
 #[derive(Clone)]
@@ -63,46 +65,48 @@ pub struct AlreadyRunning;
 /// Serves until SIGTERM, SIGINT or `cryobox stop`.
 pub async fn serve(options: Options, http_address: Option<String>) -> Result<()> {
     umask(Mode::from_bits_truncate(0o022));
-    crate::allocator::keep_buffers();
+    crate::util::allocator::keep_buffers();
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let layout = Layout::new(options.state_dir.as_deref())?;
     let config = options.config.as_deref().or(layout.config());
     let config = config.map(|path| Config::load(path, nix::unistd::geteuid().is_root()));
     let mut config = config.transpose()?.unwrap_or_default();
-    let mut site = std::mem::take(&mut config.http);
-    site.listen = http_address.or(site.listen);
-    let http_address = site.address()?;
+    let mut http_settings = std::mem::take(&mut config.http);
+    http_settings.listen = http_address.or(http_settings.listen);
+    let http_address = http_settings.address()?;
     layout.create()?;
     let _lock = lock(&layout)?;
     let stop = stop_on_signals()?;
 
     let group = config.socket_group();
-    let web = OptionFuture::from(http_address.map(http::bind)).await.transpose()?;
+    let http_listener = OptionFuture::from(http_address.map(http::bind)).await.transpose()?;
     let engine = Engine::open(settings(&layout, config, options.runsc)?).await?;
+    let (downloads, audit_log) = (layout.downloads(), layout.audit_log());
+    let service = Service::open(engine.clone(), service::Settings { downloads, audit_log })?;
     fs::write(layout.pid_file(), format!("{}\n", std::process::id()))?;
     let mcp = Listener::bind(layout.mcp_socket(), group)?;
     let control = Listener::bind(layout.control_socket(), group)?;
     tracing::info!(socket = %layout.mcp_socket().display(), version = env!("CARGO_PKG_VERSION"), "serving");
     notify(NotifyState::Ready);
 
-    let speak_mcp = |stream: UnixStream, owner, room| {
-        let (input, output) = stream.into_split();
-        mcp::serve(Local { engine: engine.clone(), owner }, false, room, input, output)
-    };
-    let take_orders =
-        |stream, owner, room| control::serve(stream, room, engine.clone(), owner, stop.clone());
-    let serve_mcp = mcp.serve(speak_mcp, mcp::refusal);
-    let serve_control = control.serve(take_orders, control::refusal);
-    tokio::spawn(log::keep_short(layout.log()));
-    tokio::spawn(keep_small());
-    let serve_http = OptionFuture::from(web.map(|web| http::serve(web, engine.clone(), site)));
+    let serve_mcp = mcp.serve(
+        |stream, owner, budget| mcp::socket::serve(stream, budget, service.clone(), owner),
+        mcp::refusal,
+    );
+    let serve_control = control.serve(
+        |stream, owner, budget| control::serve(stream, budget, service.clone(), owner, stop.clone()),
+        control::refusal,
+    );
+    tokio::spawn(log::rotate_periodically(layout.log()));
+    tokio::spawn(trim_periodically());
+    let serve_http = OptionFuture::from(http_listener.map(|http_listener| http::serve(http_listener, service.clone(), http_settings, HTTP_APIS)));
     stop.run_until_cancelled(async { tokio::join!(serve_mcp, serve_control, serve_http) }).await;
 
     tracing::info!("stopping");
     notify(NotifyState::Stopping);
     let closed = engine.close().await;
-    tokio::time::sleep(LAST_WORDS).await;
+    tokio::time::sleep(SHUTDOWN_GRACE).await;
     let _ = fs::remove_file(layout.pid_file());
     closed.map_err(|error| anyhow::anyhow!(error.message))
 }
@@ -138,11 +142,9 @@ fn stop_on_signals() -> Result<CancellationToken> {
 
 fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<engine::Settings> {
     // runsc refuses paths that pass through a link.
-    let (state, live) = (layout.private().canonicalize()?, layout.live().canonicalize()?);
+    let (state, run_dir) = (layout.private().canonicalize()?, layout.instances_dir().canonicalize()?);
     Ok(engine::Settings {
-        runtime: runtime::Settings { state, live, runsc, directfs: config.directfs },
-        downloads: layout.downloads(),
-        audit_log: layout.audit_log(),
+        runtime: RuntimeSettings { state, run_dir, runsc, directfs: config.directfs },
         hibernate_after: config.hibernate_after(),
         autosave: config.autosave,
         pool: config.pool(),
@@ -153,35 +155,8 @@ fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<e
     })
 }
 
-/// Carries out the calls of one connection to the MCP socket.
-struct Local {
-    engine: Arc<Engine>,
-    owner: Owner,
-}
-
-impl mcp::Backend for Local {
-    async fn call(
-        &self,
-        tool: &'static Entry,
-        arguments: Object,
-        cancel: CancellationToken,
-    ) -> engine::Result<Answer> {
-        tool.call(
-            arguments,
-            &Caller {
-                engine: &self.engine,
-                owner: &self.owner,
-                cancel: &cancel,
-                files: None,
-                publish: None,
-            },
-        )
-        .await
-    }
-}
-
 /// Gives back freed memory after work. An idle daemon is spared the search for it.
-async fn keep_small() {
+async fn trim_periodically() {
     const WORK_MS: i64 = 100;
     let cpu_ms = || {
         let usage = getrusage(UsageWho::RUSAGE_SELF);
@@ -191,7 +166,7 @@ async fn keep_small() {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(5)).await;
         if cpu_ms() - last >= WORK_MS {
-            crate::allocator::give_back();
+            crate::util::allocator::trim();
             last = cpu_ms();
         }
     }

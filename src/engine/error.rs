@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::image;
-use crate::outline::Excess;
-use crate::quota::NoRoom;
-use crate::store::Record;
-use crate::wire::{Refusal, RefusalKind};
+use crate::{image, runtime};
+use crate::store::{Record, Store};
+use crate::util::json_limits::JsonLimitExceeded;
+use crate::util::quota::BudgetExceeded;
+use crate::wire::{Note, Refusal, RefusalKind, Remedy};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,8 +14,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[error("{}: {message}", code.name())]
 pub struct Error {
     pub code: Code,
-    /// What happened, and what to do.
+    /// What happened, with any advice that is the same for every API.
     pub message: String,
+    /// An API adds these two to the message, in its own words.
+    #[serde(skip)]
+    pub remedy: Option<Remedy>,
+    #[serde(skip)]
+    pub notes: Vec<Note>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,7 +43,7 @@ pub enum Code {
 
 impl Code {
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { code: self, message: message.into() }
+        Error { code: self, message: message.into(), remedy: None, notes: Vec::new() }
     }
 
     pub fn name(self) -> &'static str {
@@ -56,19 +61,23 @@ impl Code {
     }
 }
 
-const SEE_DOCTOR: &str = "; run `cryobox doctor` if it happens again";
-/// For whatever has filled up with sandboxes and snapshots.
-pub const SEE_PRUNE: &str =
-    "`cryobox prune` removes sandboxes and snapshots that are no longer used";
-
 impl Error {
     pub fn internal(cause: impl std::fmt::Display) -> Self {
-        Code::Internal.because(format!("{cause:#}{SEE_DOCTOR}"))
+        Code::Internal.because(format!("{cause:#}")).with(Remedy::RunDoctor)
     }
 
-    /// The message, without the advice that any fault of ours gets.
-    pub fn cause(&self) -> &str {
-        self.message.strip_suffix(SEE_DOCTOR).unwrap_or(&self.message)
+    pub fn with(self, remedy: Remedy) -> Self {
+        Self { remedy: Some(remedy), ..self }
+    }
+
+    /// Puts `prefix` before the message.
+    pub fn context(self, prefix: impl std::fmt::Display) -> Self {
+        Self { message: format!("{prefix}: {}", self.message), ..self }
+    }
+
+    /// For a failure that must not hide the rest of a result.
+    pub fn into_note(self) -> Note {
+        Note { text: self.message, remedy: self.remedy }
     }
 
     pub fn cancelled() -> Self {
@@ -76,8 +85,7 @@ impl Error {
     }
 
     pub fn disk_full() -> Self {
-        Code::Unavailable
-            .because(format!("the host's disk is full; free some space and try again. {SEE_PRUNE}"))
+        Code::Unavailable.because("the host's disk is full").with(Remedy::FreeHostDisk)
     }
 
     /// What a call to an ended sandbox gets.
@@ -86,33 +94,38 @@ impl Error {
             format!(" at {:.0} ({}): {}", ending.at, ending.reason.name(), ending.cause)
         });
         let (id, how) = (&record.id, how.unwrap_or_default());
-        Code::Ended.because(format!("sandbox {id} ended{how}; make a new one with createSandbox"))
+        Code::Ended.because(format!("sandbox {id} ended{how}")).with(Remedy::CreateSandbox)
     }
 }
 
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
+        let is_disk_full = |cause| runtime::is_disk_full(cause) || Store::is_disk_full(cause);
+        if error.chain().any(is_disk_full) {
+            tracing::warn!("with the disk full: {error:#}");
+            return Self::disk_full();
+        }
         Self::internal(error)
     }
 }
 
-impl From<Excess> for Error {
-    fn from(excess: Excess) -> Self {
+impl From<JsonLimitExceeded> for Error {
+    fn from(excess: JsonLimitExceeded) -> Self {
         Code::LimitExceeded.because(format!("{excess}; send less at once"))
     }
 }
 
-impl From<NoRoom> for Error {
-    fn from(no_room: NoRoom) -> Self {
-        Code::Unavailable.because(format!("{no_room}; wait for some to end"))
+impl From<BudgetExceeded> for Error {
+    fn from(exceeded: BudgetExceeded) -> Self {
+        Code::Unavailable.because(format!("{exceeded}; wait for some to end"))
     }
 }
 
 impl From<Refusal> for Error {
-    fn from(Refusal { kind, mut message }: Refusal) -> Self {
+    fn from(Refusal { kind, mut message, remedy }: Refusal) -> Self {
         // The guest wrote this.
         message.truncate(message.floor_char_boundary(8192));
-        match kind {
+        let error = match kind {
             RefusalKind::Invalid | RefusalKind::NoLanguage => {
                 Code::InvalidArgument.because(message)
             }
@@ -120,7 +133,8 @@ impl From<Refusal> for Error {
             RefusalKind::Conflict => Code::Conflict.because(message),
             RefusalKind::Limit => Code::LimitExceeded.because(message),
             RefusalKind::Fault => Self::internal(message),
-        }
+        };
+        Self { remedy: remedy.or(error.remedy), ..error }
     }
 }
 

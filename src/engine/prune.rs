@@ -7,9 +7,10 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::sandbox::{Command, Sandbox};
+use crate::store::SnapshotRecord;
 use super::{Engine, Owner, Result, State};
-use crate::store::Snapshot;
+use super::sandbox::{Command, Sandbox};
+use super::snapshots::table::Snapshot;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Prune {
@@ -29,33 +30,32 @@ pub struct Pruned {
     pub size: u64,
 }
 
-impl Engine {
+impl Prune {
     /// A sandbox that is in a call or has a job at work is never pruned.
-    pub async fn prune(self: &Arc<Self>, owner: &Owner, prune: Prune) -> Result<Vec<Pruned>> {
-        let before = Timestamp::now().checked_sub(prune.older_than).unwrap_or(Timestamp::MIN);
+    pub async fn run(self, engine: &Engine, owner: &Owner) -> Result<Vec<Pruned>> {
+        let before = Timestamp::now().checked_sub(self.older_than).unwrap_or(Timestamp::MIN);
         let caller = owner.to_string();
         let is_stale =
-            |whose: &str, last_used| (prune.all_owners || whose == caller) && last_used < before;
+            |whose: &str, last_used| (self.all_owners || whose == caller) && last_used < before;
 
-        let mut sandboxes = self.registry.lock().all();
+        let mut sandboxes = engine.sandboxes.lock().all();
         sandboxes.retain(|sandbox| {
-            let is_at_work = sandbox.throwaway || sandbox.status().state == State::Running;
+            let is_active = sandbox.ephemeral || sandbox.status().state == State::Running;
             let record = sandbox.record();
-            !is_at_work && !record.at_work && is_stale(&record.owner, record.last_used)
+            !is_active && !record.wake_on_start && is_stale(&record.owner, record.last_used)
         });
         let end = async |sandbox: &Arc<Sandbox>| {
             let listed = of_sandbox(sandbox);
-            (prune.dry_run || sandbox.end_if_unused_since(before).await).then_some(listed)
+            (self.dry_run || sandbox.end_if_unused_since(before).await).then_some(listed)
         };
         let sandboxes = join_all(sandboxes.iter().map(end)).await;
 
-        let is_stale = |snapshot: &Snapshot| is_stale(&snapshot.owner, snapshot.last_used);
-        let snapshots = match prune.dry_run {
-            true => self.snapshots.select(is_stale),
-            false => self.remove_snapshots(|snapshot| is_stale(&snapshot.record)).await?,
+        let is_stale = |Snapshot { record, .. }: &Snapshot| is_stale(&record.owner, record.last_used);
+        let (snapshots, of) = (&engine.snapshots, |it: &Arc<Snapshot>| of_snapshot(&it.record));
+        let listed: Vec<_> = match self.dry_run {
+            true => snapshots.table.select(is_stale).iter().map(of).collect(),
+            false => snapshots.remove(is_stale).await?.iter().map(of_snapshot).collect(),
         };
-        let listed: Vec<_> = snapshots.into_iter().map(|it| of_snapshot(&it.record)).collect();
-        self.tidy().await;
         let mut pruned: Vec<Pruned> = sandboxes.into_iter().flatten().chain(listed).collect();
         pruned.sort_by_key(|it| it.last_used);
         Ok(pruned)
@@ -68,7 +68,7 @@ impl Sandbox {
         let is_kept = self.request(|reply| Command::Prune(time, reply)).await.is_ok();
         !is_kept && {
             self.gone().await;
-            self.holds().is_none()
+            self.artifacts().is_none()
         }
     }
 }
@@ -84,7 +84,7 @@ fn of_sandbox(sandbox: &Sandbox) -> Pruned {
     }
 }
 
-fn of_snapshot(Snapshot { id, name, owner, last_used, checkpoint, .. }: &Snapshot) -> Pruned {
+fn of_snapshot(SnapshotRecord { id, name, owner, last_used, checkpoint, .. }: &SnapshotRecord) -> Pruned {
     let (id, name, owner) = (id.clone(), name.clone(), owner.clone());
     Pruned { id, name, owner, last_used: *last_used, size: checkpoint.size }
 }

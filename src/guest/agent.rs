@@ -6,17 +6,17 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::files::{self, Files};
-use super::group::Groups;
-use super::jobs::{Jobs, Waiters, Want};
-use super::link::{Asker, Inbox, Incoming, Outbox};
+use crate::wire::{Hello, AgentRequest};
+use super::{Result, clock, provisioning, tunnel};
+use super::cgroup::CgroupRoot;
+use super::channel::{ReplyTo, Inbox, Incoming, Outbox};
+use super::files::{Files, self};
+use super::jobs::{Jobs, Waiters, WaitFor};
 use super::namespace::Namespace;
 use super::spawn::next_exit;
 use super::workers::Workers;
-use super::{Result, clock, furniture, tunnel};
-use crate::wire::{self, Hello, Request};
 
-pub struct Agent {
+pub struct GuestAgent {
     outbox: Outbox,
     jobs: Jobs,
     waiters: Waiters,
@@ -25,24 +25,24 @@ pub struct Agent {
     /// While frozen: the requests that have been put off.
     frozen: Option<Vec<Incoming>>,
     /// Is answered once nothing is left that was started ahead of need.
-    freezer: Option<Asker>,
+    freezer: Option<ReplyTo>,
 }
 
-impl Agent {
-    pub fn new(groups: Groups, outbox: Outbox) -> io::Result<Self> {
+impl GuestAgent {
+    pub fn new(cgroups: CgroupRoot, outbox: Outbox) -> io::Result<Self> {
         let workers = Workers::start(outbox.clone())?;
         let files = Files::new(outbox.clone(), workers.clone());
-        let (jobs, waiters) = (Jobs::new(groups), Waiters::default());
+        let (jobs, waiters) = (Jobs::new(cgroups), Waiters::default());
         Ok(Self { outbox, jobs, waiters, files, workers, frozen: None, freezer: None })
     }
 
     /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
-    pub fn turn(&mut self, inbox: &mut Inbox, namespace: &Namespace) -> io::Result<bool> {
+    pub fn run_once(&mut self, inbox: &mut Inbox, namespace: &Namespace) -> io::Result<bool> {
         self.jobs.advance();
         self.outbox.set_busy(self.jobs.is_busy());
         self.waiters.answer_due(&mut self.jobs, &self.outbox);
-        if let Some(asker) = self.freezer.take_if(|_| !self.jobs.has_any_ahead()) {
-            self.outbox.answer(asker, Ok(self.jobs.list_live()));
+        if let Some(reply_to) = self.freezer.take_if(|_| !self.jobs.has_prestarted()) {
+            self.outbox.answer(reply_to, Ok(self.jobs.list_live()));
         }
         // After the answers, which need not wait for it.
         if self.frozen.is_none() && self.jobs.renew_shell() {
@@ -85,24 +85,24 @@ impl Agent {
     /// Collects dead children. Returns whether the namespace is still usable.
     fn reap(&mut self, namespace: &Namespace) -> bool {
         let _ = namespace.exits.read_signal();
-        let mut doomed = namespace.is_doomed();
+        let mut exiting = namespace.is_exiting();
         // The end of the namespace kills every child, so then it is safe to wait for them all.
-        while let Some((pid, exit)) = next_exit(doomed) {
-            doomed |= pid == namespace.init;
+        while let Some((pid, exit)) = next_exit(exiting) {
+            exiting |= pid == namespace.init;
             self.jobs.exited(pid, exit);
         }
-        !doomed
+        !exiting
     }
 
     fn accept(&mut self, incoming: Incoming) {
-        let thaws = matches!(incoming.request, Ok((Request::Hello { .. } | Request::Thaw, _)));
+        let thaws = matches!(incoming.request, Ok((AgentRequest::Hello { .. } | AgentRequest::Thaw, _)));
         if let Some(put_off) = self.frozen.as_mut().filter(|_| !thaws) {
             return put_off.push(incoming);
         }
-        let Incoming { asker, request } = incoming;
-        if let Err(refusal) = request.and_then(|(request, body)| self.handle(asker, request, body))
+        let Incoming { reply_to, request } = incoming;
+        if let Err(refusal) = request.and_then(|(request, body)| self.handle(reply_to, request, body))
         {
-            self.outbox.refuse(asker, refusal);
+            self.outbox.refuse(reply_to, refusal);
         }
     }
 
@@ -112,102 +112,102 @@ impl Agent {
         self.frozen.take().unwrap_or_default()
     }
 
-    fn handle(&mut self, asker: Asker, request: Request, body: Vec<u8>) -> Result<()> {
+    fn handle(&mut self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
         match request {
-            Request::Hello { .. } => {
+            AgentRequest::Hello { .. } => {
                 // Whoever asked has gone. In a snapshot's copy, they never meant this sandbox.
                 drop(self.thaw());
                 self.waiters = Waiters::default();
                 self.files.abandon_all();
                 self.jobs.cancel_piped();
-                self.outbox.start_session(asker.session);
-                self.outbox.answer(asker, Ok(Hello { version: wire::VERSION }));
+                self.outbox.start_session(reply_to.session);
+                self.outbox.answer(reply_to, Ok(Hello::ours()));
             }
-            Request::Configure { envs } => {
+            AgentRequest::Configure { envs } => {
                 self.jobs.configure(envs);
-                self.outbox.answer(asker, Ok(()));
+                self.outbox.answer(reply_to, Ok(()));
             }
-            Request::Freeze => {
+            AgentRequest::Freeze => {
                 clock::stop();
-                self.jobs.shed();
-                (self.frozen, self.freezer) = (Some(Vec::new()), Some(asker));
+                self.jobs.discard_prestarted();
+                (self.frozen, self.freezer) = (Some(Vec::new()), Some(reply_to));
             }
-            Request::Thaw => {
+            AgentRequest::Thaw => {
                 self.thaw().into_iter().for_each(|incoming| self.accept(incoming));
-                self.outbox.answer(asker, Ok(()));
+                self.outbox.answer(reply_to, Ok(()));
             }
-            Request::Furnish { certificates, files } => {
-                self.jobs.configure(furniture::install(&certificates, &files)?);
-                self.outbox.answer(asker, Ok(()));
+            AgentRequest::Provision { certificates, files } => {
+                self.jobs.configure(provisioning::install(&certificates, &files)?);
+                self.outbox.answer(reply_to, Ok(()));
             }
-            Request::Tunnel { port, token } => {
+            AgentRequest::Tunnel { port, token } => {
                 let outbox = self.outbox.clone();
-                self.workers.spawn(asker, move || match tunnel::open(port, token) {
+                self.workers.spawn(reply_to, move || match tunnel::open(port, token) {
                     Ok(ends) => {
-                        outbox.answer(asker, Ok(()));
+                        outbox.answer(reply_to, Ok(()));
                         tunnel::carry(&ends);
                     }
-                    Err(refusal) => outbox.refuse(asker, refusal),
+                    Err(refusal) => outbox.refuse(reply_to, refusal),
                 });
             }
-            Request::Warm { python, shell } => {
+            AgentRequest::Warm { python, shell } => {
                 self.jobs.warm(python, shell)?;
                 self.outbox.set_busy(self.jobs.is_busy());
-                self.outbox.answer(asker, Ok(()));
+                self.outbox.answer(reply_to, Ok(()));
             }
-            Request::Abandon { request: abandoned } => {
+            AgentRequest::Abandon { request: abandoned } => {
                 self.waiters.remove(abandoned);
-                self.files.serve(asker, request, body)?;
+                self.files.serve(reply_to, request, body)?;
             }
-            _ => self.handle_work(asker, request, body)?,
+            _ => self.handle_work(reply_to, request, body)?,
         }
         Ok(())
     }
 
     /// The requests about jobs and files.
-    fn handle_work(&mut self, asker: Asker, request: Request, body: Vec<u8>) -> Result<()> {
+    fn handle_work(&mut self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
         match request {
-            Request::Run { job, view } => {
+            AgentRequest::Run { job, view } => {
                 let id = job.id.clone();
                 self.jobs.start(job)?;
                 self.outbox.set_busy(true);
-                self.waiters.add(asker, id, view.wait_ms, Want::Report { cursor: None, view });
+                self.waiters.add(reply_to, id, view.wait_ms, WaitFor::Report { cursor: None, view });
             }
-            Request::Read { job, cursor, view } => {
-                self.waiters.add(asker, job, view.wait_ms, Want::Report { cursor, view });
+            AgentRequest::Read { job, cursor, view } => {
+                self.waiters.add(reply_to, job, view.wait_ms, WaitFor::Report { cursor, view });
             }
-            Request::Drain { job, wait_ms } => self.waiters.add(asker, job, wait_ms, Want::Output),
-            Request::Control { job, control } => {
+            AgentRequest::Drain { job, wait_ms } => self.waiters.add(reply_to, job, wait_ms, WaitFor::Output),
+            AgentRequest::JobControl { job, control } => {
                 let wait_ms = self.jobs.control(&job, control)?;
-                self.waiters.add(asker, job, wait_ms, Want::Status);
+                self.waiters.add(reply_to, job, wait_ms, WaitFor::Status);
             }
-            Request::Cancel { job, request } => {
+            AgentRequest::Cancel { job, request } => {
                 self.waiters.remove(request);
                 self.jobs.cancel(&job);
-                self.outbox.answer(asker, Ok(()));
+                self.outbox.answer(reply_to, Ok(()));
             }
-            Request::Jobs => self.outbox.answer(asker, Ok(self.jobs.list_live())),
-            Request::FreeMemory { pressure } => {
-                self.outbox.answer(asker, Ok(self.jobs.free_memory(pressure)))
+            AgentRequest::Jobs => self.outbox.answer(reply_to, Ok(self.jobs.list_live())),
+            AgentRequest::FreeMemory { pressure } => {
+                self.outbox.answer(reply_to, Ok(self.jobs.free_memory(pressure)))
             }
-            Request::Feed { job, close, wait_ms } => {
+            AgentRequest::WriteStdin { job, close, wait_ms } => {
                 self.jobs.feed(&job, &body, close)?;
-                self.waiters.add(asker, job, wait_ms, Want::Room);
+                self.waiters.add(reply_to, job, wait_ms, WaitFor::StdinSpace);
             }
-            Request::Resize { job, size } => {
-                self.outbox.answer(asker, self.jobs.resize(&job, size))
+            AgentRequest::Resize { job, size } => {
+                self.outbox.answer(reply_to, self.jobs.resize(&job, size))
             }
-            Request::Hasten => {
-                self.waiters.hasten();
-                self.outbox.answer(asker, Ok(()));
+            AgentRequest::ReturnEarly => {
+                self.waiters.return_early();
+                self.outbox.answer(reply_to, Ok(()));
             }
-            Request::Reseed => self.outbox.answer(asker, self.jobs.reseed()),
-            Request::Activity => self.outbox.answer(asker, Ok(self.jobs.activity())),
+            AgentRequest::Reseed => self.outbox.answer(reply_to, self.jobs.reseed()),
+            AgentRequest::Activity => self.outbox.answer(reply_to, Ok(self.jobs.activity())),
             _ => {
                 if files::may_change_programs(&request) {
-                    self.jobs.doubt();
+                    self.jobs.mark_stale();
                 }
-                self.files.serve(asker, request, body)?
+                self.files.serve(reply_to, request, body)?
             }
         }
         Ok(())

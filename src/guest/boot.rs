@@ -7,19 +7,19 @@ use caps::{CapSet, Capability};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 
-use super::group::Groups;
-use crate::wire::{GATEWAY, HOME, HOSTNAME, TMP_KEEPER};
+use crate::wire::{GATEWAY, HOME, HOSTNAME, TMP_PLACEHOLDER};
+use super::cgroup::CgroupRoot;
 
-pub fn prepare() -> anyhow::Result<Groups> {
+pub fn prepare() -> anyhow::Result<CgroupRoot> {
     set_umask();
     fs::create_dir_all(HOME).with_context(|| format!("creating {HOME}"))?;
-    furnish();
+    write_host_files();
     let _ = move_nodedir_setting();
-    let groups = Groups::mount().context("mounting the guest's cgroups")?;
-    withhold_admin().context("dropping capabilities")?;
+    let cgroups = CgroupRoot::mount().context("mounting the guest's cgroups")?;
+    drop_admin_for_children().context("dropping capabilities")?;
     // Blocked before there is a second thread, so that exits are only ever read as events.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
-    Ok(groups)
+    Ok(cgroups)
 }
 
 pub fn set_umask() {
@@ -28,8 +28,8 @@ pub fn set_umask() {
 
 /// Writes the files that programs expect of a host. Code can run without them, so an image that
 /// has no room for one still boots.
-fn furnish() {
-    let _ = fs::remove_file(TMP_KEEPER);
+fn write_host_files() {
+    let _ = fs::remove_file(TMP_PLACEHOLDER);
     let _ = fs::create_dir_all("/etc");
     let hosts = format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost\n");
     let (hostname, resolver) = (format!("{HOSTNAME}\n"), format!("nameserver {GATEWAY}\n"));
@@ -57,7 +57,7 @@ fn move_nodedir_setting() -> io::Result<()> {
 }
 
 /// The agent keeps CAP_SYS_ADMIN to make namespaces. Programs that it starts never get it.
-fn withhold_admin() -> Result<(), caps::errors::CapsError> {
+fn drop_admin_for_children() -> Result<(), caps::errors::CapsError> {
     caps::clear(None, CapSet::Inheritable)?;
     caps::drop(None, CapSet::Bounding, Capability::CAP_SYS_PTRACE)?;
     caps::drop(None, CapSet::Bounding, Capability::CAP_SYS_ADMIN)

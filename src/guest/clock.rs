@@ -1,15 +1,16 @@
 //! The one clock by which all jobs are timed.
 
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock};
 use std::time::{Duration, Instant};
 
-use crate::clock::Clock;
-use crate::locked::Locked;
+use parking_lot::{Mutex};
+
+use crate::util::clock::Clock;
 
 static CLOCK: LazyLock<Mutex<Clock>> = LazyLock::new(Mutex::default);
 
 pub fn now() -> Instant {
-    CLOCK.locked().now()
+    CLOCK.lock().now()
 }
 
 pub fn since(earlier: Instant) -> Duration {
@@ -17,9 +18,9 @@ pub fn since(earlier: Instant) -> Duration {
 }
 
 pub fn stop() {
-    CLOCK.locked().stop();
+    CLOCK.lock().stop();
 }
 
 pub fn start() {
-    CLOCK.locked().start();
+    CLOCK.lock().start();
 }

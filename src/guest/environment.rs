@@ -4,8 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use crate::wire::{Envs, HOME, ImageConfig, RefusalKind};
 use super::Result;
-use crate::wire::{Envs, HOME, Profile, RefusalKind};
 
 /// While nobody is at a terminal, nothing may prompt.
 pub const UNATTENDED: &[(&str, &str)] =
@@ -25,8 +25,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("USER", "root"),
 ];
 
-static PROFILE: LazyLock<Profile> = LazyLock::new(|| {
-    let text = std::fs::read(Profile::FILE).unwrap_or_default();
+static IMAGE_CONFIG: LazyLock<ImageConfig> = LazyLock::new(|| {
+    let text = std::fs::read(ImageConfig::FILE).unwrap_or_default();
     serde_json::from_slice(&text).unwrap_or_default()
 });
 
@@ -39,12 +39,12 @@ pub fn defaults() -> Envs {
         .chain(UNATTENDED)
         .map(|&(name, value)| (name.into(), value.into()))
         .chain(shell);
-    ours.chain(PROFILE.envs.clone()).chain([("PATH".into(), PROFILE.path())]).collect()
+    ours.chain(IMAGE_CONFIG.envs.clone()).chain([("PATH".into(), IMAGE_CONFIG.path())]).collect()
 }
 
 /// Finds a program on the image's path, whatever `envs` did to `PATH`.
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    find_on(&PROFILE.path(), name)
+    find_on(&IMAGE_CONFIG.path(), name)
 }
 
 pub fn find_on(path: &str, name: &str) -> Option<PathBuf> {
@@ -65,12 +65,12 @@ pub fn resolve(path: &str) -> PathBuf {
         Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_start_matches('/'),
         _ => path,
     };
-    Path::new(PROFILE.home()).join(path).components().collect()
+    Path::new(IMAGE_CONFIG.home()).join(path).components().collect()
 }
 
 /// The home folder or the image's `WORKDIR`, made anew if a user has removed it.
 pub fn home() -> PathBuf {
-    let home = PathBuf::from(PROFILE.home());
+    let home = PathBuf::from(IMAGE_CONFIG.home());
     if home.is_dir() || std::fs::create_dir_all(&home).is_ok() { home } else { "/".into() }
 }
 

@@ -10,10 +10,10 @@ mod clock;
 mod drivers;
 mod environment;
 mod files;
-mod furniture;
-mod group;
+mod provisioning;
+mod cgroup;
 mod jobs;
-mod link;
+mod channel;
 mod namespace;
 mod pipe;
 mod spawn;
@@ -24,12 +24,13 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::wire::{Refusal, RefusalKind};
-use agent::Agent;
+use crate::wire::{Refusal, RefusalKind, Remedy};
+use agent::GuestAgent;
 use files::Files;
-use link::{Inbox, Incoming, Outbox};
+use channel::{Inbox, Incoming, Outbox};
 use namespace::Namespace;
 use workers::Workers;
 
@@ -38,13 +39,13 @@ type Result<T, E = Refusal> = std::result::Result<T, E>;
 /// Runs the agent until the sandbox is destroyed.
 pub fn main() -> anyhow::Result<()> {
     anyhow::ensure!(std::process::id() == 1, "the agent runs only as PID 1 of a sandbox");
-    let (mut inbox, outbox) = link::open()?;
+    let (mut inbox, outbox) = channel::open()?;
     let Err(error) = serve(&mut inbox, &outbox);
     // Our stderr leads nowhere, so the daemon learns the cause from its next request.
     loop {
         for incoming in inbox.read()? {
             let refusal = RefusalKind::Fault.because(format!("{error:#}"));
-            outbox.refuse(incoming.asker, refusal);
+            outbox.refuse(incoming.reply_to, refusal);
         }
     }
 }
@@ -52,28 +53,28 @@ pub fn main() -> anyhow::Result<()> {
 /// Serves file requests in a sandbox whose agent has hung, until the daemon hangs up.
 pub fn rescue() -> anyhow::Result<()> {
     boot::set_umask();
-    let (mut inbox, outbox) = link::open()?;
+    let (mut inbox, outbox) = channel::open()?;
     let files = Files::new(outbox.clone(), Workers::start(outbox.clone())?);
     loop {
         poll(&mut [PollFd::new(inbox.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
-        for Incoming { asker, request } in inbox.read()? {
+        for Incoming { reply_to, request } in inbox.read()? {
             if let Err(refusal) =
-                request.and_then(|(request, body)| files.serve(asker, request, body))
+                request.and_then(|(request, body)| files.serve(reply_to, request, body))
             {
-                outbox.refuse(asker, refusal);
+                outbox.refuse(reply_to, refusal);
             }
         }
     }
 }
 
 fn serve(inbox: &mut Inbox, outbox: &Outbox) -> anyhow::Result<std::convert::Infallible> {
-    let mut agent = Agent::new(boot::prepare()?, outbox.clone())?;
+    let mut agent = GuestAgent::new(boot::prepare()?, outbox.clone())?;
     // Users can kill the namespace's first process, which ends it. Then they get a new one.
     loop {
         Namespace::run(|namespace| {
             // Losing the agent would lose the user's files, so it outlives a bug in one turn.
             loop {
-                match catch_unwind(AssertUnwindSafe(|| agent.turn(inbox, namespace))) {
+                match catch_unwind(AssertUnwindSafe(|| agent.run_once(inbox, namespace))) {
                     Ok(Ok(true)) | Err(_) => {}
                     Ok(result) => return result.map(drop),
                 }
@@ -85,18 +86,18 @@ fn serve(inbox: &mut Inbox, outbox: &Outbox) -> anyhow::Result<std::convert::Inf
 /// Describes a failed system call, such as `refuse("write /a", error)`.
 fn refuse(action: impl std::fmt::Display, error: impl Into<io::Error>) -> Refusal {
     let error = error.into();
-    let (kind, remedy) = match error.kind() {
-        ErrorKind::NotFound => (RefusalKind::NotFound, "check the path with listSandboxFiles"),
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-            (RefusalKind::Limit, "delete some files first")
-        }
+    let errno = error.raw_os_error().map(|number| Errno::from_raw(number).desc().to_owned());
+    let message = format!("cannot {action}: {}", errno.unwrap_or(error.to_string()).to_lowercase());
+    let advise = |kind: RefusalKind, advice| kind.because(format!("{message}; {advice}"));
+    match error.kind() {
+        ErrorKind::NotFound => RefusalKind::NotFound.because(message).with(Remedy::CheckPath),
         ErrorKind::WouldBlock | ErrorKind::OutOfMemory => {
-            (RefusalKind::Limit, "end some jobs with controlJob first")
+            RefusalKind::Limit.because(message).with(Remedy::EndJobs)
         }
-        ErrorKind::ArgumentListTooLong => (RefusalKind::Limit, "pass large values in a file"),
-        _ => (RefusalKind::Invalid, "check the path, and what stands there now"),
-    };
-    let cause = error.to_string();
-    let cause = cause.split(" (os error").next().unwrap_or_default().to_lowercase();
-    kind.because(format!("cannot {action}: {cause}; {remedy}"))
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            advise(RefusalKind::Limit, "delete some files first")
+        }
+        ErrorKind::ArgumentListTooLong => advise(RefusalKind::Limit, "pass large values in a file"),
+        _ => advise(RefusalKind::Invalid, "check the path, and what stands there now"),
+    }
 }

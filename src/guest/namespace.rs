@@ -17,7 +17,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork};
 
-const PROBE_PATIENCE: Duration = Duration::from_millis(100);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
 const STACK_BYTES: usize = 2 << 20;
 
 pub struct Namespace {
@@ -66,24 +66,24 @@ impl Namespace {
         };
         drop(theirs);
         echo.read_exact(&mut [0]).context("mounting the namespace's /proc")?;
-        echo.set_read_timeout(Some(PROBE_PATIENCE))?;
+        echo.set_read_timeout(Some(PROBE_TIMEOUT))?;
         Ok(Self { init, exits, echo })
     }
 
     /// Whether the first process has been killed, even if it has not finished dying. A process
     /// started in the meantime would be killed with it.
-    pub fn is_doomed(&self) -> bool {
-        let doomed = match (&self.echo)
+    pub fn is_exiting(&self) -> bool {
+        let exiting = match (&self.echo)
             .write_all(&[0])
             .and_then(|()| (&self.echo).read(&mut [0; 64]))
         {
             Ok(count) => count == 0,
             Err(error) => !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
         };
-        if doomed {
+        if exiting {
             let _ = kill(self.init, Signal::SIGKILL);
         }
-        doomed
+        exiting
     }
 }
 

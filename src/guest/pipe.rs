@@ -19,9 +19,9 @@ fn unblock(fd: impl AsFd) -> io::Result<()> {
 
 /// Reads what a process writes. The default one is closed.
 #[derive(Default)]
-pub struct Tap(Option<PipeReader>);
+pub struct OutputPipe(Option<PipeReader>);
 
-impl Tap {
+impl OutputPipe {
     pub fn open() -> io::Result<(Self, PipeWriter)> {
         let (reader, writer) = io::pipe()?;
         unblock(&reader)?;
@@ -65,13 +65,13 @@ impl Tap {
 
 /// Writes to a process as fast as it reads. The default one is closed.
 #[derive(Default)]
-pub struct Feed {
+pub struct InputPipe {
     pipe: Option<PipeWriter>,
     backlog: VecDeque<u8>,
     closing: bool,
 }
 
-impl Feed {
+impl InputPipe {
     pub fn open() -> io::Result<(Self, PipeReader)> {
         let (reader, writer) = io::pipe()?;
         unblock(&writer)?;

@@ -16,8 +16,8 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
-use super::group::Group;
 use crate::wire::Envs;
+use super::cgroup::Cgroup;
 
 pub struct Program<'a> {
     pub path: &'a Path,
@@ -32,8 +32,8 @@ pub struct Program<'a> {
 }
 
 impl Program<'_> {
-    /// Starts the program in `group`, as the leader of a new session.
-    pub fn spawn(&self, group: &Group) -> io::Result<Pid> {
+    /// Starts the program in `cgroup`, as the leader of a new session.
+    pub fn spawn(&self, cgroup: &Cgroup) -> io::Result<Pid> {
         let path = CString::new(self.path.as_os_str().as_bytes())?;
         let cwd = CString::new(self.cwd.as_os_str().as_bytes())?;
         let argv = Strings::new(self.argv.iter().map(|arg| arg.to_string()))?;
@@ -46,7 +46,7 @@ impl Program<'_> {
             | libc::POSIX_SPAWN_SETSIGMASK as c_int
             | libc::POSIX_SPAWN_SETSIGDEF as c_int;
 
-        group.within(|| {
+        cgroup.within(|| {
             let (mut actions, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
             let (actions, attributes) = (actions.as_mut_ptr(), attributes.as_mut_ptr());
             let mut pid = 0;

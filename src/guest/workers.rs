@@ -3,28 +3,28 @@
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
-use super::link::{Asker, Outbox};
+use super::channel::{ReplyTo, Outbox};
 
-type Work = Box<dyn FnOnce() + Send>;
+type Task = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone)]
-pub struct Workers(Sender<(Asker, Work)>);
+pub struct Workers(Sender<(ReplyTo, Task)>);
 
 impl Workers {
     pub fn start(outbox: Outbox) -> io::Result<Self> {
-        let (sender, queue) = mpsc::channel::<(Asker, Work)>();
+        let (sender, queue) = mpsc::channel::<(ReplyTo, Task)>();
         thread::Builder::new().spawn(move || {
-            for (asker, work) in queue {
+            for (reply_to, work) in queue {
                 if let Err(error) = thread::Builder::new().spawn(work) {
-                    outbox.refuse(asker, super::refuse("start a thread for the call", error));
+                    outbox.refuse(reply_to, super::refuse("start a thread for the call", error));
                 }
             }
         })?;
         Ok(Self(sender))
     }
 
-    /// If there is no thread to be had, `asker` is refused.
-    pub fn spawn(&self, asker: Asker, work: impl FnOnce() + Send + 'static) {
-        let _ = self.0.send((asker, Box::new(work)));
+    /// If there is no thread to be had, `reply_to` is refused.
+    pub fn spawn(&self, reply_to: ReplyTo, work: impl FnOnce() + Send + 'static) {
+        let _ = self.0.send((reply_to, Box::new(work)));
     }
 }

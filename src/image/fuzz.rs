@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::layout::{self, Document};
+use super::{Error, ImageStore, unpack};
+use super::layout::{Document, self};
 use super::root::Root;
-use super::{Error, Images, unpack};
 
 const MAX_BYTES: u64 = 1 << 20;
 const BLOCK: usize = 512;
@@ -18,7 +18,7 @@ pub fn unpack(data: &[u8]) {
     let [store, layered, bystander] =
         ["store", "layered", "bystander"].map(|it| folder.path().join(it));
     fs::write(&bystander, "").and(fs::create_dir(&layered)).unwrap();
-    let (images, root) = (Images::open(store.clone()).unwrap(), Root::open(&layered).unwrap());
+    let (images, root) = (ImageStore::open(store.clone()).unwrap(), Root::open(&layered).unwrap());
     let (tarball, before) = (with_checksums(data), state(&bystander));
 
     let imported = images.import("a", &tarball[..], MAX_BYTES).map(drop);

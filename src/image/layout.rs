@@ -8,10 +8,10 @@ use oci_spec::image::{Arch, Descriptor, DigestAlgorithm, Os, Platform};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
+use crate::wire::ImageConfig;
+use super::{Error, Result};
 use super::root::{MAX_JSON_BYTES, Root};
 use super::unpack::{Unpacked, unpack_layer};
-use super::{Error, Result};
-use crate::wire::Profile;
 
 pub const MARKER: &str = "oci-layout";
 pub const INDEX: &str = "index.json";
@@ -42,7 +42,7 @@ pub enum Document {
 }
 
 #[derive(Deserialize)]
-struct Configuration {
+struct OciConfiguration {
     os: Option<Os>,
     architecture: Option<Arch>,
     config: Option<oci_spec::image::Config>,
@@ -140,20 +140,20 @@ pub(super) fn unpack(layout: &Root, root: &Root, max_bytes: u64) -> Result<Unpac
         _ => return Err(invalid(&format!("leads to no manifest within {MAX_NESTING} indexes"))),
     };
     check_manifest(&config, &layers)?;
-    let profile = profile(&read(layout, &config)?)?;
+    let image_config = image_config(&read(layout, &config)?)?;
     let mut size = 0;
     for layer in &layers {
         let unpacked = unpack_layer(open(layout, layer)?, root, max_bytes - size)?;
         check(layer, &unpacked.digest)?;
         size += unpacked.size;
     }
-    let file = root.entry(Path::new(Profile::FILE))?.create_file()?;
-    serde_json::to_writer(file, &profile).map_err(std::io::Error::from)?;
+    let file = root.entry(Path::new(ImageConfig::FILE))?.create_file()?;
+    serde_json::to_writer(file, &image_config).map_err(std::io::Error::from)?;
     Ok(Unpacked { digest, size })
 }
 
-fn profile(bytes: &[u8]) -> Result<Profile> {
-    let Configuration { os, architecture, config } =
+fn image_config(bytes: &[u8]) -> Result<ImageConfig> {
+    let OciConfiguration { os, architecture, config } =
         serde_json::from_slice(bytes).map_err(|_| invalid("has an unreadable configuration"))?;
     if os.is_some_and(|it| it != Os::Linux) || architecture.is_some_and(|it| it != Arch::default())
     {
@@ -162,7 +162,7 @@ fn profile(bytes: &[u8]) -> Result<Profile> {
     let config = config.unwrap_or_default();
     let pairs = config.env().iter().flatten().filter(|pair| !pair.contains('\0'));
     let workdir = config.working_dir().as_ref().filter(|folder| !folder.is_empty());
-    Ok(Profile {
+    Ok(ImageConfig {
         envs: pairs
             .filter_map(|pair| pair.split_once('='))
             .map(|(name, value)| (name.into(), value.into()))

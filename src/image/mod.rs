@@ -18,13 +18,12 @@ mod whiteout;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
 
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use crate::locked::Locked;
-use crate::shelf::{Hold, Shelf};
-use crate::wire::{AGENT_DIR, Language, Profile, TMP_KEEPER};
+use crate::artifacts::{ArtifactRef, ArtifactStore};
+use crate::wire::{AGENT_DIR, Language, ImageConfig, TMP_PLACEHOLDER};
 use root::Root;
 
 const MAX_NAME: usize = 250;
@@ -51,24 +50,24 @@ struct Manifest {
 #[derive(Clone)]
 pub struct Image {
     /// Named by the digest.
-    pub content: Hold,
+    pub content: ArtifactRef,
     pub size: u64,
     pub languages: Vec<Language>,
 }
 
 /// The root file system in an image's content.
-pub fn root_of(content: &Hold) -> PathBuf {
+pub fn root_of(content: &ArtifactRef) -> PathBuf {
     content.path.join("rootfs")
 }
 
-pub struct Images {
+pub struct ImageStore {
     folder: PathBuf,
-    roots: Shelf,
+    roots: ArtifactStore,
     /// Held from reading a name until its root is held, and while a name changes.
     naming: Mutex<()>,
 }
 
-impl Images {
+impl ImageStore {
     pub fn open(folder: PathBuf) -> Result<Self> {
         for part in ["names", "staging"] {
             fs::create_dir_all(folder.join(part))?;
@@ -76,24 +75,24 @@ impl Images {
         for debris in fs::read_dir(folder.join("staging"))? {
             fs::remove_dir_all(debris?.path())?;
         }
-        Ok(Self { roots: Shelf::open(&folder.join("roots"))?, folder, naming: Mutex::default() })
+        Ok(Self { roots: ArtifactStore::open(&folder.join("roots"))?, folder, naming: Mutex::default() })
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Image>> {
         let _naming = self.lock();
         let digest = check_name(name).ok().and_then(|()| self.digest_of(name));
-        digest.map(|digest| load(self.hold(&digest))).transpose()
+        digest.map(|digest| load(self.acquire(&digest))).transpose()
     }
 
     pub fn list(&self) -> Result<Vec<(String, Image)>> {
         let _naming = self.lock();
         let names = self.names()?.into_iter();
-        names.map(|(name, digest)| Ok((name, load(self.hold(&digest))?))).collect()
+        names.map(|(name, digest)| Ok((name, load(self.acquire(&digest))?))).collect()
     }
 
     /// Keeps a root, whatever becomes of its names.
-    pub fn hold(&self, digest: &str) -> Hold {
-        self.roots.hold(digest)
+    pub fn acquire(&self, digest: &str) -> ArtifactRef {
+        self.roots.acquire(digest)
     }
 
     /// Unpacks a tarball of a root or of an OCI layout, and gives it `name`. Until it succeeds,
@@ -124,7 +123,7 @@ impl Images {
         nix::unistd::syncfs(File::open(&content)?).map_err(io::Error::from)?;
 
         let _naming = self.lock();
-        let (installed, _replaced) = (self.hold(&unpacked.digest), self.hold_named(name));
+        let (installed, _replaced) = (self.acquire(&unpacked.digest), self.acquire_named(name));
         if !installed.path.exists() {
             fs::rename(&content, &installed.path)?;
             File::open(self.roots.path())?.sync_all()?;
@@ -139,7 +138,7 @@ impl Images {
     /// Removes a name. Returns whether there was one.
     pub fn remove(&self, name: &str) -> Result<bool> {
         let _naming = self.lock();
-        let named = check_name(name).ok().and_then(|()| self.hold_named(name));
+        let named = check_name(name).ok().and_then(|()| self.acquire_named(name));
         if named.is_some() {
             fs::remove_file(self.link(name))?;
         }
@@ -161,8 +160,8 @@ impl Images {
         self.names().map_or(true, |names| names.iter().any(|(_, named)| named == digest))
     }
 
-    fn hold_named(&self, name: &str) -> Option<Hold> {
-        self.digest_of(name).map(|digest| self.hold(&digest))
+    fn acquire_named(&self, name: &str) -> Option<ArtifactRef> {
+        self.digest_of(name).map(|digest| self.acquire(&digest))
     }
 
     /// Each name with its digest, in order.
@@ -189,17 +188,17 @@ impl Images {
     }
 
     fn lock(&self) -> MutexGuard<'_, ()> {
-        self.naming.locked()
+        self.naming.lock()
     }
 }
 
-fn load(content: Hold) -> Result<Image> {
+fn load(content: ArtifactRef) -> Result<Image> {
     let manifest: Manifest = serde_json::from_slice(&fs::read(content.path.join("image.json"))?)
         .map_err(io::Error::from)?;
     let root = Root::open(&root_of(&content))?;
-    let path = root.read_json::<Profile>(Profile::FILE).unwrap_or_default().path();
+    let path = root.read_json::<ImageConfig>(ImageConfig::FILE).unwrap_or_default().path();
     let has = |language: &Language| {
-        path.split(':').any(|bin| root.has_file(&Path::new(bin).join(language.program())))
+        path.split(':').any(|trash| root.has_file(&Path::new(trash).join(language.program())))
     };
     Ok(Image { languages: Language::all().filter(has).collect(), size: manifest.size, content })
 }
@@ -224,5 +223,5 @@ fn prepare(root: &Root) -> io::Result<()> {
         root.ensure_folder(Path::new(mount_point), 0o755)?;
     }
     root.ensure_folder(Path::new("/tmp"), 0o1777)?;
-    root.entry(Path::new(TMP_KEEPER))?.create_file().map(drop)
+    root.entry(Path::new(TMP_PLACEHOLDER))?.create_file().map(drop)
 }

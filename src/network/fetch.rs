@@ -1,27 +1,28 @@
 //! Fetches a URL on a sandbox's behalf, under its policy.
 //!
-//! The policy is applied where names are resolved. That happens anew for each redirect, and only
-//! the addresses that pass are dialled.
+//! Redirects are followed here and not by the HTTP client. Each host is resolved and checked in
+//! turn, and the client is given only the addresses that pass.
 
-use std::io::{self, Read};
+use std::io::{self, Cursor, Read};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{error, fmt};
 
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::{Client, Response, header, redirect};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
 use tokio::runtime::Handle;
-use ureq::config::Config;
-use ureq::http::Uri;
-use ureq::tls::{Certificate, PemItem, TlsConfig, parse_pem};
-use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
-use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
-use ureq::{Agent, BodyReader};
+use tokio::time::{Instant, timeout_at};
 use url::Url;
 
 use super::Gateway;
 use super::gateway::{Unresolved, blocked};
 use super::rule::normal_name;
-use crate::locked::Locked;
+use crate::util::tls;
+use crate::wire::Note;
 
 const MAX_REDIRECTS: u32 = 10;
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -30,8 +31,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// Each has its cause in words, which never quote the URL: that may hold a secret.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
-    #[error("{0}")]
-    Denied(String),
+    #[error("{}", .0.text)]
+    Denied(Note),
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -40,71 +41,79 @@ pub enum Failure {
     Other(String),
 }
 
-/// A response's body. A read's error holds a [`Failure`].
+/// A response's body. A read blocks, and its error holds a [`Failure`].
 pub struct Fetched {
-    body: BodyReader<'static>,
-    guard: Guard,
+    response: Response,
+    unread: Cursor<Vec<u8>>,
+    gateway: Arc<Gateway>,
+    host: AllowedHost,
+    runtime: Handle,
+    deadline: Instant,
     bytes: u64,
     max_bytes: u64,
 }
 
+/// The addresses of a host that the policy allows, of which there is at least one.
 #[derive(Clone)]
-struct Guard {
-    gateway: Arc<Gateway>,
-    runtime: Handle,
-    /// The last host that passed.
-    target: Arc<Mutex<Option<Target>>>,
+struct AllowedHost {
+    addresses: Vec<SocketAddr>,
+    /// Empty if the URL has an address.
+    names: Vec<String>,
 }
-
-/// An address, and its name if it has one.
-type Target = (SocketAddr, Vec<String>);
 
 impl Gateway {
     /// Blocks until the response has begun.
     pub fn fetch(self: &Arc<Self>, url: &Url, max_bytes: u64) -> Result<Fetched, Failure> {
-        let guard =
-            Guard { gateway: self.clone(), runtime: Handle::current(), target: Arc::default() };
-        let config = Agent::config_builder()
-            .proxy(None)
-            .max_redirects(MAX_REDIRECTS)
-            .timeout_connect(Some(ANSWER_LIMIT))
-            .timeout_recv_response(Some(ANSWER_LIMIT))
-            .timeout_recv_body(Some(TIME_LIMIT))
-            .timeout_global(Some(TIME_LIMIT))
-            .user_agent(concat!("cryobox/", env!("CARGO_PKG_VERSION")))
-            .tls_config(tls(&self.network.furniture.certificates));
-        let agent = Agent::with_parts(config.build(), DefaultConnector::new(), guard.clone());
-        let response = agent.get(url.as_str()).call().map_err(explain)?;
-        if !response.status().is_success() {
-            return Err(explain(ureq::Error::StatusCode(response.status().as_u16())));
+        let (runtime, deadline) = (Handle::current(), Instant::now() + TIME_LIMIT);
+        let tls = tls_config(&self.network.provisioning.certificates);
+        let (response, host) = runtime.block_on(self.follow_redirects(url.clone(), &tls))?;
+        match response.status().as_u16() {
+            200..300 => check_size(response.content_length().unwrap_or(0), max_bytes)?,
+            code @ (404 | 410) => {
+                return Err(Failure::NotFound(format!("the server answered {code}; check the URL")));
+            }
+            code => return Err(failed(format_args!("the server answered {code}"))),
         }
-        check_size(response.body().content_length().unwrap_or(0), max_bytes)?;
-        Ok(Fetched { body: response.into_body().into_reader(), guard, bytes: 0, max_bytes })
+        let (unread, gateway) = (Cursor::default(), self.clone());
+        Ok(Fetched { response, unread, gateway, host, runtime, deadline, bytes: 0, max_bytes })
     }
-}
 
-impl Read for Fetched {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.body.read(buffer).map_err(|error| explain(error.into()));
-        let count = count.map_err(io::Error::other)?;
-        self.bytes += count as u64;
-        // The policy may have changed since.
-        let target = self.guard.target.locked().clone();
-        let allowed = target.iter().try_for_each(|(to, names)| self.guard.check(*to, names));
-        allowed.and(check_size(self.bytes, self.max_bytes)).map_err(io::Error::other)?;
-        Ok(count)
+    async fn follow_redirects(
+        &self,
+        mut url: Url,
+        tls: &ClientConfig,
+    ) -> Result<(Response, AllowedHost), Failure> {
+        for _ in 0..=MAX_REDIRECTS {
+            let host = self.allowed_host(&url).await?;
+            let client = Client::builder()
+                .no_proxy()
+                .redirect(redirect::Policy::none())
+                .dns_resolver(host.clone())
+                .connect_timeout(ANSWER_LIMIT)
+                .tls_backend_preconfigured(tls.clone())
+                .user_agent(concat!("cryobox/", env!("CARGO_PKG_VERSION")));
+            let sent = client.build().map_err(explain)?.get(url.clone()).send();
+            let response = within(Instant::now() + ANSWER_LIMIT, sent).await?;
+            let location = response.headers().get(header::LOCATION);
+            let Some(location) = location.filter(|_| response.status().is_redirection()) else {
+                return Ok((response, host));
+            };
+            let next = url.join(&String::from_utf8_lossy(location.as_bytes())).ok();
+            url = next
+                .filter(|url| matches!(url.scheme(), "http" | "https"))
+                .ok_or_else(|| failed("a redirect leads to something that is not an http(s) URL"))?;
+        }
+        Err(failed("too many redirects"))
     }
-}
 
-impl Guard {
-    fn addresses(&self, host: &str, port: u16) -> Result<Vec<SocketAddr>, Failure> {
+    async fn allowed_host(&self, url: &Url) -> Result<AllowedHost, Failure> {
+        let host = url.host_str().unwrap_or_default();
         let unknown = || Failure::NotFound(format!("there is no host {host:.300}; check the URL"));
-        let (addresses, names) = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        let (found, names) = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
             Ok(address) => (vec![address], Vec::new()),
             Err(_) => {
                 let name = normal_name(host).ok_or_else(unknown)?;
-                let found = self.runtime.block_on(self.gateway.resolve(&name));
-                let found = found.map_err(|failure| match failure {
+                let found = self.resolve(&name).await.map_err(|failure| match failure {
                     Unresolved::Denied(reason) => Failure::Denied(reason),
                     Unresolved::NoSuchName => unknown(),
                     Unresolved::TryAgain => {
@@ -114,39 +123,50 @@ impl Guard {
                 (found?, vec![name])
             }
         };
-        let all = addresses.into_iter().map(|address| SocketAddr::new(address, port));
-        let verdicts: Vec<_> = all.map(|to| self.check(to, &names).map(|()| to)).collect();
-        let allowed: Vec<SocketAddr> = verdicts.iter().flatten().copied().collect();
-        *self.target.locked() = allowed.first().map(|&to| (to, names));
-        if allowed.is_empty() { verdicts.into_iter().collect() } else { Ok(allowed) }
+        let port = url.port_or_known_default().ok_or_else(unknown)?;
+        let all = found.into_iter().map(|address| SocketAddr::new(address, port));
+        let verdicts: Vec<_> = all.map(|to| self.check_fetch(to, &names).map(|()| to)).collect();
+        let addresses: Vec<SocketAddr> = verdicts.iter().flatten().copied().collect();
+        if addresses.is_empty() {
+            return Err(verdicts.into_iter().find_map(Result::err).unwrap_or_else(unknown));
+        }
+        Ok(AllowedHost { addresses, names })
     }
 
-    fn check(&self, to: SocketAddr, names: &[String]) -> Result<(), Failure> {
+    fn check_fetch(&self, to: SocketAddr, names: &[String]) -> Result<(), Failure> {
         let host = names.first().map_or(to.to_string(), |name| format!("{name}:{}", to.port()));
-        let verdict = self.gateway.judge(|judge| judge.connection(to, names));
+        let verdict = self.check(|check| check.connection(to, names));
         verdict.map_err(|denial| Failure::Denied(blocked(host, denial)))
     }
 }
 
-impl Resolver for Guard {
-    fn resolve(
-        &self,
-        uri: &Uri,
-        _: &Config,
-        _: NextTimeout,
-    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
-        let port =
-            uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
-        let found = self.addresses(uri.host().unwrap_or_default(), port);
-        let mut addresses = self.empty();
-        found.map_err(io::Error::other)?.into_iter().for_each(|address| addresses.push(address));
-        Ok(addresses)
+impl Resolve for AllowedHost {
+    fn resolve(&self, _: Name) -> Resolving {
+        let addresses: Addrs = Box::new(self.addresses.clone().into_iter());
+        Box::pin(std::future::ready(Ok(addresses)))
     }
 }
 
-impl fmt::Debug for Guard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Guard")
+impl Fetched {
+    /// None at the end of the body.
+    fn next_chunk(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+        let chunk = self.runtime.block_on(within(self.deadline, self.response.chunk()))?;
+        self.bytes += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
+        // The policy may have changed since the last one.
+        let peer = self.response.remote_addr().unwrap_or(self.host.addresses[0]);
+        self.gateway.check_fetch(peer, &self.host.names)?;
+        check_size(self.bytes, self.max_bytes)?;
+        Ok(chunk.map(Vec::from))
+    }
+}
+
+impl Read for Fetched {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.unread.position() == self.unread.get_ref().len() as u64 {
+            let Some(chunk) = self.next_chunk().map_err(io::Error::other)? else { break };
+            self.unread = Cursor::new(chunk);
+        }
+        self.unread.read(buffer)
     }
 }
 
@@ -157,20 +177,19 @@ impl Failure {
 }
 
 /// Trusts what the host does, and the operator's own certificates.
-fn tls(extra: &str) -> TlsConfig {
-    let hosts = rustls_native_certs::load_native_certs().certs;
-    let hosts = hosts.iter().map(|der| Certificate::from_der(der).to_owned());
-    let extra = parse_pem(extra.as_bytes()).filter_map(|item| match item {
-        Ok(PemItem::Certificate(certificate)) => Some(certificate),
-        _ => None,
-    });
-    let config = TlsConfig::builder().unversioned_rustls_crypto_provider(cryptography());
-    config.root_certs(hosts.chain(extra).into()).build()
+fn tls_config(extra: &str) -> ClientConfig {
+    
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(extra.as_bytes()).flatten());
+    tls::client_config(roots)
 }
 
-#[allow(deprecated, reason = "the alternative adds minutes to a first build")]
-pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+async fn within<T>(
+    deadline: Instant,
+    step: impl Future<Output = reqwest::Result<T>>,
+) -> Result<T, Failure> {
+    timeout_at(deadline, step).await.map_err(|_| too_slow())?.map_err(explain)
 }
 
 fn check_size(bytes: u64, max_bytes: u64) -> Result<(), Failure> {
@@ -183,24 +202,21 @@ fn check_size(bytes: u64, max_bytes: u64) -> Result<(), Failure> {
     Ok(())
 }
 
-fn explain(error: ureq::Error) -> Failure {
-    let other = |cause: &dyn fmt::Display| {
-        Failure::Other(format!("the fetch failed: {cause}; check the URL, or try again"))
-    };
-    match error {
-        ureq::Error::Io(error) => Failure::within(&error).cloned().unwrap_or_else(|| other(&error)),
-        ureq::Error::StatusCode(code @ (404 | 410)) => {
-            Failure::NotFound(format!("the server answered {code}; check the URL"))
-        }
-        ureq::Error::StatusCode(code) => other(&format_args!("the server answered {code}")),
-        ureq::Error::Timeout(_) => Failure::Other(format!(
-            "a server has {} s to answer, and {} s to finish; for a slow one, run curl in the background",
-            ANSWER_LIMIT.as_secs(),
-            TIME_LIMIT.as_secs()
-        )),
-        ureq::Error::BadUri(_) => {
-            other(&"a redirect leads to something that is not an http(s) URL")
-        }
-        error => other(&error),
+fn explain(error: reqwest::Error) -> Failure {
+    if error.is_timeout() {
+        return too_slow();
     }
+    failed(anyhow::Error::from(error.without_url()).root_cause())
+}
+
+fn failed(cause: impl fmt::Display) -> Failure {
+    Failure::Other(format!("the fetch failed: {cause}; check the URL, or try again"))
+}
+
+fn too_slow() -> Failure {
+    Failure::Other(format!(
+        "a server has {} s to answer, and {} s to finish; for a slow one, run curl in the background",
+        ANSWER_LIMIT.as_secs(),
+        TIME_LIMIT.as_secs()
+    ))
 }

@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use simple_dns::Packet;
 
+use crate::wire::NetworkMode;
+use super::{Policy, Rule};
 use super::dns::Query;
-use super::policy::Judge;
+use super::policy::PolicyCheck;
 use super::rule::normal_name;
 use super::sniff::Sniffer;
-use super::{Mode, Policy, Rule};
 
 /// A query gets a reply that is readable, is its own, and fits in a plain datagram.
 pub fn dns(data: &[u8]) {
@@ -50,21 +51,21 @@ pub fn rules(data: &[u8]) {
     let (written, host) = text.split_once('\n').unwrap_or((&text, ""));
     let Ok(rule) = written.parse::<Rule>() else { return };
     assert_eq!(rule.to_string().parse().as_ref(), Ok(&rule));
-    let ceiling = Policy { mode: Mode::Public, rules: Vec::new() };
-    let judge = Judge {
-        policies: [&ceiling, &Policy { mode: Mode::Allowlist, rules: vec![rule] }],
+    let ceiling = Policy { mode: NetworkMode::Public, rules: Vec::new() };
+    let check = PolicyCheck {
+        policies: [&ceiling, &Policy { mode: NetworkMode::Allowlist, rules: vec![rule] }],
         allow_private: &[],
         own_addresses: Some(&[]),
         own_ports: &HashSet::new(),
     };
     let (port, names) = (443, Vec::from_iter(normal_name(host)));
     let public = SocketAddr::from(([93, 0, 0, 1], port));
-    if judge.claim(host, public).is_ok() && host.trim_matches(['[', ']']).parse::<IpAddr>().is_err()
+    if check.check_claim(host, public).is_ok() && host.trim_matches(['[', ']']).parse::<IpAddr>().is_err()
     {
-        assert_eq!(judge.lookup(&names[0]), Ok(()));
+        assert_eq!(check.lookup(&names[0]), Ok(()));
     }
     for private in ["10.0.0.1", "127.0.0.1", "::ffff:192.168.0.1", "::1"] {
         let to = SocketAddr::new(private.parse().unwrap(), port);
-        assert!(judge.connection(to, &names).is_err());
+        assert!(check.connection(to, &names).is_err());
     }
 }

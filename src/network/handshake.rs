@@ -7,15 +7,15 @@
 use std::collections::HashMap;
 use std::net::SocketAddrV4;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc};
 use std::time::Duration;
 
+use parking_lot::{Mutex};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::syn::{Syn, Tap};
-use crate::locked::Locked;
+use super::syn::{Syn, PacketSockets};
 
 /// A guest that has not completed a handshake by then has given up, or is paused.
 const COMPLETION_LIMIT: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ const RETRY: Duration = Duration::from_millis(100);
 
 /// Those of one link.
 pub struct Handshakes {
-    tap: Tap,
+    packets: PacketSockets,
     /// By the guest's port and the destination.
     pending: Mutex<HashMap<(u16, SocketAddrV4), Pending>>,
     /// The number of live `EarlyRelease`s.
@@ -49,14 +49,14 @@ pub struct Handshake {
 }
 
 impl Handshakes {
-    pub fn new(tap: Tap) -> Arc<Self> {
-        Arc::new(Self { tap, pending: Mutex::default(), early_releases: AtomicUsize::new(0) })
+    pub fn new(packets: PacketSockets) -> Arc<Self> {
+        Arc::new(Self { packets, pending: Mutex::default(), early_releases: AtomicUsize::new(0) })
     }
 
     /// Waits for the guest to start one.
     pub async fn next(self: &Arc<Self>) -> Handshake {
         loop {
-            if self.tap.readable().await.is_err() {
+            if self.packets.readable().await.is_err() {
                 sleep(RETRY).await;
             } else if let Some(handshake) = self.read() {
                 return handshake;
@@ -65,13 +65,13 @@ impl Handshakes {
     }
 
     /// Gives a connection to the handshake that waits for it. Returns a new one if none does.
-    pub fn match_up(
+    pub fn match_connection(
         self: &Arc<Self>,
         stream: TcpStream,
         source_port: u16,
         destination: SocketAddrV4,
     ) -> Option<Handshake> {
-        let mut pending = self.pending.locked();
+        let mut pending = self.pending.lock();
         // The redirect changes the source port if it is in use for another destination.
         let waiting = pending.remove(&(source_port, destination)).or_else(|| {
             let mut alike = pending.extract_if(|key, it| key.1 == destination && it.is_released);
@@ -88,31 +88,31 @@ impl Handshakes {
 
     /// Counts a SYN that has been sent and not yet read.
     pub fn any(&self) -> bool {
-        let pending = self.pending.locked();
-        !pending.is_empty() || self.tap.has_unread()
+        let pending = self.pending.lock();
+        !pending.is_empty() || self.packets.has_unread()
     }
 
     pub fn release_early(self: Arc<Self>) -> EarlyRelease {
         self.early_releases.fetch_add(1, Ordering::SeqCst);
-        self.pending.locked().values_mut().for_each(|pending| pending.release(&self.tap));
+        self.pending.lock().values_mut().for_each(|pending| pending.release(&self.packets));
         EarlyRelease(self)
     }
 
     fn read(self: &Arc<Self>) -> Option<Handshake> {
         // Locked first, so that `any` cannot miss a SYN on its way from the socket to the table.
-        let mut pending = self.pending.locked();
-        let syn = self.tap.read()?;
+        let mut pending = self.pending.lock();
+        let syn = self.packets.read()?;
         let (key, sequence) = (key(&syn), syn.sequence());
         if let Some(known) = pending.get(&key).filter(|known| known.syn.sequence() == sequence) {
             if known.is_released {
-                self.tap.release(&syn);
+                self.packets.release(&syn);
             }
             return None;
         }
         let (sender, accepted) = oneshot::channel();
         let mut new = Pending { syn: syn.clone(), is_released: false, accepted: sender };
         if self.early_releases.load(Ordering::SeqCst) > 0 {
-            new.release(&self.tap);
+            new.release(&self.packets);
         }
         pending.insert(key, new);
         Some(Handshake { destination: key.1, all: self.clone(), syn: Some(syn), accepted })
@@ -120,9 +120,9 @@ impl Handshakes {
 }
 
 impl Pending {
-    fn release(&mut self, tap: &Tap) {
+    fn release(&mut self, packets: &PacketSockets) {
         self.is_released = true;
-        tap.release(&self.syn);
+        packets.release(&self.syn);
     }
 }
 
@@ -136,10 +136,10 @@ impl Handshake {
     /// Lets the guest's `connect` succeed. None if it no longer waits.
     pub async fn complete(mut self) -> Option<TcpStream> {
         if let Some(syn) = &self.syn
-            && let Some(pending) = self.all.pending.locked().get_mut(&key(syn))
+            && let Some(pending) = self.all.pending.lock().get_mut(&key(syn))
             && pending.syn.sequence() == syn.sequence()
         {
-            pending.release(&self.all.tap);
+            pending.release(&self.all.packets);
         }
         timeout(COMPLETION_LIMIT, &mut self.accepted).await.ok()?.ok()
     }
@@ -149,12 +149,12 @@ impl Drop for Handshake {
     fn drop(&mut self) {
         let Some(syn) = &self.syn else { return };
         self.accepted.close();
-        let (mut pending, key) = (self.all.pending.locked(), key(syn));
+        let (mut pending, key) = (self.all.pending.lock(), key(syn));
         // One that is still awaited is a later attempt's.
         if pending.get(&key).is_some_and(|it| it.accepted.is_closed())
             && pending.remove(&key).is_some_and(|it| !it.is_released)
         {
-            self.all.tap.refuse(syn);
+            self.all.packets.refuse(syn);
         }
     }
 }

@@ -19,12 +19,12 @@ use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::util::{descriptors, namespace};
+use crate::wire::GATEWAY;
+use super::{Gateway, dns, redirect, relay, veth};
 use super::gateway::MAX_CONNECTIONS;
 use super::handshake::Handshakes;
-use super::syn::Tap;
-use super::{Gateway, dns, redirect, relay, wiring};
-use crate::wire::GATEWAY;
-use crate::{descriptors, namespace};
+use super::syn::PacketSockets;
 
 const HELPER_LIMIT: Duration = Duration::from_secs(60);
 /// With the limit on connections, this bounds what a guest can make the kernel hold.
@@ -33,7 +33,7 @@ const SOCKET_BUFFER_BYTES: usize = 1 << 20;
 /// Dropping it cuts the instance's connections.
 pub struct Link {
     /// Until it is opened.
-    sockets: Option<(tokio::net::TcpListener, tokio::net::UdpSocket, Tap)>,
+    sockets: Option<(tokio::net::TcpListener, tokio::net::UdpSocket, PacketSockets)>,
     closer: DropGuard,
 }
 
@@ -41,23 +41,23 @@ impl Link {
     /// For the instance whose kernel is the process `sentry`. That must not have started yet, or
     /// must have had a link before.
     pub async fn build(sentry: Pid) -> Result<Self> {
-        let ([tcp, udp], tap) =
+        let ([tcp, udp], packets) =
             ask_helper(Some(sentry)).await.context("linking the sandbox's network")?;
         let (tcp, udp) = (TcpListener::from(tcp), UdpSocket::from(udp));
         tcp.set_nonblocking(true).and(udp.set_nonblocking(true))?;
-        let sockets = Some((tcp.try_into()?, udp.try_into()?, tap));
+        let sockets = Some((tcp.try_into()?, udp.try_into()?, packets));
         Ok(Self { sockets, closer: CancellationToken::new().drop_guard() })
     }
 
     /// Until this, nothing that the guest sends is answered. `is_new` says that it has never had
     /// an answer from any gateway.
     pub fn open(&mut self, gateway: &Arc<Gateway>, is_new: bool) {
-        let Some((tcp, udp, tap)) = self.sockets.take() else { return };
+        let Some((tcp, udp, packets)) = self.sockets.take() else { return };
         if !is_new {
             gateway.inherit_answers();
         }
         let closed = self.closer.token();
-        let handshakes = Handshakes::new(tap);
+        let handshakes = Handshakes::new(packets);
         gateway.watch_handshakes(&handshakes);
         let connections = relay::serve(gateway.clone(), handshakes, tcp, closed.clone());
         tokio::spawn(closed.clone().run_until_cancelled_owned(connections));
@@ -75,7 +75,7 @@ pub async fn probe() -> Result<()> {
     )
 }
 
-async fn ask_helper(sentry: Option<Pid>) -> Result<([OwnedFd; 2], Tap)> {
+async fn ask_helper(sentry: Option<Pid>) -> Result<([OwnedFd; 2], PacketSockets)> {
     let ask = move || {
         let (mut ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
@@ -87,9 +87,9 @@ async fn ask_helper(sentry: Option<Pid>) -> Result<([OwnedFd; 2], Tap)> {
         ours.set_read_timeout(Some(HELPER_LIMIT))?;
         let receive = || descriptors::receive(&ours, &mut [0]).map(|(_, pair)| pair.try_into());
         if let Ok(listening) = receive()?
-            && let Ok(tap) = receive()?
+            && let Ok(packets) = receive()?
         {
-            return Ok((listening, Tap::new(tap)?));
+            return Ok((listening, PacketSockets::new(packets)?));
         }
         let mut said = String::new();
         let _ = ours.read_to_string(&mut said);
@@ -108,14 +108,14 @@ pub fn helper(sentry: Option<i32>) -> Result<()> {
         }
     }
     // Closing this waits for the kernel to tidy up, which need not hold up the daemon.
-    let _netfilter = wiring::build()?.map(redirect::install).transpose()?;
+    let _netfilter = veth::build()?.map(redirect::install).transpose()?;
     let address = (GATEWAY, redirect::PORT);
     let (tcp, udp) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
     setsockopt(&tcp, sockopt::SndBuf, &SOCKET_BUFFER_BYTES)?;
     setsockopt(&tcp, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES)?;
     rustix::net::listen(&tcp, MAX_CONNECTIONS as i32)?;
-    let tap = Tap::open(wiring::Ends::find()?, &tcp).context("opening packet sockets")?;
-    for pair in [[tcp.as_fd(), udp.as_fd()], tap.each_ref().map(AsFd::as_fd)] {
+    let packets = PacketSockets::open(veth::Ends::find()?, &tcp).context("opening packet sockets")?;
+    for pair in [[tcp.as_fd(), udp.as_fd()], packets.each_ref().map(AsFd::as_fd)] {
         descriptors::send(io::stderr(), &[IoSlice::new(b"!")], &pair)?;
     }
     Ok(())

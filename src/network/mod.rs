@@ -15,7 +15,7 @@ mod handshake;
 mod link;
 mod netlink;
 mod origin;
-mod outflow;
+mod outbound;
 mod peer;
 mod policy;
 mod redirect;
@@ -24,24 +24,24 @@ mod rule;
 mod settings;
 mod sniff;
 mod syn;
-mod wiring;
+mod veth;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex};
 use tokio::sync::{OnceCell, Semaphore};
 
-use crate::locked::Locked;
-use crate::quota::Quotas;
-pub use fetch::{Failure, Fetched, cryptography};
+use crate::util::quota::KeyedSemaphore;
+pub use fetch::{Failure, Fetched};
 pub use gateway::{Gateway, Tunnel};
 pub use link::{Link, helper};
 pub use peer::uid_of_peer;
-pub use policy::{Mode, Policy};
+pub use policy::Policy;
 pub use rule::Rule;
-pub use settings::{Audience, Furniture, Settings};
+pub use settings::{Audience, Provisioning, Settings};
 
 /// How long the list of the host's own addresses is trusted.
 const OWN_ADDRESSES_TTL: Duration = Duration::from_millis(200);
@@ -51,51 +51,51 @@ const MAX_OWNERS_LOOKUPS: usize = 256;
 /// What all gateways share.
 pub struct Network {
     pub settings: Settings,
-    pub furniture: Furniture,
+    pub provisioning: Provisioning,
     ceiling: Policy,
     own_addresses: Mutex<Option<(Instant, Arc<[IpAddr]>)>>,
     own_ports: Mutex<HashSet<u16>>,
-    able: OnceCell<()>,
+    host_checked: OnceCell<()>,
     /// Each takes one of the daemon's threads, and cannot be called off.
     lookups: Arc<Semaphore>,
-    owners_lookups: Quotas<String>,
+    owners_lookups: KeyedSemaphore<String>,
 }
 
 /// While this lives, no gateway dials the port on any of the host's addresses.
-pub struct OwnPort(Arc<Network>, u16);
+pub struct PortReservation(Arc<Network>, u16);
 
 impl Network {
     pub fn new(settings: Settings) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            furniture: settings.read_furniture()?,
+            provisioning: settings.read_provisioning()?,
             ceiling: Policy { mode: settings.ceiling, rules: settings.allow_hosts.clone() },
             settings,
             own_addresses: Mutex::default(),
             own_ports: Mutex::default(),
-            able: OnceCell::new(),
+            host_checked: OnceCell::new(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
-            owners_lookups: Quotas::new(MAX_OWNERS_LOOKUPS),
+            owners_lookups: KeyedSemaphore::new(MAX_OWNERS_LOOKUPS),
         }))
     }
 
     /// Whether this host can make links. A failure is not remembered.
     pub async fn check_host(&self) -> anyhow::Result<()> {
-        self.able.get_or_try_init(link::probe).await.copied()
+        self.host_checked.get_or_try_init(link::probe).await.copied()
     }
 
-    pub fn reserve(self: &Arc<Self>, port: u16) -> OwnPort {
-        self.own_ports.locked().insert(port);
-        OwnPort(self.clone(), port)
+    pub fn reserve(self: &Arc<Self>, port: u16) -> PortReservation {
+        self.own_ports.lock().insert(port);
+        PortReservation(self.clone(), port)
     }
 
     pub fn is_reserved(&self, port: u16) -> bool {
-        self.own_ports.locked().contains(&port)
+        self.own_ports.lock().contains(&port)
     }
 
     /// Puts a question to a sandbox's policy, under the operator's and on this host as it is now.
-    fn judge<T>(&self, policy: &Policy, question: impl FnOnce(policy::Judge) -> T) -> T {
-        let (own_addresses, own_ports) = (self.own_addresses(), self.own_ports.locked());
-        question(policy::Judge {
+    fn check<T>(&self, policy: &Policy, question: impl FnOnce(policy::PolicyCheck) -> T) -> T {
+        let (own_addresses, own_ports) = (self.own_addresses(), self.own_ports.lock());
+        question(policy::PolicyCheck {
             policies: [&self.ceiling, policy],
             allow_private: &self.settings.allow_private,
             own_addresses: own_addresses.as_deref(),
@@ -105,7 +105,7 @@ impl Network {
 
     /// None if they cannot be found out.
     fn own_addresses(&self) -> Option<Arc<[IpAddr]>> {
-        let mut known = self.own_addresses.locked();
+        let mut known = self.own_addresses.lock();
         known.take_if(|(since, _)| since.elapsed() > OWN_ADDRESSES_TTL);
         if known.is_none() {
             let addresses = nix::ifaddrs::getifaddrs().ok()?.filter_map(|interface| {
@@ -119,8 +119,8 @@ impl Network {
     }
 }
 
-impl Drop for OwnPort {
+impl Drop for PortReservation {
     fn drop(&mut self) {
-        self.0.own_ports.locked().remove(&self.1);
+        self.0.own_ports.lock().remove(&self.1);
     }
 }

@@ -20,19 +20,19 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::gateway::Pass;
+use crate::wire::{GATEWAY, TUNNEL_PORT};
+use super::{Gateway, Tunnel, dns, origin};
+use super::gateway::ConnectionGuard;
 use super::handshake::{Handshake, Handshakes};
 use super::sniff::Sniffer;
-use super::{Gateway, Tunnel, dns, origin};
-use crate::wire::{GATEWAY, TUNNEL_PORT};
 
 /// Held only from a read until the write that follows, so an idle connection has none.
 const BUFFER_BYTES: usize = 128 << 10;
 /// The kernel's buffers grow to megabytes, and are no sandbox's memory. So only a few connections
 /// of each get those.
-const CROWD: usize = 32;
-const CROWDED_BUFFER_BYTES: u32 = 128 << 10;
-const LAST_WORDS: Duration = Duration::from_millis(100);
+const MAX_LARGE_BUFFERS: usize = 32;
+const SMALL_BUFFER_BYTES: u32 = 128 << 10;
+const RESET_DELAY: Duration = Duration::from_millis(100);
 const FLUSH_POLL: Duration = Duration::from_millis(250);
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
 const TOKEN_LIMIT: Duration = Duration::from_secs(10);
@@ -52,9 +52,9 @@ pub async fn serve(
             unannounced = accept(&listener, &handshakes) => unannounced,
         };
         if let Some(handshake) = handshake
-            && let Some(pass) = gateway.admit(closed.child_token())
+            && let Some(guard) = gateway.admit(closed.child_token())
         {
-            tokio::spawn(attend(handshake, pass));
+            tokio::spawn(serve_connection(handshake, guard));
         }
     }
 }
@@ -70,25 +70,25 @@ async fn accept(listener: &TcpListener, handshakes: &Arc<Handshakes>) -> Option<
     prepare(&guest);
     let to = getsockopt(&guest, sockopt::OriginalDst).ok()?;
     let address = Ipv4Addr::from_bits(u32::from_be(to.sin_addr.s_addr));
-    handshakes.match_up(guest, from.port(), SocketAddrV4::new(address, u16::from_be(to.sin_port)))
+    handshakes.match_connection(guest, from.port(), SocketAddrV4::new(address, u16::from_be(to.sin_port)))
 }
 
 /// The pass outlives the guest's end, so whoever waits for it knows that the guest has been told.
-async fn attend(handshake: Handshake, pass: Pass) {
-    let (gateway, to) = (pass.gateway.clone(), handshake.destination);
-    let tunnel = pass.cut.run_until_cancelled(async {
+async fn serve_connection(handshake: Handshake, guard: ConnectionGuard) {
+    let (gateway, to) = (guard.gateway.clone(), handshake.destination);
+    let tunnel = guard.cut.run_until_cancelled(async {
         gateway.wait_for_holds().await;
         match (*to.ip(), to.port()) {
             (GATEWAY, TUNNEL_PORT) => return read_token(handshake.complete().await?).await,
             (GATEWAY, dns::PORT) => {
                 dns::serve_tcp(&gateway, &mut handshake.complete().await?).await
             }
-            _ => dial_out(handshake, &pass).await,
+            _ => dial_out(handshake, &guard).await,
         };
         None
     });
     if let Some((token, stream)) = tunnel.await.flatten() {
-        gateway.hand_over(token, Tunnel { stream, pass });
+        gateway.hand_over(token, Tunnel { stream, guard });
     }
 }
 
@@ -97,33 +97,33 @@ async fn read_token(mut guest: TcpStream) -> Option<(u64, TcpStream)> {
 }
 
 /// A refusal follows its note, so that a run which ends at once still gets that.
-async fn dial_out(handshake: Handshake, pass: &Pass) -> Option<()> {
-    let (gateway, to) = (&pass.gateway, handshake.destination.into());
-    let label = pass.aim(to).await?;
-    let dialled = timeout(DIAL_LIMIT, dial(to, gateway.connection_count() > CROWD)).await;
+async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
+    let (gateway, to) = (&guard.gateway, handshake.destination.into());
+    let label = guard.authorize(to).await?;
+    let dialled = timeout(DIAL_LIMIT, dial(to, gateway.connection_count() > MAX_LARGE_BUFFERS)).await;
     let note = |error: io::Error| {
         gateway.note(format!("the host could not connect to {label}: {}", error.kind()));
     };
     let mut server = dialled.unwrap_or(Err(ErrorKind::TimedOut.into())).map_err(note).ok()?;
     prepare(&server);
     // The guest may send and exit before its connection has been accepted.
-    drop(gateway.outflow.begin());
+    drop(gateway.outbound.begin());
     let mut guest = handshake.complete().await?;
-    drop(gateway.outflow.begin());
+    drop(gateway.outbound.begin());
     let mut sniffer = Sniffer::default();
     let inspect = |bytes: &[u8]| {
         let hosts = sniffer.feed(bytes);
-        (hosts.is_empty() || pass.claim(hosts)).then(|| gateway.outflow.begin())
+        (hosts.is_empty() || guard.check_claim(hosts)).then(|| gateway.outbound.begin())
     };
-    splice(pass, &mut guest, &mut server, inspect, |_| Some(())).await;
+    splice(guard, &mut guest, &mut server, inspect, |_| Some(())).await;
     Some(())
 }
 
-async fn dial(to: SocketAddr, is_crowded: bool) -> io::Result<TcpStream> {
+async fn dial(to: SocketAddr, small_buffers: bool) -> io::Result<TcpStream> {
     let socket = TcpSocket::new_v4()?;
-    if is_crowded {
-        socket.set_recv_buffer_size(CROWDED_BUFFER_BYTES)?;
-        socket.set_send_buffer_size(CROWDED_BUFFER_BYTES)?;
+    if small_buffers {
+        socket.set_recv_buffer_size(SMALL_BUFFER_BYTES)?;
+        socket.set_send_buffer_size(SMALL_BUFFER_BYTES)?;
     }
     socket.connect(to).await
 }
@@ -132,14 +132,14 @@ impl Tunnel {
     /// Returns when the connection is over.
     pub async fn carry(mut self, mut client: TcpStream) {
         prepare(&client);
-        let listed = &self.pass.gateway.network.settings.expose_hosts;
+        let listed = &self.guard.gateway.network.settings.expose_hosts;
         let (mut sniffer, mut is_trusted) = (Sniffer::inbound(), true);
         let inspect = |bytes: &[u8]| {
             is_trusted = sniffer.feed(bytes).iter().all(|host| origin::is_trusted(host, listed));
             is_trusted.then_some(())
         };
-        let carrying = splice(&self.pass, &mut self.stream, &mut client, |_| Some(()), inspect);
-        self.pass.cut.run_until_cancelled(carrying).await;
+        let carrying = splice(&self.guard, &mut self.stream, &mut client, |_| Some(()), inspect);
+        self.guard.cut.run_until_cancelled(carrying).await;
         drop(self);
         if !is_trusted {
             reset_on_close(&client, false);
@@ -151,7 +151,7 @@ impl Tunnel {
 /// `outbound` sees what the guest sends and `inbound` what it is sent, and either may end the
 /// connection instead. What they return is kept until those bytes are on their way.
 async fn splice<T>(
-    pass: &Pass,
+    guard: &ConnectionGuard,
     guest: &mut TcpStream,
     other: &mut TcpStream,
     mut outbound: impl FnMut(&[u8]) -> Option<T>,
@@ -160,13 +160,13 @@ async fn splice<T>(
     let is_orderly = {
         let ((from_guest, to_guest), (from_other, to_other)) = (guest.split(), other.split());
         let up = pin!(pump(&from_guest, to_other, |bytes| {
-            pass.touch();
+            guard.touch();
             outbound(bytes)
         }));
         let down = pin!(async {
             pump(&from_other, to_guest, inbound).await?;
             flush(from_guest.as_ref()).await;
-            pass.half_close();
+            guard.half_close();
             Ok(())
         });
         match select(up, down).await {
@@ -207,7 +207,7 @@ async fn finish(
         Err(error) if error.kind() == ErrorKind::PermissionDenied => false,
         // A server may say why it refuses an upload and hang up. That must arrive before the reset.
         Err(_) => {
-            let _ = tokio::join!(timeout(LAST_WORDS, rest), sleep(LAST_WORDS));
+            let _ = tokio::join!(timeout(RESET_DELAY, rest), sleep(RESET_DELAY));
             false
         }
     }

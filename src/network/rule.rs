@@ -5,15 +5,15 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use url::{Host, Url};
 
 use super::address::destination;
 
 const MAX_NAME_BYTES: usize = 253;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Rule {
     target: Target,
     /// Without one, any.
@@ -72,7 +72,7 @@ impl FromStr for Rule {
     }
 }
 
-/// Unlike `parse`, this takes the port 0, which records may hold.
+/// Unlike `parse`, this takes the port 0, which a record or a configuration may hold.
 impl TryFrom<String> for Rule {
     type Error = String;
 
@@ -133,11 +133,7 @@ impl fmt::Display for Rule {
     }
 }
 
-impl From<Rule> for String {
-    fn from(rule: Rule) -> Self {
-        rule.to_string()
-    }
-}
+
 
 #[cfg(test)]
 mod tests {
@@ -164,7 +160,7 @@ mod tests {
 
     #[test]
     fn a_stored_rule_with_the_port_zero_is_still_read() {
-        assert_eq!(serde_json::from_str::<Rule>(r#""a.com:0""#).unwrap().port, Some(0));
+        assert_eq!(Rule::try_from("a.com:0".to_owned()).unwrap().port, Some(0));
     }
 
     #[test]

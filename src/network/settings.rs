@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{Mode, Rule};
+use crate::wire::NetworkMode;
+use super::Rule;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -16,7 +17,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// The most that any sandbox may have, and what it has unless it asks for less.
-    pub ceiling: Mode,
+    pub ceiling: NetworkMode,
     /// For a ceiling of `Allowlist`.
     pub allow_hosts: Vec<Rule>,
     /// May be reached although they are not public.
@@ -43,7 +44,7 @@ pub enum Audience {
 
 /// The contents of the files that the settings name.
 #[derive(Clone)]
-pub struct Furniture {
+pub struct Provisioning {
     pub certificates: String,
     pub files: BTreeMap<String, String>,
 }
@@ -51,7 +52,7 @@ pub struct Furniture {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            ceiling: Mode::Public,
+            ceiling: NetworkMode::Public,
             allow_hosts: Vec::new(),
             allow_private: Vec::new(),
             expose_to: Audience::Owner,
@@ -64,7 +65,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(super) fn read_furniture(&self) -> Result<Furniture> {
+    pub(super) fn read_provisioning(&self) -> Result<Provisioning> {
         let certificates = self.ca_certificates.iter().map(|path| {
             let text = read(path).context("network.ca_certificates")?;
             // Every sandbox can read what is sent.
@@ -78,7 +79,7 @@ impl Settings {
             .files
             .iter()
             .map(|(to, from)| Ok((to.clone(), read(from).context("network.files")?)));
-        Ok(Furniture {
+        Ok(Provisioning {
             certificates: certificates.collect::<Result<_>>()?,
             files: files.collect::<Result<_>>()?,
         })

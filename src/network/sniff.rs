@@ -214,7 +214,7 @@ mod tests {
 
     #[test]
     fn a_tls_hello_gives_its_server_name() {
-        let provider = crate::network::fetch::cryptography();
+        let provider = crate::util::tls::provider();
         let builder = rustls::ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions();
         let mut config = builder

@@ -20,7 +20,7 @@ use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, SockRef, Socket, Ty
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::wiring::Ends;
+use super::veth::Ends;
 
 /// The source of a SYN that has been released.
 const RELEASED: [u8; 6] = [2, 0, 0, 0, 0, 3];
@@ -58,10 +58,10 @@ impl Syn {
 }
 
 /// A packet socket on each end of a link.
-pub struct Tap(Option<(AsyncFd<Socket>, Socket)>);
+pub struct PacketSockets(Option<(AsyncFd<Socket>, Socket)>);
 
-impl Tap {
-    /// Opens the sockets for [`Tap::new`], in the link's namespace.
+impl PacketSockets {
+    /// Opens the sockets for [`PacketSockets::new`], in the link's namespace.
     pub fn open(ends: Ends, listener: &TcpListener) -> io::Result<[Socket; 2]> {
         // With no protocol, a socket receives nothing until it is bound.
         let open = || Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None);
@@ -129,7 +129,7 @@ impl Tap {
     }
 }
 
-impl Drop for Tap {
+impl Drop for PacketSockets {
     /// Closing a packet socket waits for an RCU grace period, which takes milliseconds.
     fn drop(&mut self) {
         let sockets = self.0.take().map(|(gateways, guests)| (gateways.into_inner(), guests));

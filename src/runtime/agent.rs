@@ -11,13 +11,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use crate::shelf::{Hold, Shelf};
+use crate::artifacts::{ArtifactRef, ArtifactStore};
 use crate::wire::AGENT_DIR;
 
 const PROGRAM: &str = "cryobox";
 const LOADER: &str = "ld.so";
 
-pub fn install(shelf: &Shelf) -> Result<Hold> {
+pub fn install(store: &ArtifactStore) -> Result<ArtifactRef> {
     let mut contents = BTreeMap::new();
     let mut hasher = Sha256::new();
     for (name, path) in sources() {
@@ -27,18 +27,18 @@ pub fn install(shelf: &Shelf) -> Result<Hold> {
         hasher.update(&bytes);
         contents.insert(name, bytes);
     }
-    let installed = shelf.install(&hex::encode(hasher.finalize()), |folder| {
+    let installed = store.install(&hex::encode(hasher.finalize()), |folder| {
         fs::set_permissions(folder, Permissions::from_mode(0o755))?;
         contents.iter().try_for_each(|(name, bytes)| {
             fs::write(folder.join(name), bytes)?;
             fs::set_permissions(folder.join(name), Permissions::from_mode(0o755))
         })
     });
-    installed.with_context(|| format!("copying the guest agent into {:?}", shelf.path()))
+    installed.with_context(|| format!("copying the guest agent into {:?}", store.path()))
 }
 
 /// The command line that runs one of the agent's commands in a guest.
-pub fn command(agent: &Hold, verb: &str) -> Vec<String> {
+pub fn command(agent: &ArtifactRef, verb: &str) -> Vec<String> {
     let dynamic = agent.path.join(LOADER).exists();
     let loader = [format!("{AGENT_DIR}/{LOADER}"), "--library-path".into(), AGENT_DIR.into()];
     let program = [format!("{AGENT_DIR}/{PROGRAM}"), verb.into()];

@@ -27,7 +27,7 @@ pub struct Backing {
     all_blocks: u64,
     closed: AtomicBool,
     damaged: AtomicBool,
-    untold: AtomicBool,
+    unreported: AtomicBool,
 }
 
 impl Backing {
@@ -52,12 +52,12 @@ impl Backing {
             all_blocks,
             closed,
             damaged: false.into(),
-            untold: false.into(),
+            unreported: false.into(),
         }))
     }
 
     /// What the disk holds beyond what the host has given it.
-    pub fn owed_bytes(&self) -> u64 {
+    pub fn unwritten_bytes(&self) -> u64 {
         let bytes = |meta: std::io::Result<fs::Metadata>| meta.map_or(0, |it| it.blocks() * 512);
         bytes(self.overlay.metadata()).saturating_sub(bytes(self.image.metadata()))
     }
@@ -83,7 +83,7 @@ impl Backing {
         if nix::unistd::syncfs(&self.overlay).is_err()
             && !self.damaged.swap(true, Ordering::Relaxed)
         {
-            self.untold.store(true, Ordering::Relaxed);
+            self.unreported.store(true, Ordering::Relaxed);
         }
     }
 
@@ -95,7 +95,7 @@ impl Backing {
         let lost =
             unsafe { libc::sync_file_range(fd, beyond, 0, libc::SYNC_FILE_RANGE_WAIT_BEFORE) } != 0;
         self.damaged.fetch_or(lost, Ordering::Relaxed);
-        self.untold.swap(false, Ordering::Relaxed) || lost
+        self.unreported.swap(false, Ordering::Relaxed) || lost
     }
 
     /// gVisor can die of reading what was lost, or fail to save it.

@@ -11,43 +11,42 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use super::confine::{self, Stage};
-use super::disk::{self, Disk};
+use crate::artifacts::ArtifactRef;
+use crate::util::pidfd::Pidfd;
+use super::{CheckpointFiles, Instance, RuntimeBinaries, Pipes, Priority, Resources, Runtime, blocking, spec};
+use super::confine::{Confinement, self};
+use super::disk::{Disk, self};
 use super::meter::{extra_to_restore_mb, hard_limit_mb};
-use super::places::Places;
+use super::paths::InstancePaths;
+use super::pause_state::PauseStateFile;
 use super::runsc::Runsc;
-use super::stance::Note;
-use super::{
-    Checkpoint, Instance, Kit, Pipes, Priority, Process, Resources, Runtime, blocking, spec,
-};
-use crate::shelf::Hold;
 
 /// All that is fixed when an instance is created.
 #[derive(Clone)]
-pub struct Mould {
+pub struct InstanceSpec {
     spec: Value,
-    pub(super) kit: Kit,
+    pub(super) binaries: RuntimeBinaries,
     pub(super) resources: Resources,
     pub(super) spare_disk_bytes: u64,
     /// The spec names the root in this.
-    _image: Hold,
+    _image: ArtifactRef,
 }
 
-impl Mould {
+impl InstanceSpec {
     /// For a guest that starts afresh, or else from `checkpoint`.
     pub fn new(
-        (image, root): (&Hold, &Path),
-        kit: &Kit,
+        (image, root): (&ArtifactRef, &Path),
+        binaries: &RuntimeBinaries,
         resources: Resources,
-        checkpoint: Option<&Checkpoint>,
+        checkpoint: Option<&CheckpointFiles>,
     ) -> Result<Self> {
         let incoming = checkpoint.map_or(0, |checkpoint| checkpoint.disk_bytes);
         Ok(Self {
             spec: match checkpoint {
-                Some(checkpoint) => spec::moved(checkpoint.spec()?, root, kit)?,
-                None => spec::new(root, kit, resources)?,
+                Some(checkpoint) => spec::relocated(checkpoint.spec()?, root, binaries)?,
+                None => spec::new(root, binaries, resources)?,
             },
-            kit: kit.clone(),
+            binaries: binaries.clone(),
             resources,
             spare_disk_bytes: disk::spare_bytes(resources, incoming),
             _image: image.clone(),
@@ -55,30 +54,30 @@ impl Mould {
     }
 
     pub fn is_linked(&self) -> bool {
-        self.kit.manner.linked
+        self.binaries.options.linked
     }
 }
 
-impl PartialEq for Mould {
+impl PartialEq for InstanceSpec {
     fn eq(&self, other: &Self) -> bool {
         (self.resources, self.spare_disk_bytes) == (other.resources, other.spare_disk_bytes)
-            && (&self.kit.runsc.name, self.kit.manner) == (&other.kit.runsc.name, other.kit.manner)
+            && (&self.binaries.runsc.name, self.binaries.options) == (&other.binaries.runsc.name, other.binaries.options)
             && self.spec == other.spec
     }
 }
 
 /// An instance whose guest has yet to start.
-pub struct Created {
+pub struct CreatedContainer {
     pub pid: Pid,
-    sentry: Process,
+    sentry: Pidfd,
     runsc: Runsc,
     disk: Disk,
     memory_mb: u64,
 }
 
-impl Created {
+impl CreatedContainer {
     pub fn name(&self) -> &str {
-        &self.runsc.places.name
+        &self.runsc.paths.name
     }
 
     pub fn has_exited(&self) -> bool {
@@ -86,17 +85,17 @@ impl Created {
     }
 
     /// Keeps it from using CPU until it starts.
-    pub fn set_aside(&self) -> Result<()> {
-        self.runsc.places.cgroup().inspect(|cgroup| cgroup.prioritize(Priority::Normal));
+    pub fn suspend(&self) -> Result<()> {
+        self.runsc.paths.cgroup().inspect(|cgroup| cgroup.prioritize(Priority::Normal));
         Ok(self.sentry.signal(Signal::SIGSTOP)?)
     }
 
     /// Leaves the instance running. A checkpoint must have been verified.
-    pub async fn start(self, checkpoint: Option<&Checkpoint>) -> Result<(Instance, Pipes)> {
+    pub async fn start(self, checkpoint: Option<&CheckpointFiles>) -> Result<(Instance, Pipes)> {
         let Self { sentry, runsc, disk, memory_mb, .. } = self;
         sentry.signal(Signal::SIGCONT).context("gVisor has died")?;
         let extra_mb = checkpoint.map_or(0, |it| extra_to_restore_mb(it.memory_bytes));
-        if let Some(cgroup) = (extra_mb > 0).then(|| runsc.places.cgroup()).flatten() {
+        if let Some(cgroup) = (extra_mb > 0).then(|| runsc.paths.cgroup()).flatten() {
             cgroup.limit_memory(hard_limit_mb(memory_mb) + extra_mb)?;
         }
         match checkpoint {
@@ -104,8 +103,8 @@ impl Created {
             None => runsc.start(&disk).await?,
         }
         disk.trim().await?;
-        let (note, pipes) = (Note::create(&runsc.places.stance())?, runsc.places.pipes()?);
-        let instance = Instance::find(runsc, note, memory_mb)?;
+        let (state_file, pipes) = (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
+        let instance = Instance::find(runsc, state_file, memory_mb)?;
         checkpoint.inspect(|checkpoint| instance.meter.after_restore(checkpoint.memory_bytes));
         Ok((instance, pipes))
     }
@@ -113,60 +112,60 @@ impl Created {
 
 impl Runtime {
     /// After an error, here or later, the caller must [`destroy`](Self::destroy) the name.
-    pub async fn create(&self, name: &str, mould: &Mould, priority: Priority) -> Result<Created> {
+    pub async fn create(&self, name: &str, instance_spec: &InstanceSpec, priority: Priority) -> Result<CreatedContainer> {
         self.prepare().await?;
-        let places = self.places(name);
-        fs::create_dir(&places.folder).context("creating the sandbox's folder")?;
-        fs::write(places.spec(), mould.spec.to_string()).context("writing the OCI spec")?;
-        let stage = self.set_stage(places.clone(), mould, priority);
-        let (disk, stage) = tokio::join!(Disk::create(&places, mould, &self.reaper), stage);
+        let paths = self.paths(name);
+        fs::create_dir(&paths.folder).context("creating the sandbox's folder")?;
+        fs::write(paths.spec(), instance_spec.spec.to_string()).context("writing the OCI spec")?;
+        let confinement = self.prepare_confinement(paths.clone(), instance_spec, priority);
+        let (disk, confinement) = tokio::join!(Disk::create(&paths, instance_spec, &self.reaper), confinement);
         let disk = disk.context("making the sandbox's disk")?;
 
-        let (stdin, stdout) = places.make_fifos()?;
-        let dialect = self.dialects.of(&mould.kit, &self.reaper).await?;
-        let runsc = Runsc { places, kit: mould.kit.clone(), reaper: self.reaper.clone(), dialect };
-        runsc.create(&stage?, &disk, stdin, stdout).await?;
-        let pid = runsc.places.sentry()?;
-        let sentry = Process::open(pid).context("gVisor has died")?;
-        Ok(Created { pid, sentry, runsc, disk, memory_mb: mould.resources.memory_mb })
+        let (stdin, stdout) = paths.make_fifos()?;
+        let version_flags = self.version_flags.of(&instance_spec.binaries, &self.reaper).await?;
+        let runsc = Runsc { paths, binaries: instance_spec.binaries.clone(), reaper: self.reaper.clone(), version_flags };
+        runsc.create(&confinement?, &disk, stdin, stdout).await?;
+        let pid = runsc.paths.sentry()?;
+        let sentry = Pidfd::open(pid).context("gVisor has died")?;
+        Ok(CreatedContainer { pid, sentry, runsc, disk, memory_mb: instance_spec.resources.memory_mb })
     }
 
     /// Takes over an instance that an earlier daemon booted, as that daemon left it.
-    pub async fn adopt(&self, name: &str, kit: &Kit, memory_mb: u64) -> Result<(Instance, Pipes)> {
-        let places = self.places(name);
-        let (note, pipes) = (Note::open(&places.stance())?, places.pipes()?);
+    pub async fn adopt(&self, name: &str, binaries: &RuntimeBinaries, memory_mb: u64) -> Result<(Instance, Pipes)> {
+        let paths = self.paths(name);
+        let (state_file, pipes) = (PauseStateFile::open(&paths.pause_state())?, paths.pipes()?);
         let runsc =
-            Runsc { places, kit: kit.clone(), reaper: self.reaper.clone(), dialect: Vec::new() };
-        let instance = Instance::find(runsc, note, memory_mb)?;
+            Runsc { paths, binaries: binaries.clone(), reaper: self.reaper.clone(), version_flags: Vec::new() };
+        let instance = Instance::find(runsc, state_file, memory_mb)?;
         instance.finish_writing().await?;
         Ok((instance, pipes))
     }
 
     pub fn has_processes(&self, name: &str) -> bool {
-        !self.places(name).members().is_empty()
+        !self.paths(name).members().is_empty()
     }
 
-    fn set_stage(
+    fn prepare_confinement(
         &self,
-        places: Places,
-        mould: &Mould,
+        paths: InstancePaths,
+        instance_spec: &InstanceSpec,
         priority: Priority,
-    ) -> impl Future<Output = Result<Stage>> {
-        let (tree, resources) = (self.cgroups.clone(), mould.resources);
-        let shields_null = !mould.kit.manner.directfs;
+    ) -> impl Future<Output = Result<Confinement>> {
+        let (tree, resources) = (self.cgroups.clone(), instance_spec.resources);
+        let read_only_null = !instance_spec.binaries.options.directfs;
         blocking(move || {
-            let stand_in = places.folder.join("cgroup");
-            confine::write_stand_in(&stand_in, resources)?;
-            let mut doors = Vec::new();
+            let fake_cgroup = paths.folder.join("cgroup");
+            confine::write_fake_cgroup(&fake_cgroup, resources)?;
+            let mut cgroup_procs = Vec::new();
             if let Some(tree) = tree {
-                tree.note_in(&places.folder)?;
+                tree.save_in(&paths.folder)?;
                 let memory_mb = hard_limit_mb(resources.memory_mb);
-                let cgroup = tree.add(&places.name, Resources { memory_mb, ..resources })?;
+                let cgroup = tree.add(&paths.name, Resources { memory_mb, ..resources })?;
                 cgroup.prioritize(priority);
-                doors = cgroup.doors();
+                cgroup_procs = cgroup.cgroup_procs();
             }
-            let (stand_in, log) = (Some(stand_in), Some(places.log()));
-            Ok(Stage { doors, stand_in, log, shields_null, linked: None })
+            let (fake_cgroup, log) = (Some(fake_cgroup), Some(paths.log()));
+            Ok(Confinement { cgroup_procs, fake_cgroup, log, read_only_null, linked: None })
         })
     }
 }

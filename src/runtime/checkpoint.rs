@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use twox_hash::XxHash3_128;
 
+use crate::artifacts::{ArtifactRef, self};
 use super::Usage;
-use crate::shelf::{self, Hold};
 
 const SPEC: &str = "config.json";
 
 #[derive(Clone)]
-pub struct Checkpoint {
-    pub files: Hold,
+pub struct CheckpointFiles {
+    pub files: ArtifactRef,
     pub hash: String,
     pub size: u64,
     /// How much of the sandbox's memory and disk was in use.
@@ -25,7 +25,7 @@ pub struct Checkpoint {
 /// A checkpoint that is complete, but has no hash yet and may not be on the disk. It no longer
 /// needs its instance.
 pub struct Unsealed {
-    files: Hold,
+    files: ArtifactRef,
     usage: Usage,
 }
 
@@ -36,23 +36,23 @@ pub struct Damaged(String);
 
 impl Unsealed {
     /// Completes what runsc wrote.
-    pub(super) fn new(files: Hold, spec: &Path, usage: Usage) -> io::Result<Self> {
+    pub(super) fn new(files: ArtifactRef, spec: &Path, usage: Usage) -> io::Result<Self> {
         fs::copy(spec, files.path.join(SPEC))?;
         Ok(Self { files, usage })
     }
 
     /// Hashes it, and waits until it is safely on the disk.
-    pub fn seal(self) -> Result<Checkpoint> {
+    pub fn seal(self) -> Result<CheckpointFiles> {
         let Self { files, usage: Usage { memory_bytes, disk_bytes, .. } } = self;
         let parts = parts(&files.path)?;
         let size = parts.iter().map(|part| Ok(part.metadata()?.len())).sum::<io::Result<_>>()?;
         let hash = hash_files(&parts)?;
-        shelf::sync(&files.path)?;
-        Ok(Checkpoint { files, hash, size, memory_bytes, disk_bytes })
+        artifacts::sync(&files.path)?;
+        Ok(CheckpointFiles { files, hash, size, memory_bytes, disk_bytes })
     }
 }
 
-impl Checkpoint {
+impl CheckpointFiles {
     pub fn verify(&self) -> Result<(), Damaged> {
         match parts(&self.files.path).and_then(hash_files) {
             Ok(hash) if hash == self.hash => Ok(()),

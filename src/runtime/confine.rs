@@ -21,28 +21,28 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use crate::util::namespace;
 use super::Resources;
-use crate::namespace;
 
 /// All that runsc looks for on cgroup v1.
 const CONTROLLERS: &str = "blkio cpu cpuacct cpuset devices freezer hugetlb memory net_cls \
     net_prio perf_event pids rdma systemd";
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Stage {
+pub struct Confinement {
     /// The files by which to join the instance's cgroup.
-    pub doors: Vec<PathBuf>,
+    pub cgroup_procs: Vec<PathBuf>,
     /// What to show runsc in place of the host's cgroups.
-    pub stand_in: Option<PathBuf>,
+    pub fake_cgroup: Option<PathBuf>,
     /// gVisor's process, if runsc is to hand it the interfaces of its network namespace.
     pub linked: Option<i32>,
     /// runsc would give its stderr, which is the host's `/dev/null`, to the user nobody.
-    pub shields_null: bool,
+    pub read_only_null: bool,
     /// runsc's log. Without one, errors go to stderr.
     pub log: Option<PathBuf>,
 }
 
-impl Stage {
+impl Confinement {
     /// A command that runs `program` on this stage.
     pub fn command(&self, program: &Path) -> Result<Command> {
         let mut command = Command::new("/proc/self/exe");
@@ -51,8 +51,8 @@ impl Stage {
     }
 
     fn enter(&self) -> Result<()> {
-        for door in &self.doors {
-            fs::write(door, "0").with_context(|| format!("joining the cgroup by {door:?}"))?;
+        for procs_file in &self.cgroup_procs {
+            fs::write(procs_file, "0").with_context(|| format!("joining the cgroup by {procs_file:?}"))?;
         }
         match self.linked {
             Some(sentry) => namespace::become_root_over(Pid::from_raw(sentry))?,
@@ -67,11 +67,11 @@ impl Stage {
             mount(Some("empty"), "/proc/sys/net", Some("tmpfs"), MsFlags::empty(), none)
                 .context("covering /proc/sys/net")?;
         }
-        if self.shields_null {
+        if self.read_only_null {
             reopen_null_read_only().context("shielding /dev/null")?;
         }
         let cover = |folder| mount(Some(folder), "/sys/fs/cgroup", none, MsFlags::MS_BIND, none);
-        self.stand_in.iter().try_for_each(cover).context("covering /sys/fs/cgroup")
+        self.fake_cgroup.iter().try_for_each(cover).context("covering /sys/fs/cgroup")
     }
 }
 
@@ -83,25 +83,25 @@ fn reopen_null_read_only() -> Result<()> {
     Ok(nix::unistd::dup2_stderr(fs::File::options().write(true).open(null)?)?)
 }
 
-/// The body of the command that [`Stage::command`] makes. Returns only if it fails.
-pub fn confine(stage: &str, program: OsString, arguments: Vec<OsString>) -> anyhow::Error {
-    let stage: Stage = match serde_json::from_str(stage) {
-        Ok(stage) => stage,
+/// The body of the command that [`Confinement::command`] makes. Returns only if it fails.
+pub fn confine(confinement: &str, program: OsString, arguments: Vec<OsString>) -> anyhow::Error {
+    let confinement: Confinement = match serde_json::from_str(confinement) {
+        Ok(confinement) => confinement,
         Err(error) => return error.into(),
     };
-    let error = stage.enter().err().unwrap_or_else(|| {
+    let error = confinement.enter().err().unwrap_or_else(|| {
         anyhow::Error::from(Command::new(&program).args(arguments).exec())
             .context(format!("running {program:?}"))
     });
     let entry = serde_json::json!({"level": "error", "msg": format!("{error:#}")});
     let log =
-        stage.log.and_then(|log| fs::File::options().append(true).create(true).open(log).ok());
+        confinement.log.and_then(|log| fs::File::options().append(true).create(true).open(log).ok());
     let _ = log.map(|mut log| writeln!(log, "{entry}"));
     error
 }
 
 /// Writes what looks like the root of cgroup v1, with these limits.
-pub fn write_stand_in(folder: &Path, Resources { cpus, memory_mb, .. }: Resources) -> Result<()> {
+pub fn write_fake_cgroup(folder: &Path, Resources { cpus, memory_mb, .. }: Resources) -> Result<()> {
     let host_cpus = nix::sched::sched_getaffinity(Pid::from_raw(0))?;
     let host_cpus =
         (0..nix::sched::CpuSet::count()).filter(|&cpu| host_cpus.is_set(cpu) == Ok(true));

@@ -18,15 +18,15 @@ pub const RESUME: &str = "containerManager.Resume";
 pub const COLLECT_GARBAGE: &str = "Usage.Reduce";
 
 #[derive(Deserialize)]
-pub struct Answer {
+pub struct Response {
     pub success: bool,
     #[serde(default)]
     pub err: String,
 }
 
-pub struct Control(UnixStream);
+pub struct ControlSocket(UnixStream);
 
-impl Control {
+impl ControlSocket {
     pub async fn connect(candidates: impl IntoIterator<Item = PathBuf>) -> Option<Self> {
         for path in candidates {
             if let Ok(stream) = UnixStream::connect(path).await {
@@ -37,7 +37,7 @@ impl Control {
     }
 
     /// After an error, nobody knows whether the call took effect.
-    pub async fn call(&mut self, method: &str) -> Result<Answer> {
+    pub async fn call(&mut self, method: &str) -> Result<Response> {
         let exchange = async {
             let request = format!(r#"{{"method":"{method}","arg":null}}"#);
             self.0.write_all(request.as_bytes()).await?;

@@ -15,36 +15,36 @@ use nix::unistd::Pid;
 use tokio::net::unix::pipe;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::control::{COLLECT_GARBAGE, Control, PAUSE, RESUME};
+use crate::artifacts::ArtifactRef;
+use crate::util::pidfd::Pidfd;
+use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking, process};
+use super::control::{COLLECT_GARBAGE, ControlSocket, PAUSE, RESUME};
 use super::meter::Meter;
 use super::overhead::NEGLIGIBLE_BYTES;
-use super::process::{self, Process};
-use super::runsc::{Runsc, limit_to_move};
-use super::stance::{Note, Stance};
-use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking};
-use crate::shelf::Hold;
+use super::pause_state::{PauseStateFile, PauseState};
+use super::runsc::{Runsc, transfer_timeout};
 
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// What is left of the overhead once it has not fallen for this long is not garbage.
-const RECLAIM_PATIENCE: Duration = Duration::from_secs(20);
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How this instance is paused. The first pause finds out.
-enum Switch {
+enum PauseMethod {
     Untried,
-    Socket(Control),
+    Socket(ControlSocket),
     Program,
 }
 
 pub struct Instance {
     pub pid: Pid,
     /// gVisor's kernel.
-    sentry: Arc<Process>,
+    sentry: Arc<Pidfd>,
     /// Its file proxy. A paused kernel does not notice this one's death, and must not be saved.
-    gofer: Option<Process>,
+    gofer: Option<Pidfd>,
     pub meter: Arc<Meter>,
     runsc: Arc<Runsc>,
-    switch: Switch,
-    note: Note,
+    pause_method: PauseMethod,
+    state_file: PauseStateFile,
     reclaim: Reclaim,
 }
 
@@ -57,48 +57,48 @@ enum Reclaim {
 }
 
 impl Instance {
-    pub(super) fn find(runsc: Runsc, note: Note, memory_mb: u64) -> Result<Self> {
-        let pid = runsc.places.sentry()?;
-        let sentry = Arc::new(Process::open(pid).context("gVisor has died")?);
+    pub(super) fn find(runsc: Runsc, state_file: PauseStateFile, memory_mb: u64) -> Result<Self> {
+        let pid = runsc.paths.sentry()?;
+        let sentry = Arc::new(Pidfd::open(pid).context("gVisor has died")?);
         // After the pidfd is open, so that the process is the one that was checked.
-        let members = runsc.places.members();
+        let members = runsc.paths.members();
         ensure!(members.contains(&pid), "gVisor is not among the instance's processes");
         let gofer = members.into_iter().find(|&member| process::has_argument(member, "gofer"));
         Ok(Self {
             pid,
-            gofer: gofer.map(Process::open).transpose()?,
-            meter: Arc::new(Meter::new(pid, sentry.clone(), &runsc.places, memory_mb)?),
+            gofer: gofer.map(Pidfd::open).transpose()?,
+            meter: Arc::new(Meter::new(pid, sentry.clone(), &runsc.paths, memory_mb)?),
             sentry,
             reclaim: Reclaim::Due,
             runsc: Arc::new(runsc),
-            switch: Switch::Untried,
-            note,
+            pause_method: PauseMethod::Untried,
+            state_file,
         })
     }
 
     pub fn name(&self) -> &str {
-        &self.runsc.places.name
+        &self.runsc.paths.name
     }
 
     /// Nobody knows how often it has been paused, so only a checkpoint and a restore can make it
     /// run again.
     pub fn is_stuck(&self) -> bool {
-        self.note.get() == Stance::Unknown
+        self.state_file.get() == PauseState::Unknown
     }
 
     pub fn is_paused(&self) -> bool {
-        self.note.get() != Stance::Running
+        self.state_file.get() != PauseState::Running
     }
 
     pub async fn pause(&mut self) -> Result<()> {
-        match self.note.get() {
-            Stance::PausedBySocket | Stance::PausedByProgram => {}
-            Stance::Running => {
-                self.note.set(Stance::Unknown)?;
+        match self.state_file.get() {
+            PauseState::PausedBySocket | PauseState::PausedByProgram => {}
+            PauseState::Running => {
+                self.state_file.set(PauseState::Unknown)?;
                 let paused = self.pause_tasks().await?;
-                self.note.set(paused)?;
+                self.state_file.set(paused)?;
             }
-            Stance::Unknown => {
+            PauseState::Unknown => {
                 self.sentry.signal(Signal::SIGCONT)?;
                 // runsc refuses if it has paused the sandbox already.
                 let _ = self.pause_tasks().await;
@@ -108,29 +108,29 @@ impl Instance {
     }
 
     pub async fn resume(&mut self) -> Result<()> {
-        let stance = self.note.get();
-        ensure!(stance != Stance::Unknown, "nobody knows whether the sandbox is paused");
+        let pause_state = self.state_file.get();
+        ensure!(pause_state != PauseState::Unknown, "nobody knows whether the sandbox is paused");
         self.sentry.signal(Signal::SIGCONT)?;
-        if stance == Stance::Running {
+        if pause_state == PauseState::Running {
             return Ok(());
         }
-        if let (Stance::PausedBySocket, Switch::Untried) = (stance, &self.switch) {
-            let control = Control::connect(self.runsc.places.sockets()).await;
-            self.switch = Switch::Socket(control.context("the control socket is gone")?);
+        if let (PauseState::PausedBySocket, PauseMethod::Untried) = (pause_state, &self.pause_method) {
+            let control = ControlSocket::connect(self.runsc.paths.sockets()).await;
+            self.pause_method = PauseMethod::Socket(control.context("the control socket is gone")?);
         }
-        self.note.set(Stance::Unknown)?;
-        match &mut self.switch {
-            Switch::Socket(control) => call(control, RESUME).await?,
-            Switch::Untried | Switch::Program => self.runsc.resume().await?,
+        self.state_file.set(PauseState::Unknown)?;
+        match &mut self.pause_method {
+            PauseMethod::Socket(control) => call(control, RESUME).await?,
+            PauseMethod::Untried | PauseMethod::Program => self.runsc.resume().await?,
         }
-        Ok(self.note.set(Stance::Running)?)
+        Ok(self.state_file.set(PauseState::Running)?)
     }
 
     /// Writes a checkpoint of a paused instance, which stays paused whatever happens.
-    pub async fn checkpoint(&mut self, files: Hold) -> Result<Unsealed> {
+    pub async fn checkpoint(&mut self, files: ArtifactRef) -> Result<Unsealed> {
         // gVisor empties its FIFOs into the checkpoint, and so would take an answer from us.
         let drained = async {
-            while self.runsc.places.has_unread_output()? {
+            while self.runsc.paths.has_unread_output()? {
                 sleep(Duration::from_millis(1)).await;
             }
             anyhow::Ok(())
@@ -146,7 +146,7 @@ impl Instance {
         let _ = self.sentry.signal(Signal::SIGCONT);
         let written = self.runsc.checkpoint(&files.path, usage.state_bytes()).await;
         let stopped = self.sentry.signal(Signal::SIGSTOP);
-        let (meter, spec) = (self.meter.clone(), self.runsc.places.spec());
+        let (meter, spec) = (self.meter.clone(), self.runsc.paths.spec());
         self.reclaim = Reclaim::Due;
         blocking(move || {
             meter.after_save();
@@ -166,7 +166,7 @@ impl Instance {
         self.reclaim = match self.reclaim {
             _ if overhead < NEGLIGIBLE_BYTES => Reclaim::Done,
             Reclaim::Falling(least, since) if overhead + (1 << 20) > least => {
-                let is_over = since.elapsed() > RECLAIM_PATIENCE;
+                let is_over = since.elapsed() > RECLAIM_TIMEOUT;
                 if is_over { Reclaim::Done } else { Reclaim::Falling(least, since) }
             }
             Reclaim::Due => {
@@ -187,7 +187,7 @@ impl Instance {
 
     /// What gVisor reported, if it has died of a panic.
     pub fn panic(&self) -> Option<String> {
-        super::panic::summary(&self.runsc.places)
+        super::panic::summary(&self.runsc.paths)
     }
 
     /// Waits out a checkpoint that an earlier daemon asked for, which gVisor goes on writing.
@@ -203,7 +203,7 @@ impl Instance {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        timeout(limit_to_move(self.meter.usage().state_bytes()), finished)
+        timeout(transfer_timeout(self.meter.usage().state_bytes()), finished)
             .await
             .context("gVisor is still writing a checkpoint")
     }
@@ -212,35 +212,35 @@ impl Instance {
     pub async fn exited(&self) {
         tokio::select! {
             () = self.sentry.exited() => {}
-            Some(()) = OptionFuture::from(self.gofer.as_ref().map(Process::exited)) => {}
+            Some(()) = OptionFuture::from(self.gofer.as_ref().map(Pidfd::exited)) => {}
         }
     }
 
     pub fn has_exited(&self) -> bool {
-        self.gofer.iter().chain([&*self.sentry]).any(Process::has_exited)
+        self.gofer.iter().chain([&*self.sentry]).any(Pidfd::has_exited)
     }
 
     pub fn rescuer(&self) -> Rescuer {
         Rescuer(self.runsc.clone())
     }
 
-    async fn pause_tasks(&mut self) -> Result<Stance> {
-        match &mut self.switch {
-            Switch::Untried => self.switch = self.first_pause().await?,
-            Switch::Socket(control) => call(control, PAUSE).await?,
-            Switch::Program => self.runsc.pause().await?,
+    async fn pause_tasks(&mut self) -> Result<PauseState> {
+        match &mut self.pause_method {
+            PauseMethod::Untried => self.pause_method = self.first_pause().await?,
+            PauseMethod::Socket(control) => call(control, PAUSE).await?,
+            PauseMethod::Program => self.runsc.pause().await?,
         }
-        Ok(match self.switch {
-            Switch::Socket(_) => Stance::PausedBySocket,
-            Switch::Untried | Switch::Program => Stance::PausedByProgram,
+        Ok(match self.pause_method {
+            PauseMethod::Socket(_) => PauseState::PausedBySocket,
+            PauseMethod::Untried | PauseMethod::Program => PauseState::PausedByProgram,
         })
     }
 
-    async fn first_pause(&self) -> Result<Switch> {
-        if let Some(mut control) = Control::connect(self.runsc.places.sockets()).await
+    async fn first_pause(&self) -> Result<PauseMethod> {
+        if let Some(mut control) = ControlSocket::connect(self.runsc.paths.sockets()).await
             && control.call(PAUSE).await?.success
         {
-            return Ok(Switch::Socket(control));
+            return Ok(PauseMethod::Socket(control));
         }
         ensure!(!self.has_exited(), "gVisor has died");
         tracing::warn!(
@@ -248,20 +248,20 @@ impl Instance {
             "the control socket is unusable; pausing through runsc, which is slower"
         );
         self.runsc.pause().await?;
-        Ok(Switch::Program)
+        Ok(PauseMethod::Program)
     }
 }
 
 /// Go sets its goal for the heap by the collection before, so it takes two. Without them, it gets
 /// there after some minutes.
 async fn collect_garbage(runsc: Arc<Runsc>) {
-    let Some(mut control) = Control::connect(runsc.places.sockets()).await else { return };
+    let Some(mut control) = ControlSocket::connect(runsc.paths.sockets()).await else { return };
     for _ in 0..2 {
         let _ = control.call(COLLECT_GARBAGE).await;
     }
 }
 
-async fn call(control: &mut Control, method: &str) -> Result<()> {
+async fn call(control: &mut ControlSocket, method: &str) -> Result<()> {
     let answer = control.call(method).await?;
     ensure!(answer.success, "gVisor refused {method}: {}", answer.err);
     Ok(())
@@ -279,7 +279,7 @@ impl Rescuer {
             to_agent: pipe::Sender::from_owned_fd(to_agent.into())?,
             from_agent: pipe::Receiver::from_owned_fd(from_agent.into())?,
         };
-        let program = agent::command(&self.0.kit.agent, "rescue");
+        let program = agent::command(&self.0.binaries.agent, "rescue");
         Ok((pipes, async move { self.0.exec(program, stdin.into(), stdout.into()).await }))
     }
 }

@@ -6,25 +6,22 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
+use procfs::{Current, Meminfo};
 
-use crate::procfs;
 
 static ENCLOSING_CGROUPS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
-pub struct Memory {
+pub struct MemoryInfo {
     pub total_mb: u64,
     pub available_mb: u64,
 }
 
-impl Memory {
+impl MemoryInfo {
     /// Reads the limits anew each time, since an operator can change them.
     pub fn of_host() -> Result<Self> {
-        let text = fs::read_to_string("/proc/meminfo").context("reading /proc/meminfo")?;
-        let field = |name| {
-            let bytes = procfs::bytes(&text, name);
-            bytes.map(|bytes| bytes >> 20).with_context(|| format!("/proc/meminfo has no {name}"))
-        };
-        let host = Self { total_mb: field("MemTotal")?, available_mb: field("MemAvailable")? };
+        let info = Meminfo::current().context("reading /proc/meminfo")?;
+        let available = info.mem_available.context("/proc/meminfo has no MemAvailable")?;
+        let host = Self { total_mb: info.mem_total >> 20, available_mb: available >> 20 };
         Ok(host.within(ENCLOSING_CGROUPS.get().map_or(&[], Vec::as_slice)))
     }
 
@@ -101,7 +98,7 @@ mod tests {
         let small = cgroup("small", &bytes(3000), &bytes(1000), 600);
         let crowded = cgroup("crowded", &bytes(4000), "max", 4000);
         let within = |cgroups: &[PathBuf]| {
-            let memory = Memory { total_mb: 8000, available_mb: 900 }.within(cgroups);
+            let memory = MemoryInfo { total_mb: 8000, available_mb: 900 }.within(cgroups);
             (memory.total_mb, memory.available_mb)
         };
         assert_eq!(within(&[unlimited, folder.path().into()]), (8000, 900));

@@ -3,20 +3,21 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc};
 use std::time::Duration;
 
+use parking_lot::{Mutex};
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
+use crate::util::pidfd::Pidfd;
+use super::process;
 use super::backing::Backing;
 use super::cgroup::{Cgroup, Priority};
-use super::loose::Gauges;
 use super::overhead::Overhead;
-use super::places::Places;
-use super::process::{self, Process};
-use crate::locked::Locked;
+use super::paths::InstancePaths;
+use super::proc_tracking::ProcStats;
 
 /// A kill cannot stop a system call that is under way, and one call can fill 2 GiB of memory. So
 /// the host's hard limit lies this far above the user's, which can then be enforced more gently.
@@ -38,32 +39,32 @@ impl Usage {
     }
 }
 
-enum Account {
+enum UsageSource {
     Cgroup(Cgroup),
-    Loose(Gauges),
+    Proc(ProcStats),
 }
 
 /// Reading wakes nothing. Holding one keeps the disk alive.
 pub struct Meter {
-    account: Account,
+    source: UsageSource,
     /// The file in which gVisor keeps what the guest has written.
     overlay: File,
     pub backing: Option<Backing>,
     memory_mb: AtomicU64,
-    sentry: Arc<Process>,
+    sentry: Arc<Pidfd>,
     overhead: Mutex<Overhead>,
-    extra: Mutex<Extra>,
+    extra: Mutex<ExtraHeadroom>,
 }
 
 /// What the hard limit has beyond its usual headroom.
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Extra {
-    stretched: bool,
+struct ExtraHeadroom {
+    double_headroom: bool,
     for_overhead_mb: u64,
 }
 
 /// While this lives, the guest can get no more memory, even within a system call.
-pub struct Suspended<'a>(&'a Process);
+pub struct Suspended<'a>(&'a Pidfd);
 
 impl Drop for Suspended<'_> {
     fn drop(&mut self) {
@@ -74,22 +75,22 @@ impl Drop for Suspended<'_> {
 impl Meter {
     pub(super) fn new(
         pid: Pid,
-        sentry: Arc<Process>,
-        places: &Places,
+        sentry: Arc<Pidfd>,
+        paths: &InstancePaths,
         memory_mb: u64,
     ) -> Result<Self> {
         let overlay = process::files_named(pid, "runsc-filestore").next();
         let overlay = overlay.context("gVisor has no overlay file, so no disk limit would hold")?;
         Ok(Self {
-            account: match places.cgroup() {
-                Some(cgroup) => Account::Cgroup(cgroup),
-                None => Account::Loose(Gauges::of(pid)?),
+            source: match paths.cgroup() {
+                Some(cgroup) => UsageSource::Cgroup(cgroup),
+                None => UsageSource::Proc(ProcStats::of(pid)?),
             },
-            backing: Backing::of(&overlay, places.disk())?,
+            backing: Backing::of(&overlay, paths.disk())?,
             overlay,
             memory_mb: memory_mb.into(),
             sentry,
-            overhead: Overhead::recall(places.heap_baseline()).into(),
+            overhead: Overhead::load_saved(paths.heap_baseline()).into(),
             extra: Mutex::default(),
         })
     }
@@ -97,13 +98,13 @@ impl Meter {
     /// What counts against the user's limit.
     pub fn memory_bytes(&self) -> u64 {
         let (heap, guest) = self.heap_and_guest_bytes();
-        heap + guest - self.overhead.locked().within(heap)
+        heap + guest - self.overhead.lock().within(heap)
     }
 
     /// What a save would take beyond what is held now.
     pub fn bytes_to_save(&self) -> u64 {
         let heap = self.heap_and_guest_bytes().0;
-        let overhead = self.overhead.locked().within(heap);
+        let overhead = self.overhead.lock().within(heap);
         (SAVE_FACTOR * (heap - overhead)).saturating_sub(overhead)
     }
 
@@ -120,31 +121,31 @@ impl Meter {
     }
 
     pub(super) fn overhead_bytes(&self) -> u64 {
-        self.overhead.locked().within(self.heap_and_guest_bytes().0)
+        self.overhead.lock().within(self.heap_and_guest_bytes().0)
     }
 
     pub(super) fn before_save(&self) {
         let baseline = self.heap_and_guest_bytes().0.saturating_sub(self.overhead_bytes());
-        self.overhead.locked().open(baseline);
+        self.overhead.lock().open(baseline);
         self.allow_overhead(SAVE_FACTOR * baseline);
     }
 
     pub(super) fn after_save(&self) {
-        self.overhead.locked().close(self.heap_and_guest_bytes().0);
+        self.overhead.lock().close(self.heap_and_guest_bytes().0);
         self.allow_overhead(self.overhead_bytes());
     }
 
     /// `saved_bytes` is what counted against the limit at the save.
     pub(super) fn after_restore(&self, saved_bytes: u64) {
         let (heap, guest) = self.heap_and_guest_bytes();
-        self.extra.locked().for_overhead_mb = extra_to_restore_mb(saved_bytes);
-        self.overhead.locked().open(saved_bytes.saturating_sub(guest).min(heap));
+        self.extra.lock().for_overhead_mb = extra_to_restore_mb(saved_bytes);
+        self.overhead.lock().open(saved_bytes.saturating_sub(guest).min(heap));
         self.after_save();
     }
 
     pub(super) fn after_reclaim(&self) {
         self.allow_overhead(self.overhead_bytes());
-        self.overhead.locked().forget_if_negligible();
+        self.overhead.lock().forget_if_negligible();
     }
 
     /// Stops gVisor's kernel, on which all new memory depends. Only for an instance that runs.
@@ -154,9 +155,9 @@ impl Meter {
     }
 
     pub fn cpu_seconds(&self) -> f64 {
-        match &self.account {
-            Account::Cgroup(cgroup) => cgroup.cpu_seconds(),
-            Account::Loose(gauges) => gauges.cpu_seconds(),
+        match &self.source {
+            UsageSource::Cgroup(cgroup) => cgroup.cpu_seconds(),
+            UsageSource::Proc(stats) => stats.cpu_seconds(),
         }
     }
 
@@ -169,7 +170,7 @@ impl Meter {
     pub fn resize(&self, cpus: f64, memory_mb: u64) -> Result<()> {
         self.memory_mb.store(memory_mb, Ordering::SeqCst);
         let held = self.overhead_bytes();
-        let mut extra = self.extra.locked();
+        let mut extra = self.extra.lock();
         extra.for_overhead_mb = extra_for_overhead_mb(held);
         self.cgroup().map_or(Ok(()), |cgroup| cgroup.resize(cpus, self.hard_limit_mb(*extra)))
     }
@@ -179,8 +180,8 @@ impl Meter {
     }
 
     /// Doubles the room above the memory limit, or puts it back.
-    pub fn stretch(&self, stretched: bool) {
-        self.change_extra(|extra| extra.stretched = stretched);
+    pub fn set_double_headroom(&self, double_headroom: bool) {
+        self.change_extra(|extra| extra.double_headroom = double_headroom);
     }
 
     /// Whether the host has killed a part of gVisor for want of memory.
@@ -200,8 +201,8 @@ impl Meter {
         self.change_extra(|extra| extra.for_overhead_mb = extra_for_overhead_mb(bytes));
     }
 
-    fn change_extra(&self, change: impl FnOnce(&mut Extra)) {
-        let mut extra = self.extra.locked();
+    fn change_extra(&self, change: impl FnOnce(&mut ExtraHeadroom)) {
+        let mut extra = self.extra.lock();
         let before = *extra;
         change(&mut extra);
         let cgroup = self.cgroup().filter(|_| *extra != before);
@@ -210,23 +211,23 @@ impl Meter {
         }
     }
 
-    fn hard_limit_mb(&self, Extra { stretched, for_overhead_mb }: Extra) -> u64 {
+    fn hard_limit_mb(&self, ExtraHeadroom { double_headroom, for_overhead_mb }: ExtraHeadroom) -> u64 {
         hard_limit_mb(self.memory_limit() >> 20)
-            + u64::from(stretched) * HEADROOM_MB
+            + u64::from(double_headroom) * HEADROOM_MB
             + for_overhead_mb
     }
 
     fn heap_and_guest_bytes(&self) -> (u64, u64) {
-        match &self.account {
-            Account::Cgroup(cgroup) => cgroup.heap_and_guest_bytes(),
-            Account::Loose(gauges) => gauges.heap_and_guest_bytes(),
+        match &self.source {
+            UsageSource::Cgroup(cgroup) => cgroup.heap_and_guest_bytes(),
+            UsageSource::Proc(stats) => stats.heap_and_guest_bytes(),
         }
     }
 
     fn cgroup(&self) -> Option<&Cgroup> {
-        match &self.account {
-            Account::Cgroup(cgroup) => Some(cgroup),
-            Account::Loose(_) => None,
+        match &self.source {
+            UsageSource::Cgroup(cgroup) => Some(cgroup),
+            UsageSource::Proc(_) => None,
         }
     }
 }

@@ -15,18 +15,18 @@ mod control;
 mod disk;
 mod host_disk;
 mod instance;
-mod kit;
-mod loose;
+mod binaries;
+mod proc_tracking;
 mod memory;
 mod meter;
 mod overhead;
 mod panic;
-mod places;
+mod paths;
 mod process;
 mod runsc;
 mod seccomp;
 mod spec;
-mod stance;
+mod pause_state;
 
 use std::collections::HashSet;
 use std::fs;
@@ -36,23 +36,23 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::sync::OnceCell;
 
-use crate::shelf::{Hold, Shelf};
-pub use boot::{Created, Mould};
-use cgroup::{Cgroup, Tree};
+use crate::artifacts::{ArtifactRef, ArtifactStore};
+pub use boot::{CreatedContainer, InstanceSpec};
+use cgroup::{Cgroup, CgroupTree};
 pub use cgroup::{Priority, Resources, version as cgroup_version};
-pub use checkpoint::{Checkpoint, Damaged, Unsealed};
+pub use checkpoint::{CheckpointFiles, Damaged, Unsealed};
 pub use confine::confine;
 use disk::Disk;
-pub use host_disk::HostDisk;
+pub use host_disk::{HostDisk, is_disk_full};
 pub use instance::{Instance, Rescuer};
-pub use kit::{Host, Kit, Manner};
-pub use memory::Memory;
+pub use binaries::{Host, RuntimeBinaries, RunscOptions};
+pub use memory::MemoryInfo;
 pub use meter::{Meter, Usage};
-pub use places::Pipes;
-use places::Places;
-pub use process::Process;
+pub use paths::Pipes;
+use paths::InstancePaths;
+
 use process::Reaper;
-use runsc::Dialects;
+use runsc::VersionFlags;
 
 const CHECKPOINTS: &str = "checkpoints";
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -61,7 +61,7 @@ pub struct Settings {
     /// Holds what must survive a reboot.
     pub state: PathBuf,
     /// Holds what means nothing after one.
-    pub live: PathBuf,
+    pub run_dir: PathBuf,
     /// The `runsc` to use, if not the one on the path.
     pub runsc: Option<PathBuf>,
     pub directfs: bool,
@@ -70,15 +70,15 @@ pub struct Settings {
 pub struct Runtime {
     settings: Settings,
     /// An ordinary user may have none.
-    cgroups: Option<Arc<Tree>>,
+    cgroups: Option<Arc<CgroupTree>>,
     /// Caps all instances together.
     parent_cgroup: Option<Cgroup>,
     pub disk: HostDisk,
     reaper: Reaper,
-    dialects: Dialects,
-    agents: Shelf,
-    runscs: Shelf,
-    checkpoints: Shelf,
+    version_flags: VersionFlags,
+    agents: ArtifactStore,
+    runscs: ArtifactStore,
+    checkpoints: ArtifactStore,
     prepared: OnceCell<()>,
     host: OnceCell<Host>,
 }
@@ -87,21 +87,21 @@ impl Runtime {
     /// Destroys the instances that an earlier daemon left, but for those that are `wanted`. The
     /// caller holds the state folder's lock.
     pub async fn open(settings: Settings, wanted: &HashSet<&str>) -> Result<Self> {
-        for folder in [settings.state.join("sandboxes"), settings.live.join("runsc")] {
+        for folder in [settings.state.join("sandboxes"), settings.run_dir.join("runsc")] {
             fs::create_dir_all(&folder).with_context(|| format!("creating {folder:?}"))?;
         }
-        let shelf = |name| Shelf::open(&settings.state.join(name));
-        let (earlier, checkpoints) = (Tree::recall(&settings.live), shelf(CHECKPOINTS)?);
-        let cgroups = Tree::claim(&settings.state).map(Arc::new);
+        let store = |name| ArtifactStore::open(&settings.state.join(name));
+        let (earlier, checkpoints) = (CgroupTree::load_saved(&settings.run_dir), store(CHECKPOINTS)?);
+        let cgroups = CgroupTree::claim(&settings.state).map(Arc::new);
         let runtime = Self {
             parent_cgroup: cgroups.as_ref().map(|tree| tree.load("")),
             cgroups,
             reaper: Reaper::start()?,
-            agents: shelf("agents")?,
-            runscs: shelf("runscs")?,
+            agents: store("agents")?,
+            runscs: store("runscs")?,
             disk: HostDisk::new(checkpoints.path(), settings.state.join("sandboxes")),
             checkpoints,
-            dialects: Dialects::default(),
+            version_flags: VersionFlags::default(),
             prepared: OnceCell::new(),
             host: OnceCell::new(),
             settings,
@@ -115,36 +115,36 @@ impl Runtime {
                 tracing::warn!(instance = name, "cannot remove it: {error:#}");
             }
         }
-        earlier.iter().for_each(Tree::remove_if_empty);
+        earlier.iter().for_each(CgroupTree::remove_if_empty);
         Ok(runtime)
     }
 
     /// What new sandboxes get, or the remedy for what the host lacks. A failure is not remembered,
     /// so mending the host needs no restart.
     pub async fn host(&self) -> Result<&Host> {
-        let examine = || async {
-            let host = Host::examine(self).await?;
+        let detect = || async {
+            let host = Host::detect(self).await?;
             self.prepare().await?;
-            let shelves = [self.agents.clone(), self.runscs.clone()];
-            blocking(move || Ok(shelves.iter().try_for_each(|shelf| shelf.sweep(|_| false))?))
+            let stores = [self.agents.clone(), self.runscs.clone()];
+            blocking(move || Ok(stores.iter().try_for_each(|store| store.sweep(|_| false))?))
                 .await?;
             Ok(host)
         };
-        self.host.get_or_try_init(examine).await
+        self.host.get_or_try_init(detect).await
     }
 
     /// The kit with these digests, which stays on the disk while the result lives.
-    pub fn hold_kit(&self, runsc: &str, agent: &str, manner: Manner) -> Kit {
-        Kit { runsc: self.runscs.hold(runsc), agent: self.agents.hold(agent), manner }
+    pub fn acquire_binaries(&self, runsc: &str, agent: &str, options: RunscOptions) -> RuntimeBinaries {
+        RuntimeBinaries { runsc: self.runscs.acquire(runsc), agent: self.agents.acquire(agent), options }
     }
 
-    pub fn hold_checkpoint(&self, id: &str) -> Hold {
-        self.checkpoints.hold(id)
+    pub fn acquire_checkpoint(&self, id: &str) -> ArtifactRef {
+        self.checkpoints.acquire(id)
     }
 
     /// A place for a checkpoint that is yet to be written.
-    pub fn new_checkpoint(&self) -> Hold {
-        self.checkpoints.hold_new()
+    pub fn new_checkpoint(&self) -> ArtifactRef {
+        self.checkpoints.acquire_new()
     }
 
     /// Removes the checkpoints that nothing holds. Every record must have been read by now.
@@ -154,13 +154,13 @@ impl Runtime {
 
     /// Removes the checkpoints and programs that have lost their last holder.
     pub fn collect(&self) -> Result<()> {
-        let shelves = [&self.checkpoints, &self.agents, &self.runscs];
-        Ok(shelves.map(|shelf| shelf.collect(|_| false)).into_iter().collect::<Result<_, _>>()?)
+        let stores = [&self.checkpoints, &self.agents, &self.runscs];
+        Ok(stores.map(|store| store.collect(|_| false)).into_iter().collect::<Result<_, _>>()?)
     }
 
     /// The limits that cannot be enforced on a sandbox with this kit, each with its remedy.
-    pub fn gaps(&self, manner: Manner) -> Vec<String> {
-        let gaps = [
+    pub fn unenforced_limits(&self, options: RunscOptions) -> Vec<String> {
+        let unenforced_limits = [
             (
                 self.cgroups.is_none(),
                 "cpus is not enforced, and memory_mb only by killing the offender, with no hard \
@@ -174,27 +174,27 @@ impl Runtime {
                  user@.service",
             ),
             (
-                !is_root() && !manner.sized_overlay,
+                !is_root() && !options.sized_overlay,
                 "disk_mb is not enforced, because this runsc cannot do so without root; use the \
                  cryobox service, or a current release of gVisor",
             ),
         ];
-        gaps.into_iter().filter(|(open, _)| *open).map(|(_, gap)| gap.into()).collect()
+        unenforced_limits.into_iter().filter(|(open, _)| *open).map(|(_, gap)| gap.into()).collect()
     }
 
     /// What all sandboxes together may still take before the kernel kills one, in MiB.
-    pub fn room_under_cap_mb(&self) -> Option<u64> {
-        Some(self.parent_cgroup.as_ref()?.room_bytes()? >> 20)
+    pub fn free_under_cap_mb(&self) -> Option<u64> {
+        Some(self.parent_cgroup.as_ref()?.free_bytes()? >> 20)
     }
 
     /// What gVisor reported, if this instance has died of a panic.
     pub fn panic_of(&self, name: &str) -> Option<String> {
-        panic::summary(&self.places(name))
+        panic::summary(&self.paths(name))
     }
 
     /// Whether an instance on this kit keeps its outside connections through a checkpoint.
-    pub async fn saves_without_cutting(&self, kit: &Kit) -> bool {
-        self.dialects.of(kit, &self.reaper).await.is_ok_and(|it| runsc::keeps_connections(&it))
+    pub async fn saves_without_cutting(&self, binaries: &RuntimeBinaries) -> bool {
+        self.version_flags.of(binaries, &self.reaper).await.is_ok_and(|it| runsc::keeps_connections(&it))
     }
 
     /// Removes every trace of an instance. Safe to repeat, and on one that is half made.
@@ -202,19 +202,19 @@ impl Runtime {
     /// `runsc delete` is not used. It hangs on a stopped or zombie sandbox, gives up on a damaged
     /// state file, and signals the pid in that file, which after a reboot is someone else's.
     pub async fn destroy(&self, name: &str) -> Result<()> {
-        let (places, own_tree) = (self.places(name), self.cgroups.clone());
+        let (paths, own_tree) = (self.paths(name), self.cgroups.clone());
         blocking(move || {
             // An instance of records format 1 has no note of its own.
-            let shared = || Tree::recall(&places.live).filter(|_| is_root());
-            let tree = Tree::recall(&places.folder).or_else(shared);
+            let shared = || CgroupTree::load_saved(&paths.run_dir).filter(|_| is_root());
+            let tree = CgroupTree::load_saved(&paths.folder).or_else(shared);
             let killed = match &tree {
-                Some(tree) => tree.load(&places.name).remove(),
-                None => loose::kill(&places),
+                Some(tree) => tree.load(&paths.name).remove(),
+                None => proc_tracking::kill(&paths),
             };
             tree.filter(|tree| Some(tree) != own_tree.as_deref())
                 .iter()
-                .for_each(Tree::remove_if_empty);
-            killed.and(places.remove_live_files()).and_then(|()| places.remove_folder())
+                .for_each(CgroupTree::remove_if_empty);
+            killed.and(paths.remove_run_files()).and_then(|()| paths.remove_folder())
         })
         .await
     }
@@ -226,21 +226,21 @@ impl Runtime {
 
     /// Does what every boot needs, whichever runsc it is on.
     async fn prepare(&self) -> Result<()> {
-        let (cgroups, live) = (self.cgroups.clone(), self.settings.live.clone());
+        let (cgroups, run_dir) = (self.cgroups.clone(), self.settings.run_dir.clone());
         let prepare = || async {
             if is_root() {
                 Disk::check_host()?
             } else {
                 runsc::check_namespaces(&self.reaper).await?
             }
-            blocking(move || cgroups.map_or(Ok(()), |tree| tree.create(&live))).await
+            blocking(move || cgroups.map_or(Ok(()), |tree| tree.create(&run_dir))).await
         };
         self.prepared.get_or_try_init(prepare).await.copied()
     }
 
-    fn places(&self, name: &str) -> Places {
+    fn paths(&self, name: &str) -> InstancePaths {
         let folder = self.settings.state.join("sandboxes").join(name);
-        Places { name: name.into(), folder, live: self.settings.live.clone() }
+        InstancePaths { name: name.into(), folder, run_dir: self.settings.run_dir.clone() }
     }
 }
 
@@ -249,7 +249,7 @@ fn is_root() -> bool {
 }
 
 /// Succeeds if `path` is gone, whoever removed it.
-fn absent(removal: std::io::Result<()>, path: &Path) -> Result<()> {
+fn ignore_missing(removal: std::io::Result<()>, path: &Path) -> Result<()> {
     match removal {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
         other => other.with_context(|| format!("removing {path:?}")),

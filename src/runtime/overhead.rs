@@ -20,7 +20,7 @@ pub struct Overhead {
 }
 
 impl Overhead {
-    pub fn recall(file: PathBuf) -> Self {
+    pub fn load_saved(file: PathBuf) -> Self {
         let baseline = fs::read_to_string(&file).ok().and_then(|text| text.parse().ok());
         let most = Some(baseline.map_or(0, |_| u64::MAX));
         Self { file, baseline: baseline.unwrap_or(0), most }

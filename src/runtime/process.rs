@@ -1,4 +1,4 @@
-//! Host processes: waiting for our children, and holding on to a sandbox's main process.
+//! Host processes: waiting for our children, and looking at gVisor's.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -7,15 +7,16 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc};
 use std::time::Duration;
 use std::{fs, io};
 
-use crate::locked::Locked;
 
+use parking_lot::{Mutex, MutexGuard};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs::process::Process;
 use rustix::process::{PidfdFlags, WaitOptions, pidfd_open, pidfd_send_signal, wait};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -83,38 +84,13 @@ impl Reaper {
     }
 
     fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.0.locked()
-    }
-}
-
-/// A pidfd: unlike a pid, it can never come to mean another process.
-pub struct Process(AsyncFd<OwnedFd>);
-
-impl Process {
-    pub fn open(pid: Pid) -> io::Result<Self> {
-        let pid = rustix::process::Pid::from_raw(pid.as_raw()).ok_or(io::ErrorKind::NotFound)?;
-        let fd = pidfd_open(pid, PidfdFlags::empty())?;
-        // SAFETY: the `OwnedFd` alone owns the descriptor, and keeps it open.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?))
-    }
-
-    pub fn signal(&self, signal: Signal) -> io::Result<()> {
-        let signal = rustix::process::Signal::from_named_raw(signal as i32);
-        Ok(pidfd_send_signal(&self.0, signal.ok_or(io::ErrorKind::InvalidInput)?)?)
-    }
-
-    pub async fn exited(&self) {
-        let _ = self.0.readable().await;
-    }
-
-    pub fn has_exited(&self) -> bool {
-        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        self.0.lock()
     }
 }
 
 pub fn has_argument(pid: Pid, argument: &str) -> bool {
-    let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    line.split(|&byte| byte == 0).any(|word| word == argument.as_bytes())
+    let words = Process::new(pid.as_raw()).and_then(|process| process.cmdline());
+    words.is_ok_and(|words| words.iter().any(|word| word == argument))
 }
 
 /// For each descriptor of a process, its link in `/proc` and the name of its file.

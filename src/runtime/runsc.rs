@@ -3,23 +3,22 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
-use std::sync::Mutex;
 use std::time::Duration;
 
+use parking_lot::{Mutex};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::confine::{self, Stage};
+use super::{CheckpointFiles, RuntimeBinaries, SYSTEM_PATH};
+use super::binaries::RUNSC_SIDECARS;
+use super::confine::{Confinement, self};
 use super::disk::Disk;
-use super::kit::RUNSC_PARTS;
-use super::places::Places;
+use super::paths::InstancePaths;
 use super::process::Reaper;
-use super::{Checkpoint, Kit, SYSTEM_PATH};
-use crate::locked::Locked;
 
 const LIMIT: Duration = Duration::from_secs(60);
 /// A checkpoint or restore that is slower than this has hung.
@@ -39,68 +38,68 @@ const MIGRATION_FLAG: &str = "allow-live-tcp-migration";
 
 /// runsc, as applied to one instance.
 pub struct Runsc {
-    pub places: Places,
-    pub kit: Kit,
+    pub paths: InstancePaths,
+    pub binaries: RuntimeBinaries,
     pub reaper: Reaper,
     /// The flags that depend on its version. Only a boot needs them.
-    pub dialect: Vec<String>,
+    pub version_flags: Vec<String>,
 }
 
 /// By the digest of each runsc that has been asked.
 #[derive(Default)]
-pub struct Dialects(Mutex<HashMap<String, Vec<String>>>);
+pub struct VersionFlags(Mutex<HashMap<String, Vec<String>>>);
 
-impl Dialects {
-    pub async fn of(&self, kit: &Kit, reaper: &Reaper) -> Result<Vec<String>> {
-        if let Some(known) = self.0.locked().get(&kit.runsc.name) {
+impl VersionFlags {
+    pub async fn of(&self, binaries: &RuntimeBinaries, reaper: &Reaper) -> Result<Vec<String>> {
+        if let Some(known) = self.0.lock().get(&binaries.runsc.name) {
             return Ok(known.clone());
         }
-        let dialect = dialect(&ask(&kit.runsc_program(), "flags", reaper).await?);
-        ensure!(!dialect.is_empty(), "the sandbox's runsc does not list its flags");
-        self.note(kit, dialect.clone());
-        Ok(dialect)
+        let version_flags = version_flags(&ask(&binaries.runsc_program(), "flags", reaper).await?);
+        ensure!(!version_flags.is_empty(), "the sandbox's runsc does not list its flags");
+        self.note(binaries, version_flags.clone());
+        Ok(version_flags)
     }
 
-    pub fn note(&self, kit: &Kit, dialect: Vec<String>) {
-        self.0.locked().insert(kit.runsc.name.clone(), dialect);
+    pub fn note(&self, binaries: &RuntimeBinaries, version_flags: Vec<String>) {
+        self.0.lock().insert(binaries.runsc.name.clone(), version_flags);
     }
 }
 
 impl Runsc {
     pub async fn create(
         &self,
-        stage: &Stage,
+        confinement: &Confinement,
         disk: &Disk,
         stdin: File,
         stdout: File,
     ) -> Result<()> {
         let mut command =
-            self.flagged(stage.command(&self.kit.runsc_program())?, Some(disk), "create");
-        command.arg("--bundle").arg(&self.places.folder);
-        command.arg("--pid-file").arg(self.places.pid_file());
-        command.arg(&self.places.name).stdin(stdin).stdout(stdout);
+            self.with_flags(confinement.command(&self.binaries.runsc_program())?, Some(disk), "create");
+        command.arg("--bundle").arg(&self.paths.folder);
+        command.arg("--pid-file").arg(self.paths.pid_file());
+        command.arg(&self.paths.name).stdin(stdin).stdout(stdout);
         self.run(command, "create", LIMIT).await
     }
 
     pub async fn start(&self, disk: &Disk) -> Result<()> {
-        let mut command = self.starting(disk, "start")?;
-        command.arg(&self.places.name);
+        let mut command = self.start_command(disk, "start")?;
+        command.arg(&self.paths.name);
         self.run(command, "start", LIMIT).await
     }
 
-    pub async fn restore(&self, disk: &Disk, checkpoint: &Checkpoint) -> Result<()> {
-        let mut command = self.starting(disk, "restore")?;
+    pub async fn restore(&self, disk: &Disk, checkpoint: &CheckpointFiles) -> Result<()> {
+        let mut command = self.start_command(disk, "restore")?;
         command.args(["--detach", "--image-path"]).arg(&checkpoint.files.path);
-        command.arg("--bundle").arg(&self.places.folder).arg(&self.places.name);
-        self.run(command, "restore", limit_to_move(checkpoint.size)).await
+        command.arg("--bundle").arg(&self.paths.folder).arg(&self.paths.name);
+        self.run(command, "restore", transfer_timeout(checkpoint.size)).await
     }
 
     /// Without `--leave-running`, a checkpoint that fails would end the sandbox.
     pub async fn checkpoint(&self, into: &Path, bytes: u64) -> Result<()> {
         let mut command = self.command("checkpoint");
         command.args(["--leave-running", "--compression=none", "--image-path"]).arg(into);
-        command.arg(&self.places.name);
-        self.run(command, "checkpoint", limit_to_move(bytes)).await
+        command.arg(&self.paths.name);
+        self.run(command, "checkpoint", transfer_timeout(bytes)).await
     }
 
     pub async fn pause(&self) -> Result<()> {
@@ -115,102 +114,105 @@ impl Runsc {
     pub async fn exec(&self, program: Vec<String>, stdin: Stdio, stdout: Stdio) -> Result<()> {
         let mut command = self.command("exec");
         // With no HOME, runsc would look for one in the guest's own /etc/passwd.
-        command.args(["--env=HOME=/", &self.places.name]).args(program);
+        command.args(["--env=HOME=/", &self.paths.name]).args(program);
         command.stdin(stdin).stdout(stdout);
         self.run(command, "exec", EXEC_LIMIT).await
     }
 
     fn command(&self, verb: &str) -> Command {
-        self.flagged(Command::new(self.kit.runsc_program()), None, verb)
+        self.with_flags(Command::new(self.binaries.runsc_program()), None, verb)
     }
 
-    fn starting(&self, disk: &Disk, verb: &str) -> Result<Command> {
-        let mut command = Command::new(self.kit.runsc_program());
-        if self.kit.manner.linked {
-            let (linked, log) = (Some(self.places.sentry()?.as_raw()), Some(self.places.log()));
+    fn start_command(&self, disk: &Disk, verb: &str) -> Result<Command> {
+        let mut command = Command::new(self.binaries.runsc_program());
+        if self.binaries.options.linked {
+            let (linked, log) = (Some(self.paths.sentry()?.as_raw()), Some(self.paths.log()));
             command =
-                Stage { linked, log, ..Stage::default() }.command(&self.kit.runsc_program())?;
+                Confinement { linked, log, ..Confinement::default() }.command(&self.binaries.runsc_program())?;
         }
-        Ok(self.flagged(command, Some(disk), verb))
+        Ok(self.with_flags(command, Some(disk), verb))
     }
 
-    fn flagged(&self, command: Command, disk: Option<&Disk>, verb: &str) -> Command {
+    fn with_flags(&self, command: Command, disk: Option<&Disk>, verb: &str) -> Command {
         let with_path = |flag: &str, path: &Path| {
             OsString::from_iter([flag.into(), path.into()] as [OsString; 2])
         };
-        let mut command = bare(command);
-        command.current_dir(&self.places.folder);
-        if !self.kit.manner.directfs && self.kit.runsc.path.join(RUNSC_PARTS).exists() {
+        let mut command = detached(command);
+        command.current_dir(&self.paths.folder);
+        if !self.binaries.options.directfs && self.binaries.runsc.path.join(RUNSC_SIDECARS).exists() {
             // runsc then starts its parts as nobody, who cannot reach them by their real path.
-            let parts = Path::new("/proc/self/cwd").join(RUNSC_PARTS);
-            command.current_dir(&self.kit.runsc.path).env("GVISOR_SIDECAR_BINARIES_DIR", parts);
+            let parts = Path::new("/proc/self/cwd").join(RUNSC_SIDECARS);
+            command.current_dir(&self.binaries.runsc.path).env("GVISOR_SIDECAR_BINARIES_DIR", parts);
         }
         command
-            .arg(with_path("--root=", &self.places.runsc_root()))
-            .arg(with_path("--log=", &self.places.log()))
-            .args(disk.map(|_| with_path("--panic-log=", &self.places.panic_log())))
+            .arg(with_path("--root=", &self.paths.runsc_root()))
+            .arg(with_path("--log=", &self.paths.log()))
+            .args(disk.map(|_| with_path("--panic-log=", &self.paths.panic_log())))
             .args(disk.map(|disk| format!("--overlay2=root:{}", disk.medium)))
-            .arg(format!("--directfs={}", self.kit.manner.directfs))
-            .arg(if self.kit.manner.linked { "--network=sandbox" } else { "--network=none" })
+            .arg(format!("--directfs={}", self.binaries.options.directfs))
+            .arg(if self.binaries.options.linked { "--network=sandbox" } else { "--network=none" })
             .args(["--log-format=json", "--platform=systrap"])
-            .args(&self.dialect)
+            .args(&self.version_flags)
             .args(["--oci-seccomp", "--cpu-num-from-quota", verb]);
         command
     }
 
     async fn run_plain(&self, verb: &str) -> Result<()> {
         let mut command = self.command(verb);
-        command.arg(&self.places.name);
+        command.arg(&self.paths.name);
         self.run(command, verb, LIMIT).await
     }
 
     async fn run(&self, command: Command, verb: &str, limit: Duration) -> Result<()> {
         // Some failures write nothing to the log, whose last error is then an earlier command's.
-        let earlier = self.places.log().metadata().map_or(0, |log| log.len());
+        let earlier = self.paths.log().metadata().map_or(0, |log| log.len());
         let status =
             self.reaper.run(command, limit).await.with_context(|| format!("runsc {verb}"))?;
         if status.success() {
             return Ok(());
         }
-        let cause = super::panic::summary(&self.places)
-            .or_else(|| last_error(&self.places.log(), earlier))
+        let cause = super::panic::summary(&self.paths)
+            .or_else(|| last_error(&self.paths.log(), earlier))
             .unwrap_or(status.to_string());
         ensure!(
             !cause.contains("sidecar"),
-            "runsc needs its {RUNSC_PARTS} folder beside it ({cause}); install all of gVisor's release, and run `cryobox stop`"
+            "runsc needs its {RUNSC_SIDECARS} folder beside it ({cause}); install all of gVisor's release, and run `cryobox stop`"
         );
-        bail!("runsc {verb} failed: {cause}")
+        // runsc gives its errors only as text, and this is the one place that reads them.
+        let is_full = cause.contains("no space left on device");
+        let kind = if is_full { ErrorKind::StorageFull } else { ErrorKind::Other };
+        Err(io::Error::new(kind, cause)).context(format!("runsc {verb} failed"))
     }
 }
 
 /// Older versions reset a guest's outside connections as they save it, even if it runs on.
-pub fn keeps_connections(dialect: &[String]) -> bool {
-    dialect.iter().any(|flag| flag.contains(MIGRATION_FLAG))
+pub fn keeps_connections(version_flags: &[String]) -> bool {
+    version_flags.iter().any(|flag| flag.contains(MIGRATION_FLAG))
 }
 
-pub fn limit_to_move(bytes: u64) -> Duration {
+pub fn transfer_timeout(bytes: u64) -> Duration {
     2 * LIMIT + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND)
 }
 
-pub struct Found {
+pub struct RunscInfo {
     pub path: PathBuf,
     pub version: String,
     pub sizes_overlays: bool,
-    pub dialect: Vec<String>,
+    pub version_flags: Vec<String>,
 }
 
 /// The host's runsc, if that is recent enough.
-pub async fn find(named: Option<&Path>, reaper: &Reaper) -> Result<Found> {
+pub async fn find(named: Option<&Path>, reaper: &Reaper) -> Result<RunscInfo> {
     let program = locate(named).with_context(|| format!("runsc is not installed; {REMEDY}"))?;
     let (version, flags) =
         tokio::try_join!(ask(&program, "--version", reaper), ask(&program, "flags", reaper))?;
-    let dialect = dialect(&flags);
+    let version_flags = version_flags(&flags);
     let missing = NEEDED_FLAGS.iter().find(|flag| !lists(&flags, flag));
-    if let Some(flag) = missing.or(dialect.is_empty().then_some(&CONNECTION_FLAGS[0].0)) {
+    if let Some(flag) = missing.or(version_flags.is_empty().then_some(&CONNECTION_FLAGS[0].0)) {
         bail!("{program:?} is too old or is not runsc: it has no --{flag}; {REMEDY}");
     }
     let version = version.lines().next().unwrap_or_default().into();
-    Ok(Found { path: program, version, sizes_overlays: flags.contains("size={size}"), dialect })
+    Ok(RunscInfo { path: program, version, sizes_overlays: flags.contains("size={size}"), version_flags })
 }
 
 async fn ask(program: &Path, argument: &str, reaper: &Reaper) -> Result<String> {
@@ -224,14 +226,14 @@ fn lists(flags: &str, flag: &str) -> bool {
     flags.split_whitespace().any(|word| word.strip_prefix('-') == Some(flag))
 }
 
-fn dialect(flags: &str) -> Vec<String> {
+fn version_flags(flags: &str) -> Vec<String> {
     let known = CONNECTION_FLAGS.iter().filter(|(flag, _)| lists(flags, flag));
     known.map(|(flag, value)| format!("--{flag}={value}")).collect()
 }
 
 /// Whether an ordinary user may make the namespaces in which runsc runs.
 pub async fn check_namespaces(reaper: &Reaper) -> Result<()> {
-    let mut command = Stage::default().command(Path::new("/proc/self/exe"))?;
+    let mut command = Confinement::default().command(Path::new("/proc/self/exe"))?;
     command.arg("--version");
     let (status, said) = output(command, reaper).await?;
     ensure!(
@@ -245,7 +247,7 @@ pub async fn check_namespaces(reaper: &Reaper) -> Result<()> {
 }
 
 /// No descriptor is a pipe: the sandbox would inherit it, and hold it open for good.
-fn bare(mut command: Command) -> Command {
+fn detached(mut command: Command) -> Command {
     command.env_clear().env("PATH", SYSTEM_PATH).current_dir("/").process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     command
@@ -253,7 +255,7 @@ fn bare(mut command: Command) -> Command {
 
 async fn output(command: Command, reaper: &Reaper) -> std::io::Result<(ExitStatus, String)> {
     let mut file = File::from(memfd_create("runsc", MFdFlags::MFD_CLOEXEC)?);
-    let mut command = bare(command);
+    let mut command = detached(command);
     command.stdout(file.try_clone()?).stderr(file.try_clone()?);
     Ok((reaper.run(command, LIMIT).await?, tail(&mut file, 1 << 20)?))
 }

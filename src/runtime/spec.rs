@@ -12,8 +12,8 @@ use oci_spec::runtime::{
 };
 use serde_json::{Value, json};
 
-use super::{Kit, Resources, agent, seccomp};
 use crate::wire::{AGENT_DIR, HOSTNAME};
+use super::{RuntimeBinaries, Resources, agent, seccomp};
 
 /// How many processes and threads a guest may have. gVisor has no priorities, so the agent's share
 /// of a saturated sandbox falls with this number.
@@ -40,8 +40,8 @@ const USERS_CAPABILITIES: &[Capability] = &[
 /// job that is not root's.
 const AGENTS_CAPABILITIES: &[Capability] = &[Capability::CAP_SYS_ADMIN, Capability::CAP_SYS_PTRACE];
 
-pub fn new(root: &Path, kit: &Kit, resources: Resources) -> Result<Value> {
-    let mut spec = serde_json::to_value(build(root, kit, resources)?)?;
+pub fn new(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Result<Value> {
+    let mut spec = serde_json::to_value(build(root, binaries, resources)?)?;
     // These come in any order, and specs are compared.
     let sets = spec["process"]["capabilities"].as_object_mut().into_iter().flatten();
     sets.filter_map(|(_, set)| set.as_array_mut())
@@ -51,19 +51,19 @@ pub fn new(root: &Path, kit: &Kit, resources: Resources) -> Result<Value> {
 
 /// A restored instance keeps the spec that it was born with, since newer versions of runsc refuse
 /// any change but to the host's own paths.
-pub fn moved(mut spec: Value, root: &Path, kit: &Kit) -> Result<Value> {
+pub fn relocated(mut spec: Value, root: &Path, binaries: &RuntimeBinaries) -> Result<Value> {
     let mut mounts = spec["mounts"].as_array().into_iter().flatten();
     let agent = mounts.position(|mount| mount["destination"] == AGENT_DIR);
     for (place, path) in [
         ("/root/path", root),
-        (&format!("/mounts/{}/source", agent.unwrap_or(usize::MAX)), &kit.agent.path),
+        (&format!("/mounts/{}/source", agent.unwrap_or(usize::MAX)), &binaries.agent.path),
     ] {
         *spec.pointer_mut(place).with_context(|| format!("the spec has no {place}"))? = json!(path);
     }
     Ok(spec)
 }
 
-fn build(root: &Path, kit: &Kit, resources: Resources) -> Result<Spec> {
+fn build(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Result<Spec> {
     use LinuxNamespaceType::{Ipc, Mount, Network, Pid, Uts};
     let namespaces = [Pid, Network, Ipc, Uts, Mount]
         .map(|kind| LinuxNamespaceBuilder::default().typ(kind).build());
@@ -78,13 +78,13 @@ fn build(root: &Path, kit: &Kit, resources: Resources) -> Result<Spec> {
         .hostname(HOSTNAME)
         // Writable, but writes go to the overlay: runsc serves the image itself read-only.
         .root(RootBuilder::default().path(root).readonly(false).build()?)
-        .process(process(kit)?)
-        .mounts(mounts(kit, resources)?)
+        .process(process(binaries)?)
+        .mounts(mounts(binaries, resources)?)
         .linux(linux)
         .build()?)
 }
 
-fn process(kit: &Kit) -> Result<oci::Process> {
+fn process(binaries: &RuntimeBinaries) -> Result<oci::Process> {
     let names = USERS_CAPABILITIES.iter().chain(AGENTS_CAPABILITIES);
     let granted: HashSet<oci::Capability> = names
         .map(|name| serde_json::from_value(name.to_string().into()))
@@ -103,7 +103,7 @@ fn process(kit: &Kit) -> Result<oci::Process> {
         limit(PosixRlimitType::RlimitNofile, OPEN_FILES)?,
     ];
     Ok(ProcessBuilder::default()
-        .args(agent::command(&kit.agent, "guest"))
+        .args(agent::command(&binaries.agent, "guest"))
         .env(Vec::new())
         .cwd("/")
         .capabilities(capabilities)
@@ -112,7 +112,7 @@ fn process(kit: &Kit) -> Result<oci::Process> {
         .build()?)
 }
 
-fn mounts(kit: &Kit, resources: Resources) -> Result<Vec<Mount>> {
+fn mounts(binaries: &RuntimeBinaries, resources: Resources) -> Result<Vec<Mount>> {
     let mount = |at: &str, kind: &str, source: PathBuf, options: &[&str]| {
         let options: Vec<String> = options.iter().map(|&option| option.into()).collect();
         MountBuilder::default().destination(at).typ(kind).source(source).options(options).build()
@@ -123,6 +123,6 @@ fn mounts(kit: &Kit, resources: Resources) -> Result<Vec<Mount>> {
         mount("/proc", "proc", "proc".into(), &[])?,
         mount("/sys", "sysfs", "sysfs".into(), &["ro", "nosuid", "noexec"])?,
         mount("/dev/shm", "tmpfs", "shm".into(), &["nosuid", "mode=1777", &shm_size])?,
-        mount(AGENT_DIR, "bind", kit.agent.path.clone(), &["bind", "ro"])?,
+        mount(AGENT_DIR, "bind", binaries.agent.path.clone(), &["bind", "ro"])?,
     ])
 }

@@ -10,10 +10,9 @@ mod schema;
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard};
 
-use crate::locked::Locked;
 
+use parking_lot::{Mutex, MutexGuard};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, params};
@@ -27,9 +26,9 @@ const MAX_TOMBSTONES: u32 = 100_000;
 #[derive(Clone, Copy)]
 pub enum Durability {
     /// Survives a crash of the daemon, and after the next [`Store::sync`] a power cut.
-    Lazy,
+    Unsynced,
     /// Survives a power cut, and so do all earlier writes.
-    Sure,
+    Synced,
 }
 
 /// Every method may block, so none is for the async runtime's own threads.
@@ -57,6 +56,12 @@ impl Store {
         open().with_context(|| format!("cannot open the records in {path:?}"))
     }
 
+    /// Whether this error of ours means that the disk is full.
+    pub fn is_disk_full(error: &(dyn std::error::Error + 'static)) -> bool {
+        let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+        code == Some(rusqlite::ErrorCode::DiskFull)
+    }
+
     pub fn save(&self, record: &Record, durability: Durability) -> Result<()> {
         let ended_at = record.ending.as_ref().map(|ending| ending.at.as_millisecond());
         let values =
@@ -72,7 +77,7 @@ impl Store {
     }
 
     /// Removes some snapshots and adds one, durably, and all or nothing.
-    pub fn exchange_snapshots(&self, old: &[String], new: Option<&Snapshot>) -> Result<()> {
+    pub fn exchange_snapshots(&self, old: &[String], new: Option<&SnapshotRecord>) -> Result<()> {
         let mut connection = self.connection();
         let transaction = connection.transaction()?;
         for id in old {
@@ -84,27 +89,27 @@ impl Store {
         }
         transaction.commit().context("saving the snapshot's record")?;
         drop(connection);
-        self.written(Durability::Sure)
+        self.written(Durability::Synced)
     }
 
     pub fn note_snapshot_use(&self, id: &str, time: Timestamp) -> Result<()> {
         let update =
             "UPDATE snapshots SET record = json_set(record, '$.last_used', ?) WHERE id = ?";
         self.connection().execute(update, [&time.to_string(), id])?;
-        self.written(Durability::Lazy)
+        self.written(Durability::Unsynced)
     }
 
     pub fn save_token(&self, token: &Token) -> Result<()> {
         let insert = "INSERT OR REPLACE INTO tokens (name, record) VALUES (?, ?)";
         let values = params![token.name, serde_json::to_string(token)?];
         self.connection().execute(insert, values).context("saving the token")?;
-        self.written(Durability::Sure)
+        self.written(Durability::Synced)
     }
 
     pub fn remove_token(&self, name: &str) -> Result<()> {
         let removed = self.connection().execute("DELETE FROM tokens WHERE name = ?", [name]);
         removed.context("removing the token")?;
-        self.written(Durability::Sure)
+        self.written(Durability::Synced)
     }
 
     pub fn tokens(&self) -> Result<Vec<Token>> {
@@ -133,7 +138,7 @@ impl Store {
         self.read_all("SELECT record FROM sandboxes WHERE ended_at IS NULL")
     }
 
-    pub fn snapshots(&self) -> Result<Vec<Snapshot>> {
+    pub fn snapshots(&self) -> Result<Vec<SnapshotRecord>> {
         self.read_all("SELECT record FROM snapshots")
     }
 
@@ -171,13 +176,13 @@ impl Store {
     fn written(&self, durability: Durability) -> Result<()> {
         self.unsynced.store(true, Ordering::SeqCst);
         match durability {
-            Durability::Lazy => Ok(()),
-            Durability::Sure => self.sync(),
+            Durability::Unsynced => Ok(()),
+            Durability::Synced => self.sync(),
         }
     }
 
     fn connection(&self) -> MutexGuard<'_, Connection> {
-        self.connection.locked()
+        self.connection.lock()
     }
 }
 

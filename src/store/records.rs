@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::network::{Mode, Rule};
-use crate::wire::LiveJob;
+use crate::wire::{LiveJob, NetworkMode};
 
 /// What is known of a sandbox, live or ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,7 +15,7 @@ pub struct Record {
     pub name: Option<String>,
     pub metadata: BTreeMap<String, String>,
     #[serde(flatten)]
-    pub machine: Machine,
+    pub config: SandboxConfig,
     pub created_at: Timestamp,
     /// Without one, the sandbox lasts until it is killed.
     pub deadline: Option<Timestamp>,
@@ -31,14 +30,14 @@ pub struct Record {
     #[serde(default)]
     pub initial: Option<Initial>,
     /// Its jobs were at work when the daemon stopped, so the next daemon wakes it.
-    #[serde(default)]
-    pub at_work: bool,
+    #[serde(default, rename = "at_work")]
+    pub wake_on_start: bool,
     /// Set until a result has told of it.
-    #[serde(default)]
-    pub setback: Option<Setback>,
+    #[serde(default, rename = "setback")]
+    pub rollback: Option<Rollback>,
     /// The same, until a person's command has.
-    #[serde(default)]
-    pub setback_for_terminal: Option<Setback>,
+    #[serde(default, rename = "setback_for_terminal")]
+    pub rollback_for_terminal: Option<Rollback>,
     /// When the host's disk lost some of its writes. Also set until a result has told of it.
     #[serde(default)]
     pub damaged_at: Option<Timestamp>,
@@ -58,26 +57,26 @@ pub struct Initial {
 
 /// What a sandbox runs on, which a snapshot's copies inherit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Machine {
+pub struct SandboxConfig {
     pub image: String,
     pub image_digest: String,
     pub agent_digest: String,
     #[serde(default)]
-    pub runsc: Runsc,
+    pub runsc: RunscRecord,
     pub languages: Vec<String>,
     pub cpus: f64,
     pub memory_mb: u64,
     pub disk_mb: u64,
-    pub network: Mode,
+    pub network: NetworkMode,
     #[serde(default)]
-    pub allow_hosts: Vec<Rule>,
+    pub allow_hosts: Vec<String>,
     /// Without a link, which it has from birth or never, a sandbox can have no network.
     #[serde(default)]
     pub linked: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Runsc {
+pub struct RunscRecord {
     pub digest: String,
     pub version: String,
     pub directfs: bool,
@@ -100,7 +99,7 @@ pub struct Checkpoint {
 
 /// The sandbox has gone back to a checkpoint, and has lost what it did after that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Setback {
+pub struct Rollback {
     pub to: Timestamp,
     /// When the crash was found.
     #[serde(default)]
@@ -112,7 +111,7 @@ pub struct Setback {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Snapshot {
+pub struct SnapshotRecord {
     pub id: String,
     pub owner: String,
     pub name: Option<String>,
@@ -123,7 +122,8 @@ pub struct Snapshot {
     pub expires_at: Option<Timestamp>,
     /// When it was made, or last copied, restored or changed.
     pub last_used: Timestamp,
-    pub machine: Machine,
+    #[serde(rename = "machine")]
+    pub config: SandboxConfig,
     pub checkpoint: Checkpoint,
 }
 

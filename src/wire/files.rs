@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Note;
+
 /// The most data that one message of a transfer carries.
 pub const CHUNK_BYTES: usize = 1 << 20;
 
@@ -63,14 +65,25 @@ pub struct Exported {
     pub zipped: bool,
     #[serde(default)]
     pub executable: bool,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
+}
+
+/// Some lines of a text file.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LineRange {
+    pub path: String,
+    /// The first line's number, counting from 1.
+    pub offset: u64,
+    pub limit: u64,
+    /// A line that is longer than this by itself is cut.
+    pub max_bytes: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Lines {
     pub content: String,
     pub next_offset: Option<u64>,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -154,7 +154,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::seeded;
+    use crate::util::testing::seeded;
 
     fn header(session: u64) -> Header {
         Header { session, id: 7, more: false, busy: true }

@@ -1,7 +1,7 @@
 //! What must hold of frames and messages, whatever the bytes.
 
-use super::frame::{self, Decoder, Header};
-use super::{Drained, Exported, Listing, LiveJob, Refusal, Report, Request, message};
+use super::{Drained, Exported, Listing, LiveJob, Refusal, Report, AgentRequest, message};
+use super::frame::{Decoder, Header, self};
 
 pub fn frames(data: &[u8]) {
     let Some((&step, data)) = data.split_first() else { return };
@@ -16,7 +16,7 @@ pub fn frames(data: &[u8]) {
     type Answer<T> = Result<T, Refusal>;
     let message = [&(data.len() as u32).to_le_bytes(), data].concat();
     for bytes in [data, &message] {
-        survives::<Request>(bytes);
+        survives::<AgentRequest>(bytes);
         survives::<Answer<Report>>(bytes);
         survives::<Answer<Drained>>(bytes);
         survives::<Answer<Listing>>(bytes);

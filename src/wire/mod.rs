@@ -1,41 +1,45 @@
 //! What the daemon and the guest agent say to each other.
 //!
-//! The daemon sends a [`Request`]; the agent answers it exactly once with a
+//! The daemon sends a [`AgentRequest`]; the agent answers it exactly once with a
 //! `Result<T, Refusal>`, where the request names `T`. The agent sends nothing unasked but its
 //! `busy` flag, so bulk data moves only as fast as the daemon asks for it.
 //!
 //! A checkpoint carries the agent that it was made with, so a daemon will meet agents of older
-//! versions. Add fields with a default and requests under new names; change nothing in place.
+//! versions. Names and fields are therefore a stored format, and never change their meaning. See
+//! [`Feature`] for how to add to them.
 
 mod files;
 pub mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod greeting;
 mod language;
 pub mod message;
 mod network;
-mod profile;
-mod runs;
+mod remedy;
+mod image_config;
+mod jobs;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 pub use files::*;
+pub use greeting::{Feature, Hello, VERSION};
 pub use language::Language;
+pub use remedy::{Note, Remedy};
 pub use network::*;
-pub use profile::Profile;
-pub use runs::*;
+pub use image_config::ImageConfig;
+pub use jobs::*;
 
-/// The protocol version, exchanged in [`Request::Hello`].
-pub const VERSION: u32 = 2;
+
 
 /// Where the agent's own files are mounted in the guest.
 pub const AGENT_DIR: &str = "/.cryobox";
 
 /// gVisor covers an empty `/tmp` with a RAM disk of no set size. So each image has this file, which
 /// the agent removes.
-pub const TMP_KEEPER: &str = "/tmp/.cryobox";
+pub const TMP_PLACEHOLDER: &str = "/tmp/.cryobox";
 
 /// The guest's host name.
 pub const HOSTNAME: &str = "sandbox";
@@ -58,19 +62,19 @@ pub type RequestId = u32;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Request {
+pub enum AgentRequest {
     /// Opens a session. Answered by [`Hello`].
     Hello { version: u32 },
     /// Sets the variables that every later process gets. Answered by `()`.
     Configure { envs: Envs },
     /// Starts a job. Answered by a [`Report`] when the job ends or the view's wait is over.
-    Run { job: NewJob, view: View },
+    Run { job: NewJob, view: ReportOptions },
     /// Answered like `Run`. Without a cursor, the report starts where the last one ended.
-    Read { job: String, cursor: Option<Cursor>, view: View },
+    Read { job: String, cursor: Option<Cursor>, view: ReportOptions },
     /// Takes a piped job's output. Answered by [`Drained`], with the output as the body.
     Drain { job: String, wait_ms: u64 },
     /// Feeds or signals a job. Answered by its [`Status`].
-    Control { job: String, control: Control },
+    JobControl { job: String, control: JobControl },
     /// Ends a job as its timeout would, and drops the `Run` that waits for it. Answered by `()`.
     Cancel { job: String, request: RequestId },
     /// Answered by a `Vec<LiveJob>`.
@@ -79,7 +83,7 @@ pub enum Request {
     /// there was one.
     FreeMemory { pressure: Pressure },
     /// Answered by an `Option<Lines>`, which is not set for a picture.
-    ReadLines { path: String, offset: u64, limit: u64 },
+    ReadLines(LineRange),
     /// Answered by the number of replacements.
     Edit(Edit),
     /// Answered by a [`Listing`].
@@ -100,28 +104,31 @@ pub enum Request {
     /// Answered by `()`, frozen or not.
     Thaw,
     /// Has every request that waits for a job answered now. Answered by `()`.
-    Hasten,
+    #[serde(rename = "hasten")]
+    ReturnEarly,
     /// Answered by an [`Activity`].
     Activity,
     /// Installs the operator's PEM certificates, and text files by their paths. Answered by `()`.
-    Furnish { certificates: String, files: BTreeMap<String, String> },
+    #[serde(rename = "furnish")]
+    Provision { certificates: String, files: BTreeMap<String, String> },
     /// Joins a connection to this port on loopback with one to the gateway. Answered by `()`.
     Tunnel { port: u16, token: u64 },
     /// Starts these ahead of need. Answered by `()`; the agent is busy until they are ready.
     Warm { python: bool, shell: bool },
     /// The body is for the job's stdin. Answered by whether it has room for more, when it has.
-    Feed { job: String, close: bool, wait_ms: u64 },
+    #[serde(rename = "feed")]
+    WriteStdin { job: String, close: bool, wait_ms: u64 },
     /// Answered by `()`.
-    Resize { job: String, size: Size },
+    Resize { job: String, size: TerminalSize },
     /// The sandbox is a new copy of a snapshot, and must draw its own random numbers. Answered by
-    /// a `Vec<String>` of notes on the processes that cannot. What an interpreter cannot reseed is
+    /// a `Vec<Note>` on the processes that cannot. What an interpreter cannot reseed is
     /// in the notes of its next cell.
     Reseed,
     /// Answered by a [`FileMemory`].
     FileMemory,
 }
 
-impl Request {
+impl AgentRequest {
     /// The most that the daemon reads of the answer. An honest one is well within this.
     pub fn max_answer_bytes(&self) -> usize {
         const SHORT: usize = 256 << 10;
@@ -129,21 +136,27 @@ impl Request {
             Self::Run { .. } | Self::Read { .. } | Self::Drain { .. } => 12 << 20,
             Self::List { limit, .. } => SHORT + limit * (8 << 10),
             Self::Get { .. } | Self::Pull { .. } => SHORT + CHUNK_BYTES,
+            Self::ReadLines(range) => SHORT + 6 * range.max_bytes,
             _ => SHORT,
         }
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Hello {
-    pub version: u32,
-}
+
 
 /// Why the agent did not do what was asked.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub kind: RefusalKind,
     pub message: String,
+    #[serde(default)]
+    pub remedy: Option<Remedy>,
+}
+
+impl Refusal {
+    pub fn with(self, remedy: Remedy) -> Self {
+        Self { remedy: Some(remedy), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -160,6 +173,6 @@ pub enum RefusalKind {
 
 impl RefusalKind {
     pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { kind: self, message: message.into() }
+        Refusal { kind: self, message: message.into(), remedy: None }
     }
 }

@@ -11,23 +11,24 @@
 //! it. Nothing here is recorded, so a later daemon takes it all for debris. Nothing that has been
 //! handed out ever comes back.
 
-mod keeper;
+pub mod refill;
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::runtime::{CheckpointFiles, HostDisk, InstanceSpec};
+use crate::store::SandboxConfig;
+use crate::wire::NetworkMode;
 use super::Owner;
-use super::awake::Awake;
-use super::boot::{Blank, Plan};
-use crate::locked::Locked;
-use crate::network::Mode;
-use crate::runtime::{Checkpoint, Mould};
-use crate::store::Machine;
+use super::sandbox::boot::{CreatedInstance, BootSpec};
+use super::sandbox::live_instance::LiveInstance;
+use super::teardown::Teardown;
 
 /// Beside the default one: for one owner, and for all.
 const MAX_OWNERS_SHAPES: usize = 3;
@@ -36,6 +37,8 @@ const MAX_SHAPES: usize = 12;
 const DEMAND_LASTS: Duration = Duration::from_secs(600);
 /// With less, an interpreter that nobody asked for would take too much of the user's memory.
 const MIN_MEMORY_FOR_PYTHON_MB: u64 = 1024;
+/// Nothing is made ahead unless this much memory and disk is free, beyond what the host keeps.
+const MIN_HEADROOM_MB: u64 = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -47,86 +50,87 @@ pub struct Settings {
 
 pub struct Pool {
     settings: Settings,
-    stocks: Mutex<Stocks>,
+    inventory: Mutex<Inventory>,
     changed: Notify,
     closed: CancellationToken,
     /// Held while scrap is destroyed, so that whoever needs the room can wait for it.
-    scrapping: tokio::sync::Mutex<()>,
+    destroying: tokio::sync::Mutex<()>,
+    teardown: Arc<Teardown>,
 }
 
 #[derive(Default)]
-struct Stocks {
+struct Inventory {
     /// Each list has the most recently wanted last.
     shapes: Vec<Shape>,
-    spares: Vec<Spare>,
+    spares: Vec<SpareInstance>,
     /// Instances to be destroyed, by name.
-    scrap: Vec<String>,
+    to_destroy: Vec<String>,
 }
 
 struct Shape {
     id: u64,
     owner: Option<Owner>,
-    plan: Plan,
+    boot_spec: BootSpec,
     is_default: bool,
     uses: u32,
     wanted_at: Instant,
-    template: Option<Checkpoint>,
+    template: Option<CheckpointFiles>,
     /// When its templates last could not be restored.
     rejections: [Option<Instant>; 2],
     /// After a failure, it is not stocked before this.
     retry_at: Instant,
     #[allow(clippy::vec_box, reason = "they come and go boxed")]
-    ready: Vec<Box<Awake>>,
+    ready: Vec<Box<LiveInstance>>,
 }
 
-struct Spare {
-    mould: Mould,
+struct SpareInstance {
+    instance_spec: InstanceSpec,
     wanted_at: Instant,
-    blank: Option<Blank>,
+    instance: Option<CreatedInstance>,
 }
 
 /// The best that the pool has for a new sandbox.
 pub enum Start {
-    Ready(Box<Awake>),
-    Template(Checkpoint),
+    Ready(Box<LiveInstance>),
+    Template(CheckpointFiles),
     Cold,
 }
 
 impl Pool {
-    pub fn new(settings: Settings) -> Self {
-        let (stocks, changed, closed, scrapping) = Default::default();
-        Self { settings, stocks, changed, closed, scrapping }
+    pub fn new(settings: Settings, teardown: Arc<Teardown>) -> Self {
+        let (inventory, changed, closed, destroying) = Default::default();
+        Self { settings, inventory, changed, closed, destroying, teardown }
     }
 
     /// For a sandbox from an image.
-    pub fn take(&self, plan: &Plan, owner: &Owner) -> Start {
+    pub fn take(&self, boot_spec: &BootSpec, owner: &Owner) -> Start {
         if self.settings.size == 0 && !self.settings.templates {
             return Start::Cold;
         }
         self.changed.notify_one();
-        let mut stocks = self.stocks();
-        stocks.prune(self.settings);
-        let shape = stocks.want_shape(plan, Some(owner));
+        let mut inventory = self.inventory();
+        inventory.prune(self.settings);
+        let shape = inventory.want_shape(boot_spec, Some(owner));
         shape.uses = shape.uses.saturating_add(1);
         match shape.ready.pop() {
-            Some(awake) => Start::Ready(awake),
+            Some(live) => Start::Ready(live),
             None => shape.template.clone().map_or(Start::Cold, Start::Template),
         }
     }
 
-    pub fn take_spare(&self, mould: &Mould) -> Option<Blank> {
+    pub fn take_spare(&self, instance_spec: &InstanceSpec) -> Option<CreatedInstance> {
         if self.settings.spares == 0 {
             return None;
         }
         self.changed.notify_one();
-        let mut stocks = self.stocks();
-        stocks.prune(self.settings);
-        stocks.want_spare(mould).blank.take()
+        let mut inventory = self.inventory();
+        inventory.prune(self.settings);
+        inventory.want_spare(instance_spec).instance.take()
     }
 
     /// It could not be restored.
-    pub fn reject(&self, template: &Checkpoint) {
-        for shape in &mut self.stocks().shapes {
+    pub fn reject(&self, template: &CheckpointFiles) {
+        for shape in &mut self.inventory().shapes {
             if shape.template.take_if(|it| it.files.name == template.files.name).is_some() {
                 shape.rejections = [shape.rejections[1], Some(Instant::now())];
             }
@@ -134,37 +138,54 @@ impl Pool {
     }
 
     /// Lets go of everything, and has the default shape stocked anew if there is room.
-    pub fn clear(&self) {
-        let mut stocks = self.stocks();
-        stocks.scrap_where(|_| true, |_| true);
+    pub async fn empty(&self) {
+        self.inventory().discard_where(|_| true, |_| true);
         self.changed.notify_one();
+        self.destroy_discarded().await;
+    }
+
+    /// Templates take room that a checkpoint may need.
+    pub async fn empty_if_disk_is_low(&self, disk: &HostDisk) {
+        if disk.free_mb().is_ok_and(|free| free < MIN_HEADROOM_MB / 2) {
+            self.empty().await;
+        }
     }
 
     pub fn ready(&self) -> usize {
-        self.stocks().shapes.iter().map(|shape| shape.ready.len()).sum()
+        self.inventory().shapes.iter().map(|shape| shape.ready.len()).sum()
     }
 
     pub fn close(&self) {
         self.closed.cancel();
     }
 
-    fn stocks(&self) -> MutexGuard<'_, Stocks> {
-        self.stocks.locked()
+    async fn destroy_discarded(&self) {
+        let _one_at_a_time = self.destroying.lock().await;
+        // Each stays listed until it is gone, since the caller may be dropped at any moment.
+        let first = || self.inventory().to_destroy.first().cloned();
+        while let Some(name) = first() {
+            self.teardown.destroy(&name).await;
+            self.inventory().to_destroy.remove(0);
+        }
+    }
+
+    fn inventory(&self) -> MutexGuard<'_, Inventory> {
+        self.inventory.lock()
     }
 }
 
-impl Stocks {
+impl Inventory {
     /// Without an owner, whichever was wanted last.
-    fn want_shape(&mut self, plan: &Plan, owner: Option<&Owner>) -> &mut Shape {
+    fn want_shape(&mut self, boot_spec: &BootSpec, owner: Option<&Owner>) -> &mut Shape {
         let is_open = |shape: &Shape| {
             owner.is_none() || shape.owner.as_ref().is_none_or(|it| Some(it) == owner)
         };
-        let place = self.shapes.iter().rposition(|shape| is_open(shape) && shape.suits(plan));
+        let place = self.shapes.iter().rposition(|shape| is_open(shape) && shape.matches(boot_spec));
         let (known, wanted_at) = (place.map(|place| self.shapes.remove(place)), Instant::now());
         let shape = known.unwrap_or_else(|| Shape {
             id: rand::random(),
             owner: None,
-            plan: plan.clone(),
+            boot_spec: boot_spec.clone(),
             is_default: false,
             uses: 0,
             wanted_at,
@@ -176,21 +197,21 @@ impl Stocks {
         self.shapes.push_mut(Shape { wanted_at, owner: shape.owner.or(owner.cloned()), ..shape })
     }
 
-    fn want_spare(&mut self, mould: &Mould) -> &mut Spare {
-        let known = self.spares.extract_if(.., |spare| spare.mould == *mould).next();
-        let blank = known.and_then(|spare| spare.blank);
-        self.spares.push_mut(Spare { mould: mould.clone(), wanted_at: Instant::now(), blank })
+    fn want_spare(&mut self, instance_spec: &InstanceSpec) -> &mut SpareInstance {
+        let known = self.spares.extract_if(.., |spare| spare.instance_spec == *instance_spec).next();
+        let created = known.and_then(|spare| spare.instance);
+        self.spares.push_mut(SpareInstance { instance_spec: instance_spec.clone(), wanted_at: Instant::now(), instance: created })
     }
 
     /// Scraps what has died, is no longer in demand, or is too much.
     fn prune(&mut self, settings: Settings) {
         for shape in &mut self.shapes {
-            let dead = shape.ready.extract_if(.., |awake| awake.instance.has_exited());
-            self.scrap.extend(dead.map(|awake| awake.instance.name().into()));
+            let dead = shape.ready.extract_if(.., |live| live.instance.has_exited());
+            self.to_destroy.extend(dead.map(|live| live.instance.name().into()));
         }
-        let dead = |spare: &mut Spare| spare.blank.take_if(|blank| blank.created.has_exited());
-        self.scrap
-            .extend(self.spares.iter_mut().filter_map(dead).map(|it| it.created.name().into()));
+        let dead = |spare: &mut SpareInstance| spare.instance.take_if(|created| created.container.has_exited());
+        self.to_destroy
+            .extend(self.spares.iter_mut().filter_map(dead).map(|it| it.container.name().into()));
 
         let mut by_owner = HashMap::<Option<Owner>, usize>::new();
         for shape in self.shapes.iter().filter(|shape| !shape.is_default) {
@@ -203,7 +224,7 @@ impl Stocks {
             *count -= usize::from(goes);
             goes
         };
-        self.scrap_where(
+        self.discard_where(
             |shape| {
                 let Some(own) = by_owner.get_mut(&shape.owner).filter(|_| !shape.is_default) else {
                     return false;
@@ -216,32 +237,32 @@ impl Stocks {
         );
     }
 
-    fn scrap_where(
+    fn discard_where(
         &mut self,
         shapes: impl FnMut(&mut Shape) -> bool,
-        spares: impl FnMut(&mut Spare) -> bool,
+        spares: impl FnMut(&mut SpareInstance) -> bool,
     ) {
         let ready = self.shapes.extract_if(.., shapes).flat_map(|shape| shape.ready);
-        self.scrap.extend(ready.map(|awake| awake.instance.name().into()));
-        let blanks = self.spares.extract_if(.., spares).filter_map(|spare| spare.blank);
-        self.scrap.extend(blanks.map(|blank| blank.created.name().into()));
+        self.to_destroy.extend(ready.map(|live| live.instance.name().into()));
+        let blanks = self.spares.extract_if(.., spares).filter_map(|spare| spare.instance);
+        self.to_destroy.extend(blanks.map(|created| created.container.name().into()));
     }
 }
 
 impl Shape {
     /// Whether the two agree in all that is fixed at boot.
-    fn suits(&self, plan: &Plan) -> bool {
-        let fixed = |machine: &Machine| Machine {
-            network: Mode::None,
+    fn matches(&self, boot_spec: &BootSpec) -> bool {
+        let fixed = |config: &SandboxConfig| SandboxConfig {
+            network: NetworkMode::None,
             allow_hosts: Vec::new(),
             image: String::new(),
-            ..machine.clone()
+            ..config.clone()
         };
-        fixed(&self.plan.machine) == fixed(&plan.machine)
+        fixed(&self.boot_spec.config) == fixed(&boot_spec.config)
     }
 }
 
-fn starts_python(Machine { languages, cpus, memory_mb, .. }: &Machine) -> bool {
+fn starts_python(SandboxConfig { languages, cpus, memory_mb, .. }: &SandboxConfig) -> bool {
     let is_large = *memory_mb >= MIN_MEMORY_FOR_PYTHON_MB && *cpus >= 1.0;
     is_large && languages.iter().any(|language| language == "python")
 }

@@ -11,6 +11,7 @@ use jiff::tz::TimeZone;
 use zip::write::SimpleFileOptions;
 use zip::{DateTime, ZipWriter};
 
+use crate::wire::Note;
 use super::get::copy;
 
 /// Zips `paths`, which are under `root`. Returns notes on what was left out or renamed.
@@ -18,13 +19,13 @@ pub fn write(
     root: &Path,
     paths: impl Iterator<Item = io::Result<PathBuf>>,
     out: &mut impl Write,
-) -> io::Result<Vec<String>> {
+) -> io::Result<Vec<Note>> {
     let real_root = root.canonicalize()?;
     let mut zip = ZipWriter::new_stream(out);
     let mut taken = HashSet::new();
     let mut skipped =
-        Tally::new("left out of the zip, as special files or links that lead out of it");
-    let mut renamed = Tally::new("renamed in the zip, for characters that are unsafe in a name");
+        PathCounter::new("left out of the zip, as special files or links that lead out of it");
+    let mut renamed = PathCounter::new("renamed in the zip, for characters that are unsafe in a name");
     for path in paths {
         let (meta, path) = match path.and_then(|path| Ok((path.symlink_metadata()?, path))) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
@@ -50,7 +51,7 @@ pub fn write(
         }
     }
     zip.finish()?;
-    Ok([skipped, renamed].into_iter().filter_map(Tally::note).collect())
+    Ok([skipped, renamed].into_iter().filter_map(PathCounter::note).map(Note::from).collect())
 }
 
 fn options(meta: &Metadata) -> SimpleFileOptions {
@@ -88,13 +89,13 @@ fn safe_name(relative: &Path, taken: &mut HashSet<String>) -> String {
 }
 
 /// Counts paths, and remembers the first few.
-struct Tally {
+struct PathCounter {
     what: &'static str,
     count: usize,
     examples: Vec<PathBuf>,
 }
 
-impl Tally {
+impl PathCounter {
     fn new(what: &'static str) -> Self {
         Self { what, count: 0, examples: Vec::new() }
     }

@@ -2,14 +2,13 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::Mutex;
 
+use parking_lot::{Mutex};
 use memchr::memmem;
 
-use super::{put, read};
 use crate::guest::{Result, environment, refuse};
-use crate::locked::Locked;
-use crate::wire::{Edit, Refusal, RefusalKind};
+use crate::wire::{Edit, Refusal, RefusalKind, Remedy};
+use super::{put, read};
 
 const MAX_BYTES: usize = 16 << 20;
 const LINES_NAMED: usize = 10;
@@ -18,7 +17,7 @@ const LINES_NAMED: usize = 10;
 pub fn apply(edit: &Edit) -> Result<usize> {
     // Models send several edits of one file at once, and each must see the last one's result.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.locked();
+    let _turn = ONE_AT_A_TIME.lock();
 
     let path = environment::resolve(&edit.path);
     let failed = |error| refuse(format_args!("edit {path:?}"), error);
@@ -49,9 +48,9 @@ pub fn apply(edit: &Edit) -> Result<usize> {
 fn check_size(bytes: usize) -> Result<()> {
     if bytes > MAX_BYTES {
         return Err(RefusalKind::Limit.because(format!(
-            "only files of up to {} MiB can be edited; use sed with runCommand",
+            "only files of up to {} MiB can be edited",
             MAX_BYTES >> 20
-        )));
+        )).with(Remedy::EditWithCommand));
     }
     Ok(())
 }
@@ -97,9 +96,6 @@ fn no_match(path: &Path, bytes: &[u8], old: &str) -> Refusal {
     let hint = nearest.map(|(_, number, line)| {
         format!(", and the nearest to its start is line {number}: {:?}", format!("{line:.200}"))
     });
-    RefusalKind::NotFound.because(format!(
-        "old_text does not occur in {path:?}{}; copy it exactly, with its spaces and tabs, from \
-         readSandboxFile",
-        hint.unwrap_or_default()
-    ))
+    let message = format!("old_text does not occur in {path:?}{}", hint.unwrap_or_default());
+    RefusalKind::NotFound.because(message).with(Remedy::CopyExactText)
 }

@@ -8,12 +8,12 @@ use std::time::{Duration, SystemTime};
 
 use walkdir::{DirEntry, WalkDir};
 
-use super::archive;
 use crate::guest::{Result, environment, refuse};
 use crate::wire::{CHUNK_BYTES, Exported, RefusalKind, Source};
+use super::archive;
 
 /// What tools write for themselves, and nobody means by "the files that my code made".
-const CLUTTER: &[&str] =
+const TOOL_FILES: &[&str] =
     &[".cache", ".config", ".ipython", ".local", ".npm", "__pycache__", "__script__.py"];
 
 pub fn export(source: Source, booted: SystemTime, out: &mut impl Write) -> Result<Exported> {
@@ -86,6 +86,6 @@ fn created_since(home: &Path, booted: SystemTime) -> Vec<PathBuf> {
     };
     let entries = WalkDir::new(home).same_file_system(true).sort_by_file_name().into_iter();
     let entries =
-        entries.filter_entry(|entry| !CLUTTER.iter().any(|name| entry.file_name() == *name));
+        entries.filter_entry(|entry| !TOOL_FILES.iter().any(|name| entry.file_name() == *name));
     entries.flatten().filter(is_new).map(DirEntry::into_path).collect()
 }

@@ -14,7 +14,7 @@ use crate::guest::environment;
 use crate::wire::FileMemory;
 
 const BYTES_PER_FILE: u64 = 2 << 10;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Deeper folders count towards the one above them, which bounds the tally.
 const DEPTH_NAMED: usize = 4;
 
@@ -31,7 +31,7 @@ pub fn estimate(booted: SystemTime) -> FileMemory {
     let entries = WalkDir::new("/").into_iter().filter_entry(is_searched).flatten();
 
     let (mut total, mut folders) = (FileMemory::default(), BTreeMap::<PathBuf, u64>::new());
-    for entry in entries.take_while(|_| started.elapsed() < PATIENCE) {
+    for entry in entries.take_while(|_| started.elapsed() < TIMEOUT) {
         let in_memory = entry.path().starts_with("/dev").then(|| entry.metadata().ok()).flatten();
         let bytes = BYTES_PER_FILE + in_memory.map_or(0, |meta| meta.blocks() * 512);
         (total.bytes, total.file_count) = (total.bytes + bytes, total.file_count + 1);

@@ -13,17 +13,18 @@ mod transfer;
 
 use std::collections::HashMap;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc};
 use std::time::SystemTime;
 
-use super::link::{Asker, Outbox};
-use super::workers::Workers;
-use super::{Result, environment};
-use crate::locked::Locked;
-use crate::wire::{Edit, HOME, RefusalKind, Request, RequestId, Source, Target};
-use transfer::{Download, Step, Upload};
+use parking_lot::{Mutex};
 
-type Transfers = Arc<Mutex<HashMap<RequestId, Sender<Step>>>>;
+use crate::wire::{Edit, HOME, RefusalKind, AgentRequest, RequestId, Source, Target};
+use super::{Result, environment};
+use super::channel::{ReplyTo, Outbox};
+use super::workers::Workers;
+use transfer::{DownloadWriter, TransferStep, UploadReader};
+
+type Transfers = Arc<Mutex<HashMap<RequestId, Sender<TransferStep>>>>;
 
 pub struct Files {
     outbox: Outbox,
@@ -38,93 +39,91 @@ impl Files {
     }
 
     /// Takes any request about files.
-    pub fn serve(&self, asker: Asker, request: Request, body: Vec<u8>) -> Result<()> {
+    pub fn serve(&self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
         match request {
-            Request::ReadLines { path, offset, limit } => {
-                self.answer(asker, move || read::lines(&path, offset, limit))
+            AgentRequest::ReadLines(range) => self.answer(reply_to, move || read::lines(&range)),
+            AgentRequest::Edit(edit) => self.answer(reply_to, move || edit::apply(&edit)),
+            AgentRequest::List { path, depth, limit } => {
+                self.answer(reply_to, move || list::list(&path, depth, limit))
             }
-            Request::Edit(edit) => self.answer(asker, move || edit::apply(&edit)),
-            Request::List { path, depth, limit } => {
-                self.answer(asker, move || list::list(&path, depth, limit))
-            }
-            Request::FileMemory => {
+            AgentRequest::FileMemory => {
                 let booted = self.booted;
-                self.answer(asker, move || Ok(memory::estimate(booted)))
+                self.answer(reply_to, move || Ok(memory::estimate(booted)))
             }
-            Request::Put { target, more } => self.put(asker, target, body, more),
-            Request::Push { transfer, more } => self.advance(asker, transfer, body, more)?,
-            Request::Get { source } => self.get(asker, source),
-            Request::Pull { transfer } => self.advance(asker, transfer, body, true)?,
-            Request::Abandon { request } => {
-                self.transfers.locked().remove(&request);
-                self.outbox.answer(asker, Ok(()));
+            AgentRequest::Put { target, more } => self.put(reply_to, target, body, more),
+            AgentRequest::Push { transfer, more } => self.advance(reply_to, transfer, body, more)?,
+            AgentRequest::Get { source } => self.get(reply_to, source),
+            AgentRequest::Pull { transfer } => self.advance(reply_to, transfer, body, true)?,
+            AgentRequest::Abandon { request } => {
+                self.transfers.lock().remove(&request);
+                self.outbox.answer(reply_to, Ok(()));
             }
             _ => return Err(RefusalKind::Fault.because("the request is not about files")),
         }
         Ok(())
     }
 
-    fn put(&self, asker: Asker, target: Target, body: Vec<u8>, more: bool) {
+    fn put(&self, reply_to: ReplyTo, target: Target, body: Vec<u8>, more: bool) {
         let outbox = self.outbox.clone();
-        self.start_transfer(Step { asker, body, more }, move |first, steps| {
-            let mut upload = Upload::new(outbox, first, steps);
+        self.start_transfer(TransferStep { reply_to, body, more }, move |first, steps| {
+            let mut upload = UploadReader::new(outbox, first, steps);
             let stored = put::store(target, &mut upload);
             upload.finish(stored);
         });
     }
 
-    fn get(&self, asker: Asker, source: Source) {
+    fn get(&self, reply_to: ReplyTo, source: Source) {
         let (outbox, booted) = (self.outbox.clone(), self.booted);
-        self.start_transfer(Step { asker, body: Vec::new(), more: true }, move |first, steps| {
-            let mut download = Download::new(outbox, first.asker, steps);
+        self.start_transfer(TransferStep { reply_to, body: Vec::new(), more: true }, move |first, steps| {
+            let mut download = DownloadWriter::new(outbox, first.reply_to, steps);
             let exported = get::export(source, booted, &mut download);
             download.finish(exported);
         });
     }
 
     /// Hands a transfer its next request.
-    fn advance(&self, asker: Asker, transfer: RequestId, body: Vec<u8>, more: bool) -> Result<()> {
+    fn advance(&self, reply_to: ReplyTo, transfer: RequestId, body: Vec<u8>, more: bool) -> Result<()> {
         let sent = self
             .transfers
-            .locked()
+            .lock()
             .get(&transfer)
-            .map(|steps| steps.send(Step { asker, body, more }));
+            .map(|steps| steps.send(TransferStep { reply_to, body, more }));
         sent.and_then(Result::ok)
             .ok_or_else(|| RefusalKind::Fault.because("the transfer has ended"))
     }
 
     pub fn abandon_all(&self) {
-        self.transfers.locked().clear();
+        self.transfers.lock().clear();
     }
 
     fn start_transfer(
         &self,
-        first: Step,
-        work: impl FnOnce(Step, mpsc::Receiver<Step>) + Send + 'static,
+        first: TransferStep,
+        work: impl FnOnce(TransferStep, mpsc::Receiver<TransferStep>) + Send + 'static,
     ) {
-        let (asker, transfers) = (first.asker, self.transfers.clone());
+        let (reply_to, transfers) = (first.reply_to, self.transfers.clone());
         let (sender, steps) = mpsc::channel();
-        transfers.locked().insert(asker.id, sender);
-        self.workers.spawn(asker, move || {
+        transfers.lock().insert(reply_to.id, sender);
+        self.workers.spawn(reply_to, move || {
             work(first, steps);
-            transfers.locked().remove(&asker.id);
+            transfers.lock().remove(&reply_to.id);
         });
     }
 
     fn answer<T: serde::Serialize>(
         &self,
-        asker: Asker,
+        reply_to: ReplyTo,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) {
         let outbox = self.outbox.clone();
-        self.workers.spawn(asker, move || outbox.answer(asker, work()));
+        self.workers.spawn(reply_to, move || outbox.answer(reply_to, work()));
     }
 }
 
 /// Whether the request writes anywhere but where users keep their own files.
-pub fn may_change_programs(request: &Request) -> bool {
-    let (Request::Put { target: Target::File { path, .. } | Target::Folder { path }, .. }
-    | Request::Edit(Edit { path, .. })) = request
+pub fn may_change_programs(request: &AgentRequest) -> bool {
+    let (AgentRequest::Put { target: Target::File { path, .. } | Target::Folder { path }, .. }
+    | AgentRequest::Edit(Edit { path, .. })) = request
     else {
         return false;
     };

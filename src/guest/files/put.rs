@@ -4,13 +4,13 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
+use parking_lot::{RwLock, RwLockReadGuard};
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::guest::{Result, environment, refuse};
-
 use crate::wire::{CHUNK_BYTES, RefusalKind, Stored, Target};
+
 
 const MAX_LINKS: usize = 40;
 /// Rewriting takes a second copy's time and room, which is too much for a large file.
@@ -20,7 +20,7 @@ static REWRITING: RwLock<()> = RwLock::new(());
 
 /// While the result lives, no file is half way through being rewritten by us.
 pub fn between_rewrites() -> RwLockReadGuard<'static, ()> {
-    REWRITING.read().unwrap_or_else(PoisonError::into_inner)
+    REWRITING.read()
 }
 
 pub fn store(target: Target, data: &mut impl Read) -> Result<Stored> {
@@ -100,7 +100,7 @@ fn is_read_as_it_runs(path: &Path, start: &[u8]) -> bool {
 }
 
 fn rewrite(mut target: File, old: &Metadata, source: &mut File, size: u64) -> io::Result<()> {
-    let _alone = REWRITING.write().unwrap_or_else(PoisonError::into_inner);
+    let _alone = REWRITING.write();
     // Uploading a project again must not make all of it look edited.
     if target.metadata()?.len() == size
         && size <= MAX_REWRITTEN_BYTES

@@ -8,14 +8,14 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::guest::{Result, environment, refuse};
-use crate::wire::{Lines, RefusalKind};
+use crate::wire::{LineRange, Lines, Note, RefusalKind, Remedy};
 
-const MAX_CONTENT_BYTES: usize = 32 << 10;
+
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// Returns None for a picture.
-pub fn lines(path: &str, offset: u64, limit: u64) -> Result<Option<Lines>> {
-    let path = environment::resolve(path);
+pub fn lines(range: &LineRange) -> Result<Option<Lines>> {
+    let path = environment::resolve(&range.path);
     let failed = |error| refuse(format_args!("read {path:?}"), error);
     let _whole = super::put::between_rewrites();
     // A byte order mark selects UTF-16. Without one, the bytes pass as they are.
@@ -30,12 +30,10 @@ pub fn lines(path: &str, offset: u64, limit: u64) -> Result<Option<Lines>> {
         return Ok(None);
     }
     if start.contains(&0) {
-        return Err(RefusalKind::Invalid.because(format!(
-            "{path:?} is neither text nor a picture; inspect it with runCommand, or use \
-             downloadSandboxFiles"
-        )));
+        let message = format!("{path:?} is neither text nor a picture");
+        return Err(RefusalKind::Invalid.because(message).with(Remedy::InspectBinaryFile));
     }
-    take_lines(start.chain(text), offset, limit).map(Some).map_err(failed)
+    take_lines(start.chain(text), range).map(Some).map_err(failed)
 }
 
 /// Opens a regular file. Reading anything else could wait for ever.
@@ -48,39 +46,36 @@ pub fn open(path: &Path) -> Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(failed)
 }
 
-fn take_lines(mut text: impl BufRead, offset: u64, limit: u64) -> io::Result<Lines> {
+fn take_lines(mut text: impl BufRead, range: &LineRange) -> io::Result<Lines> {
+    let &LineRange { offset, limit, max_bytes, .. } = range;
     let (mut content, mut notes, mut number) = (Vec::new(), Vec::new(), 1);
     while number < offset && text.skip_until(b'\n')? > 0 {
         number += 1;
     }
     if offset > 1 && text.fill_buf()?.is_empty() {
-        notes.push(format!("the file has only {} lines", number - 1));
+        notes.push(format!("the file has only {} lines", number - 1).into());
     }
     let mut is_cut = false;
     let mut more = !text.fill_buf()?.is_empty();
-    while more && number - offset < limit && content.len() < MAX_CONTENT_BYTES {
+    while more && number - offset < limit && content.len() < max_bytes {
         let mut line = Vec::new();
-        text.by_ref().take(MAX_CONTENT_BYTES as u64).read_until(b'\n', &mut line)?;
+        text.by_ref().take(max_bytes as u64).read_until(b'\n', &mut line)?;
         // A line that does not fit starts the next page, where it has all the room.
-        if !content.is_empty() && content.len() + line.len() > MAX_CONTENT_BYTES {
+        if !content.is_empty() && content.len() + line.len() > max_bytes {
             break;
         }
         if !line.ends_with(b"\n") && text.skip_until(b'\n')? > 1 {
             is_cut = true;
-            notes.push(format!(
-                "line {number} is cut after {MAX_CONTENT_BYTES} bytes; see the rest with runCommand"
-            ));
+            let text = format!("line {number} is cut after {max_bytes} bytes");
+            notes.push(Note::new(text, Remedy::ReadWithCommand));
         }
         content.append(&mut line);
         (number, more) = (number + 1, !text.fill_buf()?.is_empty());
     }
     // A cut may fall inside a character.
     if str::from_utf8(&content).is_err_and(|error| error.error_len().is_some() || !is_cut) {
-        notes.push(
-            "the file is not UTF-8, and each \u{fffd} stands for bytes that are not; to read them, \
-             convert it with runCommand, as in: iconv -f cp1252 -t utf-8 FILE"
-                .into(),
-        );
+        let text = "the file is not UTF-8, and each \u{fffd} stands for bytes that are not";
+        notes.push(Note::new(text, Remedy::ConvertEncoding));
     }
     Ok(Lines {
         content: String::from_utf8_lossy(&content).into(),

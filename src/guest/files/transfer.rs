@@ -6,53 +6,53 @@ use std::io::{self, Cursor, Read, Write};
 use std::sync::mpsc::Receiver;
 
 use crate::guest::Result;
-use crate::guest::link::{Asker, Outbox};
+use crate::guest::channel::{ReplyTo, Outbox};
 use crate::wire::{CHUNK_BYTES, Exported, Stored};
 
 /// One request of a transfer.
-pub struct Step {
-    pub asker: Asker,
+pub struct TransferStep {
+    pub reply_to: ReplyTo,
     pub body: Vec<u8>,
     pub more: bool,
 }
 
-fn next(steps: &Receiver<Step>) -> io::Result<Step> {
+fn next(steps: &Receiver<TransferStep>) -> io::Result<TransferStep> {
     steps.recv().map_err(|_| io::Error::other("the transfer was abandoned"))
 }
 
-pub struct Upload {
+pub struct UploadReader {
     outbox: Outbox,
-    steps: Receiver<Step>,
+    steps: Receiver<TransferStep>,
     chunk: Cursor<Vec<u8>>,
     /// Whoever sent the last chunk, once it has come.
-    last: Option<Asker>,
+    last: Option<ReplyTo>,
 }
 
-impl Upload {
-    pub fn new(outbox: Outbox, first: Step, steps: Receiver<Step>) -> Self {
+impl UploadReader {
+    pub fn new(outbox: Outbox, first: TransferStep, steps: Receiver<TransferStep>) -> Self {
         let mut upload = Self { outbox, steps, chunk: Cursor::default(), last: None };
         upload.accept(first);
         upload
     }
 
     pub fn finish(self, stored: Result<Stored>) {
-        if let Some(asker) = self.last.or_else(|| Some(next(&self.steps).ok()?.asker)) {
-            self.outbox.answer(asker, stored.map(Some));
+        if let Some(reply_to) = self.last.or_else(|| Some(next(&self.steps).ok()?.reply_to)) {
+            self.outbox.answer(reply_to, stored.map(Some));
         }
     }
 
     /// Answers before the chunk is written, so that the next one travels in the meantime.
-    fn accept(&mut self, Step { asker, body, more }: Step) {
+    fn accept(&mut self, TransferStep { reply_to, body, more }: TransferStep) {
         self.chunk = Cursor::new(body);
         if more {
-            self.outbox.answer(asker, Ok(None::<Stored>));
+            self.outbox.answer(reply_to, Ok(None::<Stored>));
         } else {
-            self.last = Some(asker);
+            self.last = Some(reply_to);
         }
     }
 }
 
-impl Read for Upload {
+impl Read for UploadReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let count = self.chunk.read(buffer)?;
@@ -64,16 +64,16 @@ impl Read for Upload {
     }
 }
 
-pub struct Download {
+pub struct DownloadWriter {
     outbox: Outbox,
-    steps: Receiver<Step>,
+    steps: Receiver<TransferStep>,
     chunk: Vec<u8>,
-    asker: Option<Asker>,
+    reply_to: Option<ReplyTo>,
 }
 
-impl Download {
-    pub fn new(outbox: Outbox, asker: Asker, steps: Receiver<Step>) -> Self {
-        Self { outbox, steps, chunk: Vec::new(), asker: Some(asker) }
+impl DownloadWriter {
+    pub fn new(outbox: Outbox, reply_to: ReplyTo, steps: Receiver<TransferStep>) -> Self {
+        Self { outbox, steps, chunk: Vec::new(), reply_to: Some(reply_to) }
     }
 
     pub fn finish(mut self, exported: Result<Exported>) {
@@ -81,17 +81,17 @@ impl Download {
     }
 
     fn send(&mut self, answer: Result<Option<Exported>>) -> io::Result<()> {
-        let asker = match self.asker.take() {
-            Some(asker) => asker,
-            None => next(&self.steps)?.asker,
+        let reply_to = match self.reply_to.take() {
+            Some(reply_to) => reply_to,
+            None => next(&self.steps)?.reply_to,
         };
-        self.outbox.answer_with(asker, answer, &self.chunk);
+        self.outbox.answer_with(reply_to, answer, &self.chunk);
         self.chunk.clear();
         Ok(())
     }
 }
 
-impl Write for Download {
+impl Write for DownloadWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.chunk.len() == CHUNK_BYTES {
             self.send(Ok(None))?;

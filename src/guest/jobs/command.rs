@@ -6,14 +6,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::job::Job;
-use super::output::Taps;
-use super::port::Port;
-use super::{Launcher, terminal};
-use crate::guest::pipe::Feed;
-use crate::guest::spawn::{Program, memory_file};
 use crate::guest::{Result, environment, refuse};
-use crate::wire::{Command, Envs, NO_PROGRAM, RefusalKind};
+use crate::guest::pipe::InputPipe;
+use crate::guest::spawn::{Program, memory_file};
+use crate::wire::{Command, Envs, RefusalKind, Remedy};
+use super::{Launcher, terminal};
+use super::job::Job;
+use super::output::OutputPipes;
+use super::port::PortWatch;
 
 /// Linux refuses an argument over 128 KiB, so a longer line is read from a descriptor.
 const MAX_ARGUMENT: usize = 100 << 10;
@@ -47,7 +47,7 @@ pub fn start(job: &mut Job, command: Command, mut envs: Envs, launcher: &Launche
     if !command.keep_stdin {
         job.stdin.close();
     }
-    job.port = command.port.map(Port::watch);
+    job.port = command.port.map(PortWatch::watch);
 
     let stdio = stdio.iter().flatten().map(AsFd::as_fd).zip(0..);
     let fds: Vec<_> =
@@ -55,8 +55,8 @@ pub fn start(job: &mut Job, command: Command, mut envs: Envs, launcher: &Launche
     let terminal = terminal.as_deref();
     let program =
         Program { path: &path, argv: &argv, envs: &all_envs, cwd: &cwd, fds: &fds, terminal };
-    let group = launcher.groups.create().map_err(failed)?;
-    job.begin(program.spawn(&group).map_err(failed)?, Arc::new(group));
+    let cgroup = launcher.cgroups.create().map_err(failed)?;
+    job.begin(program.spawn(&cgroup).map_err(failed)?, Arc::new(cgroup));
     Ok(())
 }
 
@@ -75,8 +75,7 @@ fn program<'a>(command: &'a Command, cwd: &Path, envs: &Envs) -> Result<(&'a str
         on_path()
     };
     path.map(|path| (&**name, path)).ok_or_else(|| {
-        RefusalKind::NotFound
-            .because(format!("{NO_PROGRAM} {name:?}; for a command line, use: sh -c LINE"))
+        RefusalKind::NotFound.because(format!("the sandbox has no program {name:?}; for a command line, use: sh -c LINE"))
     })
 }
 
@@ -85,8 +84,8 @@ pub fn working_folder(cwd: Option<&str>) -> Result<PathBuf> {
     if path.is_dir() {
         return Ok(path);
     }
-    let message = format!("cwd {path:?} is not a folder; create it first, or leave cwd out");
-    Err(RefusalKind::NotFound.because(message))
+    let message = format!("cwd {path:?} is not a folder");
+    Err(RefusalKind::NotFound.because(message).with(Remedy::CreateWorkingFolder))
 }
 
 fn open_stdin(job: &mut Job, command: &Command) -> io::Result<OwnedFd> {
@@ -97,12 +96,12 @@ fn open_stdin(job: &mut Job, command: &Command) -> io::Result<OwnedFd> {
         return Ok(null.into());
     }
     let reader;
-    (job.stdin, reader) = Feed::open()?;
+    (job.stdin, reader) = InputPipe::open()?;
     Ok(reader.into())
 }
 
 fn open_stdio(job: &mut Job, command: &Command) -> io::Result<[OwnedFd; 3]> {
-    let (taps, [stdout, stderr]) = Taps::open()?;
-    job.taps = taps;
+    let (pipes, [stdout, stderr]) = OutputPipes::open()?;
+    job.pipes = pipes;
     Ok([open_stdin(job, command)?, stdout.into(), stderr.into()])
 }

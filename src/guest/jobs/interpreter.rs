@@ -9,33 +9,33 @@ use std::sync::Arc;
 
 use nix::unistd::Pid;
 
-use super::Launcher;
-use super::output::Taps;
-use crate::guest::drivers::{self, Driver, Event};
 use crate::guest::environment;
-use crate::guest::group::{Group, Groups};
-use crate::guest::pipe::{Feed, Interest, Tap};
+use crate::guest::cgroup::{Cgroup, CgroupRoot};
+use crate::guest::drivers::{Driver, Event, self};
+use crate::guest::pipe::{InputPipe, Interest, OutputPipe};
 use crate::guest::spawn::{Program, memory_file};
 use crate::wire::Envs;
+use super::Launcher;
+use super::output::OutputPipes;
 
-const DOUBT: &str = "CRYOBOX_DOUBT";
+const STALE_CHECK: &str = "CRYOBOX_DOUBT";
 const RESEED: &str = "CRYOBOX_RESEED";
 const MAX_EVENT_BYTES: usize = 32 << 20;
 
 pub struct Interpreter {
     pub pid: Pid,
     /// Holds the interpreter and whatever the current cell starts.
-    pub group: Arc<Group>,
-    pub taps: Taps,
+    pub cgroup: Arc<Cgroup>,
+    pub pipes: OutputPipes,
     /// How many cells it has been sent.
     pub cells: u64,
     /// The sandbox's variables that were set after it started. Each cell is given them.
     pub late_envs: Envs,
     /// It was started ahead of need.
-    pub ahead: bool,
-    pub rehearsing: bool,
+    pub prestarted: bool,
+    pub warming_up: bool,
     /// Since it started, anything may have been done to the files.
-    pub doubted: bool,
+    pub may_be_stale: bool,
     /// For its next cell to reseed it with.
     pub seed: Option<u64>,
     /// A cell has set a seed in a way that the driver cannot see.
@@ -43,17 +43,17 @@ pub struct Interpreter {
     driver: Driver,
     code: File,
     code_bytes: usize,
-    requests: Feed,
-    events: Tap,
+    requests: InputPipe,
+    events: OutputPipe,
     unread: Vec<u8>,
 }
 
 impl Interpreter {
     pub fn start(driver: Driver, path: &Path, launcher: &Launcher) -> io::Result<Self> {
-        let (mut requests, requests_end) = Feed::open()?;
+        let (mut requests, requests_end) = InputPipe::open()?;
         let stdin = File::open("/dev/null")?;
-        let (taps, [stdout, stderr]) = Taps::open()?;
-        let (events, events_end) = Tap::open()?;
+        let (pipes, [stdout, stderr]) = OutputPipes::open()?;
+        let (events, events_end) = OutputPipe::open()?;
         let (source, code) = (memory_file(driver.source)?, memory_file("")?);
         let fds = [
             (stdin.as_fd(), 0),
@@ -64,7 +64,7 @@ impl Interpreter {
             (events_end.as_fd(), drivers::EVENTS_FD),
             (requests_end.as_fd(), drivers::REQUESTS_FD),
         ];
-        let group = Arc::new(launcher.groups.create()?);
+        let cgroup = Arc::new(launcher.cgroups.create()?);
         // With its full path as its name, the program finds its own files whatever PATH is.
         let name = path.to_string_lossy();
         let argv = [&[&*name], &driver.command[1..]].concat();
@@ -76,17 +76,17 @@ impl Interpreter {
             fds: &fds,
             terminal: None,
         };
-        let pid = program.spawn(&group)?;
+        let pid = program.spawn(&cgroup)?;
         requests.send(driver.greeting.as_bytes());
         Ok(Self {
             pid,
-            group,
-            taps,
+            cgroup,
+            pipes,
             cells: 0,
             late_envs: Envs::new(),
-            ahead: false,
-            rehearsing: false,
-            doubted: false,
+            prestarted: false,
+            warming_up: false,
+            may_be_stale: false,
             seed: None,
             seeded: false,
             driver,
@@ -99,8 +99,8 @@ impl Interpreter {
     }
 
     /// Only before its first cell.
-    pub fn rehearse(&mut self) {
-        (self.ahead, self.rehearsing) = (true, true);
+    pub fn warm_up(&mut self) {
+        (self.prestarted, self.warming_up) = (true, true);
         self.requests.send((self.driver.request)(0, &Envs::new()).as_bytes());
     }
 
@@ -110,25 +110,25 @@ impl Interpreter {
             self.code.set_len(code.len() as u64)?;
         }
         self.cells += 1;
-        self.rehearsing = false;
-        let doubt =
-            (self.ahead && self.doubted && self.cells == 1).then(|| (DOUBT.into(), "1".into()));
+        self.warming_up = false;
+        let stale =
+            (self.prestarted && self.may_be_stale && self.cells == 1).then(|| (STALE_CHECK.into(), "1".into()));
         let seed = self.seed.take().filter(|_| !self.seeded);
         self.seeded |= (self.driver.sets_seed)(code);
-        let ours = doubt.into_iter().chain(seed.map(|seed| (RESEED.into(), seed.to_string())));
+        let ours = stale.into_iter().chain(seed.map(|seed| (RESEED.into(), seed.to_string())));
         let envs = self.late_envs.clone().into_iter().chain(envs.clone()).chain(ours).collect();
         self.requests.send((self.driver.request)(self.cells, &envs).as_bytes());
         Ok(())
     }
 
     /// Leaves what the last cell started to that cell. Returns whether there was anything.
-    pub fn leave_group(&mut self, groups: &Groups) -> io::Result<bool> {
-        if self.group.members().iter().all(|&pid| pid == self.pid) {
+    pub fn leave_cgroup(&mut self, cgroups: &CgroupRoot) -> io::Result<bool> {
+        if self.cgroup.members().iter().all(|&pid| pid == self.pid) {
             return Ok(false);
         }
-        let fresh = groups.create()?;
+        let fresh = cgroups.create()?;
         fresh.adopt(self.pid)?;
-        self.group = Arc::new(fresh);
+        self.cgroup = Arc::new(fresh);
         Ok(true)
     }
 

@@ -12,17 +12,14 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal as Unix;
 use nix::unistd::Pid;
 
-use super::output::{Output, Taps};
-use super::port::Port;
-use super::summary;
-use crate::guest::Result;
-use crate::guest::clock;
-use crate::guest::group::Group;
-use crate::guest::pipe::{Feed, Interest};
+use crate::guest::{Result, clock};
+use crate::guest::cgroup::Cgroup;
+use crate::guest::pipe::{InputPipe, Interest};
 use crate::guest::spawn::Exit;
-use crate::wire::{
-    Control, Cursor, GRACE_MS, Language, NewJob, RefusalKind, SIGNALLED, Signal, Status, Work,
-};
+use crate::wire::{JobControl, Cursor, GRACE_MS, Language, NewJob, Note, RefusalKind, Remedy, SIGNALLED, Signal, Status, JobKind};
+use super::summary;
+use super::output::{Output, OutputPipes};
+use super::port::PortWatch;
 
 const MAX_STDIN_BACKLOG: usize = 16 << 20;
 const TERMINAL_READS: usize = 64;
@@ -34,6 +31,7 @@ const LEFTOVER_POLL: Duration = Duration::from_millis(200);
 pub struct Outcome {
     pub status: Status,
     pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
     pub value: Option<String>,
     pub error: Option<String>,
     /// The interpreter left out part of the value or the error.
@@ -42,7 +40,7 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn of(status: Status, error: Option<String>) -> Self {
-        Self { status, exit_code: None, value: None, error, cut: false }
+        Self { status, exit_code: None, signal: None, value: None, error, cut: false }
     }
 }
 
@@ -59,7 +57,8 @@ impl From<Exit> for Outcome {
                 let name =
                     Unix::try_from(number).map_or(number.to_string(), |signal| signal.to_string());
                 let status = if sent { Status::Killed } else { Status::Failed };
-                Self::of(status, Some(format!("{SIGNALLED} {name}")))
+                let error = format!("{SIGNALLED} {name}");
+                Self { signal: Some(number), ..Self::of(status, Some(error)) }
             }
         }
     }
@@ -84,24 +83,24 @@ pub struct Job {
     pub summary: String,
     /// Set for a cell of an interpreter.
     pub language: Option<Language>,
-    pub port: Option<Port>,
+    pub port: Option<PortWatch>,
     pub images: Vec<String>,
     pub output: Output,
     /// A command's own pipes. A cell's output comes through its interpreter's.
-    pub taps: Taps,
-    pub stdin: Feed,
+    pub pipes: OutputPipes,
+    pub stdin: InputPipe,
     /// Our side of its terminal, until its program ends.
     pub terminal: Option<OwnedFd>,
     /// Where the next report starts.
     pub cursor: Cursor,
     pub state_lost: bool,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
     /// The id has been given out.
-    pub named: bool,
+    pub id_given_out: bool,
     /// The final result has been given out.
     pub delivered: bool,
     /// The job's processes, while it has any.
-    pub group: Option<Arc<Group>>,
+    pub cgroup: Option<Arc<Cgroup>>,
     /// Those of them that only serve an interpreter, by the ids that users see.
     pub helpers: Vec<u32>,
     /// The shell, or the interpreter, while it runs this job.
@@ -119,8 +118,8 @@ pub struct Job {
 impl Job {
     pub fn new(new: &NewJob) -> Self {
         let text = match &new.work {
-            Work::Command(command) => &command.line,
-            Work::Cell(cell) => &cell.code,
+            JobKind::Command(command) => &command.line,
+            JobKind::Cell(cell) => &cell.code,
         };
         Self {
             id: new.id.clone(),
@@ -129,15 +128,15 @@ impl Job {
             port: None,
             images: Vec::new(),
             output: Output::new(&new.id, new.piped),
-            taps: Taps::default(),
-            stdin: Feed::default(),
+            pipes: OutputPipes::default(),
+            stdin: InputPipe::default(),
             terminal: None,
             cursor: Cursor::default(),
             state_lost: false,
             notes: Vec::new(),
-            named: false,
+            id_given_out: false,
             delivered: false,
-            group: None,
+            cgroup: None,
             helpers: Vec::new(),
             leader: None,
             timeout: new.timeout_ms.map(Duration::from_millis),
@@ -161,13 +160,13 @@ impl Job {
 
     /// Nothing more can happen to this job, and no helper needs it to be watched or killed.
     pub fn is_settled(&self) -> bool {
-        !self.is_live() && !self.taps.is_open() && self.group.is_none()
+        !self.is_live() && !self.pipes.is_open() && self.cgroup.is_none()
     }
 
     /// Nothing tells us when the last of them has gone.
     pub fn recount_helpers(&mut self) {
         if !self.is_live() {
-            self.group.take_if(|group| group.members().is_empty());
+            self.cgroup.take_if(|cgroup| cgroup.members().is_empty());
         }
     }
 
@@ -201,18 +200,18 @@ impl Job {
     }
 
     /// The user's code is now running, in `leader`.
-    pub fn begin(&mut self, leader: Pid, group: Arc<Group>) {
-        (self.leader, self.group, self.started) = (Some(leader), Some(group), Some(clock::now()));
+    pub fn begin(&mut self, leader: Pid, cgroup: Arc<Cgroup>) {
+        (self.leader, self.cgroup, self.started) = (Some(leader), Some(cgroup), Some(clock::now()));
     }
 
     /// The user's code has ended, and `leader` is no longer in the job's group.
     pub fn end(&mut self, mut outcome: Outcome) {
         self.leader = None;
-        self.stdin = Feed::default();
+        self.stdin = InputPipe::default();
         if self.terminal.take().is_some() {
             // A read gives only a small part of what a terminal holds.
-            (0..TERMINAL_READS).for_each(|_| self.taps.drain(&mut self.output));
-            self.taps = Taps::default();
+            (0..TERMINAL_READS).for_each(|_| self.pipes.drain(&mut self.output));
+            self.pipes = OutputPipes::default();
         }
         let cut_short = self.interrupted && self.language.is_some() && outcome.status != Status::Ok;
         if let Some(status) =
@@ -221,7 +220,7 @@ impl Job {
             // A command's signal was ours and says nothing; a cell's traceback shows where it was.
             let error = outcome
                 .error
-                .filter(|error| self.language.is_some() && !error.starts_with(SIGNALLED));
+                .filter(|_| self.language.is_some() && outcome.signal.is_none());
             outcome = Outcome::of(status, error);
         }
         if let Some(stop) = &mut self.stop {
@@ -251,7 +250,7 @@ impl Job {
     }
 
     /// Returns how long it is worth waiting for a reaction, in milliseconds.
-    pub fn control(&mut self, control: Control) -> Result<u64> {
+    pub fn control(&mut self, control: JobControl) -> Result<u64> {
         if let Some(text) = control.stdin.filter(|text| !text.is_empty()) {
             self.feed(text.as_bytes())?;
         }
@@ -259,13 +258,13 @@ impl Job {
             self.stdin.close();
         }
         let Some(signal) = control.signal else { return Ok(0) };
-        match (signal, &self.group) {
+        match (signal, &self.cgroup) {
             (Signal::Kill, _) => self.kill(Status::Killed),
             (_, None) => self.stop(Status::Killed),
             (Signal::Terminate, _) if self.language.is_some() => self.stop(Status::Killed),
-            (Signal::Terminate, Some(group)) => group.signal(Unix::SIGTERM, None),
-            (Signal::Interrupt, Some(group)) => {
-                group.signal(Unix::SIGINT, None);
+            (Signal::Terminate, Some(cgroup)) => cgroup.signal(Unix::SIGTERM, None),
+            (Signal::Interrupt, Some(cgroup)) => {
+                cgroup.signal(Unix::SIGINT, None);
                 self.interrupted = true;
             }
         }
@@ -274,10 +273,8 @@ impl Job {
 
     pub fn feed(&mut self, text: &[u8]) -> Result<()> {
         if !self.stdin.is_open() {
-            return Err(RefusalKind::Conflict.because(
-                "this job's stdin is closed; only a runCommand with background keeps it open, \
-                 until close_stdin or the job's end",
-            ));
+            let refusal = RefusalKind::Conflict.because("this job's stdin is closed");
+            return Err(refusal.with(Remedy::KeepStdinOpen));
         }
         if self.stdin.backlog() + text.len() > MAX_STDIN_BACKLOG {
             return Err(RefusalKind::Limit.because(format!(
@@ -303,7 +300,7 @@ impl Job {
             self.stop(Status::Timeout);
         }
         self.escalate();
-        let watched = self.is_live() || self.is_stopping() && self.group.is_some();
+        let watched = self.is_live() || self.is_stopping() && self.cgroup.is_some();
         if self.outcome.is_some() && watched && self.next_count <= clock::now() {
             self.count_survivors();
         }
@@ -319,13 +316,13 @@ impl Job {
     }
 
     pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
-        self.taps.interests().filter(|_| !self.output.is_full()).chain(self.stdin.interest())
+        self.pipes.interests().filter(|_| !self.output.is_full()).chain(self.stdin.interest())
     }
 
     pub fn transfer(&mut self, ready: &[RawFd]) {
-        if self.taps.is_open() {
-            self.taps.drain_ready(ready, &mut self.output);
-            if !self.taps.is_open() {
+        if self.pipes.is_open() {
+            self.pipes.drain_ready(ready, &mut self.output);
+            if !self.pipes.is_open() {
                 self.next_count = clock::now();
             }
         }
@@ -337,7 +334,7 @@ impl Job {
     }
 
     fn escalate(&mut self) {
-        let (Some(stop), Some(group)) = (&mut self.stop, &self.group) else { return };
+        let (Some(stop), Some(cgroup)) = (&mut self.stop, &self.cgroup) else { return };
         let interpreter = self.leader.filter(|_| self.language.is_some());
         let force = match clock::since(stop.since).as_millis() as u64 {
             elapsed if stop.at_once || elapsed >= GRACE_MS => Force::KillAll,
@@ -346,14 +343,14 @@ impl Job {
             _ => Force::Ask,
         };
         match force {
-            Force::KillAll => group.kill(),
+            Force::KillAll => cgroup.kill(),
             _ if stop.applied == Some(force) => {}
-            Force::Ask if interpreter.is_some() => group.signal(Unix::SIGINT, None),
-            Force::Ask => group.signal(Unix::SIGTERM, None),
+            Force::Ask if interpreter.is_some() => cgroup.signal(Unix::SIGINT, None),
+            Force::Ask => cgroup.signal(Unix::SIGTERM, None),
             Force::KillOthers => {
                 // The interpreter may be waiting for a child that ignored the interrupt.
-                group.signal(Unix::SIGKILL, interpreter);
-                group.signal(Unix::SIGINT, None);
+                cgroup.signal(Unix::SIGKILL, interpreter);
+                cgroup.signal(Unix::SIGINT, None);
             }
         }
         stop.applied = Some(force);
@@ -361,17 +358,17 @@ impl Job {
 
     /// Looks at what is left of a job whose own code has ended.
     fn count_survivors(&mut self) {
-        let members = self.group.as_ref().map_or(0, |group| group.members().len());
-        self.group.take_if(|_| members == 0);
+        let members = self.cgroup.as_ref().map_or(0, |cgroup| cgroup.members().len());
+        self.cgroup.take_if(|_| members == 0);
         if self.is_stopping() && members > 0 {
             return;
         }
-        if let Some(group) = &self.group {
-            self.helpers.retain(|&pid| group.has_user_pid(pid));
+        if let Some(cgroup) = &self.cgroup {
+            self.helpers.retain(|&pid| cgroup.has_user_pid(pid));
         }
         self.left_behind = members.saturating_sub(self.helpers.len());
         self.next_count = clock::now() + LEFTOVER_POLL;
-        self.taps.drain(&mut self.output);
+        self.pipes.drain(&mut self.output);
         self.duration = Some(self.duration());
     }
 }

@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Jobs;
 use crate::guest::clock;
-use crate::guest::group::Group;
+use crate::guest::cgroup::Cgroup;
 use crate::wire::{Pressure, Status};
+use super::Jobs;
 
 /// 16 MiB. Killing less than this frees nothing worth having, and would stop even an `rm`.
 const SIGNIFICANT_PAGES: u64 = 4096;
@@ -20,7 +20,7 @@ const REMEASURE_AFTER: Duration = Duration::from_millis(250);
 
 /// The size of each process tree, by its group's name, as of a job's start.
 #[derive(Default)]
-pub struct Baseline {
+pub struct MemoryBaseline {
     pages: HashMap<String, u64>,
     taken: Option<Instant>,
 }
@@ -31,8 +31,8 @@ impl Jobs {
             || self.has_unmeasured_interpreter()
         {
             let pages =
-                self.groups().map(|group| (group.name().into(), group.resident_pages())).collect();
-            self.baseline = Baseline { pages, taken: Some(clock::now()) };
+                self.cgroups().map(|cgroup| (cgroup.name().into(), cgroup.resident_pages())).collect();
+            self.baseline = MemoryBaseline { pages, taken: Some(clock::now()) };
         }
     }
 
@@ -42,13 +42,13 @@ impl Jobs {
             return true;
         }
         if self.has_unused_interpreter() {
-            self.shed();
+            self.discard_prestarted();
             return true;
         }
-        let blame = |group: &Arc<Group>| {
-            let pages = group.resident_pages();
+        let blame = |cgroup: &Arc<Cgroup>| {
+            let pages = cgroup.resident_pages();
             let growth =
-                pages.saturating_sub(self.baseline.pages.get(group.name()).copied().unwrap_or(0));
+                pages.saturating_sub(self.baseline.pages.get(cgroup.name()).copied().unwrap_or(0));
             let rank = match pressure {
                 Pressure::Fresh | Pressure::Lasting if growth >= SIGNIFICANT_PAGES => {
                     (growth, pages)
@@ -57,18 +57,18 @@ impl Jobs {
                 Pressure::Runaway if pages > 0 => (growth, pages),
                 _ => return None,
             };
-            Some((rank, group.clone()))
+            Some((rank, cgroup.clone()))
         };
-        let Some((_, victim)) = self.groups().filter_map(blame).max_by_key(|&(rank, _)| rank)
+        let Some((_, victim)) = self.cgroups().filter_map(blame).max_by_key(|&(rank, _)| rank)
         else {
             return false;
         };
         let is_victim =
-            |group: Option<&Arc<Group>>| group.is_some_and(|group| Arc::ptr_eq(group, &victim));
-        if let Some(session) = self.sessions.values_mut().find(|session| is_victim(session.group()))
+            |cgroup: Option<&Arc<Cgroup>>| cgroup.is_some_and(|cgroup| Arc::ptr_eq(cgroup, &victim));
+        if let Some(session) = self.sessions.values_mut().find(|session| is_victim(session.cgroup()))
         {
-            session.starve(&mut self.table);
-        } else if let Some(job) = self.table.0.iter_mut().find(|job| is_victim(job.group.as_ref()))
+            session.kill_for_memory(&mut self.table);
+        } else if let Some(job) = self.table.0.iter_mut().find(|job| is_victim(job.cgroup.as_ref()))
         {
             if job.is_done() {
                 job.notes.push(
@@ -84,13 +84,13 @@ impl Jobs {
     }
 
     fn has_unmeasured_interpreter(&self) -> bool {
-        let mut groups = self.sessions.values().filter_map(|session| session.group());
-        groups.any(|group| !self.baseline.pages.contains_key(group.name()))
+        let mut cgroups = self.sessions.values().filter_map(|session| session.cgroup());
+        cgroups.any(|cgroup| !self.baseline.pages.contains_key(cgroup.name()))
     }
 
     /// A running cell's group comes twice: as the job's, and as its interpreter's.
-    fn groups(&self) -> impl Iterator<Item = &Arc<Group>> {
-        let jobs = self.table.0.iter().filter_map(|job| job.group.as_ref());
-        jobs.chain(self.sessions.values().filter_map(|session| session.group()))
+    fn cgroups(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
+        let jobs = self.table.0.iter().filter_map(|job| job.cgroup.as_ref());
+        jobs.chain(self.sessions.values().filter_map(|session| session.cgroup()))
     }
 }

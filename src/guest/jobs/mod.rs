@@ -4,7 +4,7 @@
 //! kept, up to a budget, so that its output and exit code can be read later.
 
 mod activity;
-mod ahead;
+mod prestart;
 mod command;
 mod interpreter;
 mod job;
@@ -15,7 +15,7 @@ mod report;
 mod reseed;
 mod servers;
 mod session;
-mod spare;
+mod spare_shell;
 mod spool;
 mod summary;
 mod terminal;
@@ -28,19 +28,16 @@ use std::time::Instant;
 
 use nix::unistd::Pid;
 
-use super::drivers::{self, Runner};
-use super::group::Groups;
+use crate::wire::{Cell, Command, JobControl, Envs, Language, LiveJob, MAX_LIVE_JOBS, NewJob, Note, RefusalKind, Remedy, Status, JobKind};
+use super::{Result, environment};
+use super::cgroup::CgroupRoot;
+use super::drivers::{Runner, self};
 use super::pipe::Interest;
 use super::spawn::Exit;
-use super::{Result, environment};
-use crate::wire::{
-    Cell, Command, Control, Envs, Language, LiveJob, MAX_LIVE_JOBS, NewJob, RefusalKind, Status,
-    Work,
-};
 use job::Job;
-use session::Session;
-use spare::Spare;
-pub use waiters::{Waiters, Want};
+use session::LanguageSession;
+use spare_shell::SpareShell;
+pub use waiters::{Waiters, WaitFor};
 
 const MAX_KEPT: usize = 256;
 const MAX_KEPT_MEMORY: u64 = 16 << 20;
@@ -48,7 +45,7 @@ const MAX_KEPT_DISK: u64 = 512 << 20;
 
 /// What is needed to start a process.
 struct Launcher {
-    groups: Groups,
+    cgroups: CgroupRoot,
     envs: Envs,
 }
 
@@ -89,50 +86,49 @@ impl Table {
 pub struct Jobs {
     launcher: Launcher,
     table: Table,
-    sessions: BTreeMap<Language, Session>,
-    baseline: memory::Baseline,
-    spare: Spare,
+    sessions: BTreeMap<Language, LanguageSession>,
+    baseline: memory::MemoryBaseline,
+    spare_shell: SpareShell,
 }
 
 impl Jobs {
-    pub fn new(groups: Groups) -> Self {
-        let launcher = Launcher { groups, envs: environment::defaults() };
+    pub fn new(cgroups: CgroupRoot) -> Self {
+        let launcher = Launcher { cgroups, envs: environment::defaults() };
         Self {
             launcher,
             table: Table::default(),
             sessions: BTreeMap::new(),
-            baseline: memory::Baseline::default(),
-            spare: Spare::default(),
+            baseline: memory::MemoryBaseline::default(),
+            spare_shell: SpareShell::default(),
         }
     }
 
     pub fn configure(&mut self, envs: Envs) {
-        self.shed();
+        self.discard_prestarted();
         self.sessions.values_mut().for_each(|session| session.configure(&envs));
         self.launcher.envs.extend(envs);
     }
 
     pub fn start(&mut self, new: NewJob) -> Result<()> {
         if self.table.0.iter().filter(|job| job.is_live()).count() >= MAX_LIVE_JOBS {
-            return Err(RefusalKind::Limit.because(format!(
-                "the sandbox already has {MAX_LIVE_JOBS} live jobs; end some with controlJob"
-            )));
+            let message = format!("the sandbox already has {MAX_LIVE_JOBS} live jobs");
+            return Err(RefusalKind::Limit.because(message).with(Remedy::EndJobs));
         }
         self.table.trim();
         let mut job = Job::new(&new);
         self.note_memory();
         match new.work {
-            Work::Command(command) => {
-                if !(new.envs.is_empty() && self.spare.run(&mut job, &command)) {
+            JobKind::Command(command) => {
+                if !(new.envs.is_empty() && self.spare_shell.run(&mut job, &command)) {
                     // It may change how bash starts.
-                    self.spare.discard();
+                    self.spare_shell.discard();
                     command::start(&mut job, command, new.envs, &self.launcher)?
                 }
             }
-            Work::Cell(cell) => self.start_cell(&mut job, cell, new.envs)?,
+            JobKind::Cell(cell) => self.start_cell(&mut job, cell, new.envs)?,
         }
         if job.language != Some(Language::PYTHON) {
-            self.doubt();
+            self.mark_stale();
         }
         self.table.0.push(job);
         Ok(())
@@ -146,7 +142,7 @@ impl Jobs {
             Runner::Interpreter(driver) => {
                 job.language = Some(language);
                 let session =
-                    self.sessions.entry(language).or_insert_with(|| Session::new(language, driver));
+                    self.sessions.entry(language).or_insert_with(|| LanguageSession::new(language, driver));
                 session.submit(job, cell, envs, &mut self.table)
             }
             Runner::Compiler(compiler) => {
@@ -162,19 +158,17 @@ impl Jobs {
     }
 
     /// If this job is a cell that waits for another, says which.
-    fn obstacle(&mut self, id: &str) -> Option<String> {
+    fn queue_note(&mut self, id: &str) -> Option<Note> {
         let session = self.sessions.values().find(|session| session.is_queued(id))?;
         let ahead = self.table.get(session.current_job()?)?;
-        ahead.named = true;
-        Some(format!(
-            "this cell has not started: it waits for {} ({:?}); interrupt that with controlJob, \
-             or run the cell again with reset",
-            ahead.id, ahead.summary
-        ))
+        ahead.id_given_out = true;
+        let text =
+            format!("this cell has not started: it waits for {} ({:?})", ahead.id, ahead.summary);
+        Some(Note::new(text, Remedy::InterruptCell))
     }
 
     /// Returns how long it is worth waiting for the job to react, in milliseconds.
-    pub fn control(&mut self, id: &str, control: Control) -> Result<u64> {
+    pub fn control(&mut self, id: &str, control: JobControl) -> Result<u64> {
         self.table.require(id)?.control(control)
     }
 
@@ -201,7 +195,7 @@ impl Jobs {
     pub fn list_live(&mut self) -> Vec<LiveJob> {
         let live = self.table.0.iter_mut().filter(|job| job.is_live());
         live.map(|job| {
-            job.named = true;
+            job.id_given_out = true;
             LiveJob { id: job.id.clone(), summary: job.summary.clone(), status: job.status() }
         })
         .collect()
@@ -209,7 +203,7 @@ impl Jobs {
 
     /// Does whatever time, or the last event, has made due.
     pub fn advance(&mut self) {
-        self.spare.advance();
+        self.spare_shell.advance();
         for job in &mut self.table.0 {
             job.advance();
         }
@@ -219,18 +213,18 @@ impl Jobs {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let jobs = self.table.0.iter().filter_map(Job::deadline).chain(self.spare.deadline());
-        jobs.chain(self.sessions.values().filter_map(Session::deadline)).min()
+        let jobs = self.table.0.iter().filter_map(Job::deadline).chain(self.spare_shell.deadline());
+        jobs.chain(self.sessions.values().filter_map(LanguageSession::deadline)).min()
     }
 
     pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
-        let jobs = self.table.0.iter().flat_map(Job::interests).chain(self.spare.interest());
+        let jobs = self.table.0.iter().flat_map(Job::interests).chain(self.spare_shell.interest());
         jobs.chain(self.sessions.values().flat_map(|session| session.interests(&self.table)))
     }
 
     /// Moves data through the pipes that are `ready`.
     pub fn transfer(&mut self, ready: &[RawFd]) {
-        self.spare.transfer(ready);
+        self.spare_shell.transfer(ready);
         for job in &mut self.table.0 {
             job.transfer(ready);
         }
@@ -240,10 +234,10 @@ impl Jobs {
     }
 
     pub fn exited(&mut self, pid: Pid, exit: Exit) {
-        self.spare.exited(pid);
+        self.spare_shell.exited(pid);
         for job in &mut self.table.0 {
             if job.exited(pid, exit) {
-                self.spare.want();
+                self.spare_shell.want();
             }
         }
         for session in self.sessions.values_mut() {
@@ -261,7 +255,7 @@ impl Jobs {
         {
             session.loss_reported();
         }
-        if !job.named && job.group.is_none() {
+        if !job.id_given_out && job.cgroup.is_none() {
             self.table.0.retain(|job| job.id != id);
         }
     }

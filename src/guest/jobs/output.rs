@@ -3,9 +3,9 @@
 use std::io::{self, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
 
-use super::spool::Spool;
-use crate::guest::pipe::{Interest, Tap};
+use crate::guest::pipe::{Interest, OutputPipe};
 use crate::wire::{CHUNK_BYTES, Cursor};
+use super::spool::Spool;
 
 pub struct Output {
     /// Stdout, then stderr.
@@ -75,12 +75,12 @@ impl Sink for Output {
 
 /// Keeps the latest of what an interpreter prints between cells, for the next cell to show.
 #[derive(Default)]
-pub struct Interlude {
+pub struct IdleOutput {
     kept: [Vec<u8>; 2],
     omitted: [usize; 2],
 }
 
-impl Interlude {
+impl IdleOutput {
     const MAX_BYTES: usize = 64 << 10;
 
     pub fn move_to(&mut self, sink: &mut dyn Sink) {
@@ -96,7 +96,7 @@ impl Interlude {
     }
 }
 
-impl Sink for Interlude {
+impl Sink for IdleOutput {
     fn append(&mut self, stream: usize, bytes: &[u8]) {
         let kept = &mut self.kept[stream];
         kept.extend_from_slice(bytes);
@@ -106,37 +106,37 @@ impl Sink for Interlude {
 
 /// The read ends of a process's stdout and stderr.
 #[derive(Default)]
-pub struct Taps([Tap; 2]);
+pub struct OutputPipes([OutputPipe; 2]);
 
-impl Taps {
+impl OutputPipes {
     pub fn open() -> io::Result<(Self, [PipeWriter; 2])> {
-        let ((stdout, stdout_end), (stderr, stderr_end)) = (Tap::open()?, Tap::open()?);
+        let ((stdout, stdout_end), (stderr, stderr_end)) = (OutputPipe::open()?, OutputPipe::open()?);
         Ok((Self([stdout, stderr]), [stdout_end, stderr_end]))
     }
 
     /// For one descriptor that has both streams.
-    pub fn of(tap: Tap) -> Self {
-        Self([tap, Tap::default()])
+    pub fn of(pipe: OutputPipe) -> Self {
+        Self([pipe, OutputPipe::default()])
     }
 
     pub fn is_open(&self) -> bool {
-        self.0.iter().any(Tap::is_open)
+        self.0.iter().any(OutputPipe::is_open)
     }
 
     pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
-        self.0.iter().filter_map(Tap::interest)
+        self.0.iter().filter_map(OutputPipe::interest)
     }
 
     pub fn drain(&mut self, sink: &mut dyn Sink) {
-        for (stream, tap) in self.0.iter_mut().enumerate() {
-            tap.drain(|bytes| sink.append(stream, bytes));
+        for (stream, pipe) in self.0.iter_mut().enumerate() {
+            pipe.drain(|bytes| sink.append(stream, bytes));
         }
     }
 
     pub fn drain_ready(&mut self, ready: &[RawFd], sink: &mut dyn Sink) {
-        for (stream, tap) in self.0.iter_mut().enumerate() {
-            if tap.interest().is_some_and(|(fd, _)| ready.contains(&fd.as_raw_fd())) {
-                tap.drain(|bytes| sink.append(stream, bytes));
+        for (stream, pipe) in self.0.iter_mut().enumerate() {
+            if pipe.interest().is_some_and(|(fd, _)| ready.contains(&fd.as_raw_fd())) {
+                pipe.drain(|bytes| sink.append(stream, bytes));
             }
         }
     }

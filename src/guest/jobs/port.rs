@@ -7,14 +7,14 @@ use std::fs;
 
 const LISTENING: &str = "0A";
 
-pub struct Port {
+pub struct PortWatch {
     number: u16,
     /// The sockets that listened there before the job started, which cannot be its own.
     earlier: Vec<String>,
     ready: bool,
 }
 
-impl Port {
+impl PortWatch {
     pub fn watch(number: u16) -> Self {
         Self { number, earlier: listeners(Some(number)), ready: false }
     }
@@ -23,7 +23,7 @@ impl Port {
         self.ready
     }
 
-    pub fn look(&mut self) {
+    pub fn check(&mut self) {
         self.ready =
             listeners(Some(self.number)).iter().any(|socket| !self.earlier.contains(socket));
     }

@@ -1,20 +1,19 @@
 //! Writes the report on a job.
 
-use super::job::Job;
-use super::port::Port;
-use super::spool::Spool;
-use super::text::{self, Gapped};
 use crate::guest::Result;
-use crate::wire::{Cursor, RefusalKind, Report, Truncation, View};
+use crate::wire::{Cursor, Note, RefusalKind, Report, Truncation, ReportOptions};
+use super::job::Job;
+use super::port::PortWatch;
+use super::spool::Spool;
+use super::text::{ElidedText, self};
 
 /// Redraws can shrink to nothing, so this much is looked at from each end whatever the budget.
 const MIN_WINDOW: usize = 1 << 20;
 
-/// Some clients close the connection on a message over 10 MiB.
-const MAX_MESSAGE_BYTES: usize = 9 << 20;
+
 
 /// Reports on the output from `cursor`, or else from where the last report ended.
-pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report> {
+pub fn write(job: &mut Job, cursor: Option<Cursor>, view: ReportOptions) -> Result<Report> {
     let (from, end) = (cursor.unwrap_or(job.cursor), job.output.end());
     if from.stdout > end.stdout || from.stderr > end.stderr {
         return Err(RefusalKind::Invalid.because(
@@ -30,9 +29,9 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
     let (value, error) =
         (outcome.and_then(|o| o.value.as_deref()), outcome.and_then(|o| o.error.as_deref()));
     let [value_text, error_text] =
-        [value, error].map(|text| Gapped::whole(text.unwrap_or_default()));
+        [value, error].map(|text| ElidedText::whole(text.unwrap_or_default()));
     let ([stdout, stderr, value_text, error_text], cuts) =
-        fit([stdout, stderr, value_text, error_text], view.max_bytes);
+        fit([stdout, stderr, value_text, error_text], view);
     let cut = cuts.contains(&true) || outcome.is_some_and(|outcome| outcome.cut);
     let mut report = Report {
         status: job.status(),
@@ -40,62 +39,57 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: View) -> Result<Report
         stderr,
         duration_ms: job.duration().as_millis() as u64,
         exit_code: outcome.and_then(|outcome| outcome.exit_code),
+        signal: outcome.and_then(|outcome| outcome.signal),
         value: value.map(|_| value_text),
         error: error.map(|_| error_text),
         images: job.images.iter().filter(|_| !job.delivered || cursor.is_some()).cloned().collect(),
         state_lost: job.state_lost,
         left_behind: job.left_behind(),
-        port_ready: job.port.as_ref().map(Port::is_ready),
+        port_ready: job.port.as_ref().map(PortWatch::is_ready),
         notes: job.notes.clone(),
         ..Report::default()
     };
-    report.notes.extend(job.port.as_ref().and_then(Port::note));
+    report.notes.extend(job.port.as_ref().and_then(PortWatch::note).map(Note::from));
     if cut {
         let [_, _, value_cut, error_cut] = cuts;
         report.truncation = Some(truncation(job, [value_cut, error_cut]));
     }
-    job.named |= cut || job.is_live();
-    report.cursor = job.named.then_some(job.cursor);
+    job.id_given_out |= cut || job.is_live();
+    report.cursor = job.id_given_out.then_some(job.cursor);
     Ok(report)
 }
 
 /// Returns the text, and the offset at which it ends.
-fn read(spool: &Spool, from: u64, view: View, growing: bool) -> (Gapped, u64) {
+fn read(spool: &Spool, from: u64, view: ReportOptions, growing: bool) -> (ElidedText, u64) {
     let mut excerpt = spool.excerpt(from, view.max_bytes.max(MIN_WINDOW));
     let last = if excerpt.end.is_empty() { &mut excerpt.start } else { &mut excerpt.end };
     let held = if growing { text::unfinished(last) } else { 0 };
     last.truncate(last.len() - held);
     let [start, end] = [excerpt.start, excerpt.end].map(|bytes| {
         let text = String::from_utf8_lossy(&bytes).into_owned();
-        if view.raw { text } else { text::settle(text) }
+        if view.raw { text } else { text::render(text) }
     });
-    (Gapped { start, gap: excerpt.gap, end }, spool.len() - held as u64)
+    (ElidedText { start, gap: excerpt.gap, end }, spool.len() - held as u64)
 }
 
 /// Clips the parts to a shared budget, and says which lost something.
-fn fit(parts: [Gapped; 4], mut budget: usize) -> ([String; 4], [bool; 4]) {
+fn fit(parts: [ElidedText; 4], view: ReportOptions) -> ([String; 4], [bool; 4]) {
+    let mut budget = view.max_bytes;
     loop {
-        let shares = text::share(budget, parts.each_ref().map(Gapped::len));
+        let shares = text::share(budget, parts.each_ref().map(ElidedText::len));
         let clipped: [_; 4] = std::array::from_fn(|index| parts[index].clip(shares[index]));
-        let size: usize = clipped.iter().map(|(text, _)| size_in_message(text)).sum();
-        if size <= MAX_MESSAGE_BYTES {
+        let is_too_large = view.encoded.is_some_and(|limit| {
+            clipped.iter().map(|(text, _)| limit.size_of(text)).sum::<usize>() > limit.max_bytes
+        });
+        if !is_too_large || budget == 0 {
             let cuts = clipped.each_ref().map(|&(_, cut)| cut);
             return (clipped.map(|(text, _)| text), cuts);
         }
-        budget = budget.min(size) / 8 * 7;
+        budget = budget / 8 * 7;
     }
 }
 
-/// An MCP result holds each text twice: as JSON, and as that JSON inside a string.
-fn size_in_message(text: &str) -> usize {
-    let size = |byte| match byte {
-        b'"' | b'\\' => 2 + 4,
-        b'\n' | b'\r' | b'\t' => 2 + 3,
-        ..b' ' => 6 + 7,
-        _ => 1 + 1,
-    };
-    text.bytes().map(size).sum()
-}
+
 
 /// Saves each stream that has anything in it, and the value and the error if they were cut.
 fn truncation(job: &mut Job, results_cut: [bool; 2]) -> Truncation {

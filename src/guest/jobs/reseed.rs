@@ -6,9 +6,9 @@
 use rand::TryRng;
 use rand::rngs::SysRng;
 
-use super::Jobs;
 use crate::guest::Result;
-use crate::wire::RefusalKind;
+use crate::wire::{Note, RefusalKind};
+use super::Jobs;
 
 const JOBS_NAMED: usize = 10;
 /// JavaScript and R hold no larger whole number exactly.
@@ -16,8 +16,8 @@ const SEED_BITS: u32 = 53;
 
 impl Jobs {
     /// Returns notes on what keeps the snapshot's random state.
-    pub fn reseed(&mut self) -> Result<Vec<String>> {
-        self.spare.discard();
+    pub fn reseed(&mut self) -> Result<Vec<Note>> {
+        self.spare_shell.discard();
         for session in self.sessions.values_mut() {
             // From the kernel, since any generator in our own memory was copied too.
             let bits = SysRng.try_next_u64().map_err(|error| {
@@ -34,10 +34,10 @@ impl Jobs {
                 "running jobs ({}{others}) cannot be reseeded, and may draw the same random \
                  numbers in every copy; restart them if that matters",
                 ids.join(", ")
-            ));
+            ).into());
         }
         self.table.trim();
-        if self.table.0.iter().any(|job| job.group.is_some() && !job.helpers.is_empty()) {
+        if self.table.0.iter().any(|job| job.cgroup.is_some() && !job.helpers.is_empty()) {
             notes.push(
                 "a process pool's workers cannot be reseeded, and may draw the same random \
                  numbers in every copy; make a new pool if that matters"

@@ -8,9 +8,8 @@ use std::collections::{HashMap, HashSet};
 
 use nix::unistd::Pid;
 
+use crate::guest::cgroup::Cgroup;
 use super::port;
-use crate::guest::group::Group;
-use crate::procfs;
 
 /// Any other parent may have work of its own to come back to.
 const LAUNCHERS: &[&str] = &[
@@ -26,15 +25,15 @@ impl Listeners {
         Self(port::listeners(None).iter().map(|inode| format!("socket:[{inode}]")).collect())
     }
 
-    pub fn is_server(&self, group: &Group) -> bool {
+    pub fn is_server(&self, cgroup: &Cgroup) -> bool {
         if self.0.is_empty() {
             return false;
         }
-        let parent = |pid| Some((pid, procfs::parent(&group.proc_file(pid, "stat")?)?));
-        let parents: HashMap<Pid, Pid> = group.members().into_iter().filter_map(parent).collect();
-        let listens = |&pid: &Pid| group.open_files(pid).any(|file| self.0.contains(&file));
+        let parent = |pid| Some((pid, Pid::from_raw(cgroup.stat(pid)?.ppid)));
+        let parents: HashMap<Pid, Pid> = cgroup.members().into_iter().filter_map(parent).collect();
+        let listens = |&pid: &Pid| cgroup.open_files(pid).any(|file| self.0.contains(&file));
         let mut serving: HashSet<Pid> = parents.keys().copied().filter(listens).collect();
-        let pipe = |pid, fd| group.open_file(pid, fd).filter(|file| file.starts_with("pipe:"));
+        let pipe = |pid, fd| cgroup.open_file(pid, fd).filter(|file| file.starts_with("pipe:"));
         let inputs: HashMap<Pid, String> =
             parents.keys().filter_map(|&pid| Some((pid, pipe(pid, 0)?))).collect();
 
@@ -49,7 +48,7 @@ impl Listeners {
             }
         }
         let is_launcher = |&&pid: &&Pid| {
-            let name = group.proc_file(pid, "comm").unwrap_or_default();
+            let name = cgroup.proc_file(pid, "comm").unwrap_or_default();
             name.split_whitespace().next().is_some_and(|name| LAUNCHERS.contains(&name))
         };
         let waiting: HashSet<&Pid> = parents.values().filter(is_launcher).collect();

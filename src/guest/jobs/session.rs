@@ -13,19 +13,18 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::interpreter::Interpreter;
-use super::job::{Job, Outcome};
-use super::output::{Interlude, Sink};
-use super::{Launcher, Table};
-use crate::guest::clock;
+use crate::guest::{Result, clock, environment, refuse};
+use crate::guest::cgroup::Cgroup;
 use crate::guest::drivers::{Driver, Finished};
-use crate::guest::group::Group;
 use crate::guest::pipe::Interest;
 use crate::guest::spawn::Exit;
-use crate::guest::{Result, environment, refuse};
-use crate::wire::{Cell, Envs, GRACE_MS, LAST_CELL, Language, Status};
+use crate::wire::{Cell, Envs, GRACE_MS, LAST_CELL, Language, Note, Refusal, Status};
+use super::{Launcher, Table};
+use super::interpreter::Interpreter;
+use super::job::{Job, Outcome};
+use super::output::{IdleOutput, Sink};
 
-const STARVED: &str =
+const KILLED_FOR_MEMORY: &str =
     "the interpreter was killed since its last cell, because the sandbox ran out of memory";
 const CUT: &str =
     "the value or error is too long to be kept whole; have the code write it to a file";
@@ -47,13 +46,13 @@ struct Current {
     start_by: Option<Instant>,
 }
 
-pub struct Session {
+pub struct LanguageSession {
     language: Language,
     driver: Driver,
     interpreter: Option<Interpreter>,
     current: Option<Current>,
     queue: VecDeque<Pending>,
-    interlude: Interlude,
+    idle_output: IdleOutput,
     /// We have killed the interpreter, and are waiting for it to go.
     dying: bool,
     /// Its death was asked for, so there is no loss to report.
@@ -61,10 +60,10 @@ pub struct Session {
     /// Variables are gone, and no result has said so yet.
     lost: bool,
     /// The idle interpreter was killed for its memory, and no result has said so yet.
-    starved: bool,
+    killed_for_memory: bool,
 }
 
-impl Session {
+impl LanguageSession {
     pub fn new(language: Language, driver: Driver) -> Self {
         Self {
             language,
@@ -72,11 +71,11 @@ impl Session {
             interpreter: None,
             current: None,
             queue: VecDeque::new(),
-            interlude: Interlude::default(),
+            idle_output: IdleOutput::default(),
             dying: false,
             resetting: false,
             lost: false,
-            starved: false,
+            killed_for_memory: false,
         }
     }
 
@@ -104,16 +103,16 @@ impl Session {
     }
 
     /// Starts the interpreter ahead of its first cell, and has it get ready for that.
-    pub fn rehearse(&mut self, launcher: &Launcher) -> Result<()> {
+    pub fn warm_up(&mut self, launcher: &Launcher) -> Result<()> {
         let interpreter = self.started(launcher)?;
         if interpreter.cells == 0 {
-            interpreter.rehearse();
+            interpreter.warm_up();
         }
         Ok(())
     }
 
-    pub fn is_rehearsing(&self) -> bool {
-        self.interpreter.as_ref().is_some_and(|interpreter| interpreter.rehearsing)
+    pub fn is_warming_up(&self) -> bool {
+        self.interpreter.as_ref().is_some_and(|interpreter| interpreter.warming_up)
     }
 
     pub fn is_unused(&self) -> bool {
@@ -126,8 +125,8 @@ impl Session {
         }
     }
 
-    pub fn doubt(&mut self) {
-        self.interpreter.iter_mut().for_each(|interpreter| interpreter.doubted = true);
+    pub fn mark_stale(&mut self) {
+        self.interpreter.iter_mut().for_each(|interpreter| interpreter.may_be_stale = true);
     }
 
     pub fn loss_reported(&mut self) {
@@ -147,16 +146,19 @@ impl Session {
             let Some(cell) = self.queue.pop_front() else { break };
             let Some(job) = table.get(&cell.job) else { continue };
             job.state_lost |= self.lost;
-            if std::mem::take(&mut self.starved) {
-                job.notes.push(STARVED.into());
+            if std::mem::take(&mut self.killed_for_memory) {
+                job.notes.push(KILLED_FOR_MEMORY.into());
             }
             match self.dispatch(&cell, launcher) {
                 Ok(()) => {
-                    self.interlude.move_to(&mut job.output);
+                    self.idle_output.move_to(&mut job.output);
                     self.current =
                         Some(Current { cell, start_by: Some(clock::now() + START_LIMIT) });
                 }
-                Err(refusal) => job.end(Outcome::of(Status::Failed, Some(refusal.message))),
+                Err(Refusal { message, remedy, .. }) => {
+                    job.notes.extend(remedy.map(|it| Note::new("the cell did not start", it)));
+                    job.end(Outcome::of(Status::Failed, Some(message)));
+                }
             }
         }
     }
@@ -170,14 +172,14 @@ impl Session {
             |job: &&Job| self.current.as_ref().is_some_and(|current| current.cell.job == job.id);
         let blocked = table.0.iter().rev().find(is_current).is_some_and(|job| job.output.is_full());
         self.interpreter.iter().flat_map(move |interpreter| {
-            interpreter.taps.interests().filter(move |_| !blocked).chain(interpreter.interests())
+            interpreter.pipes.interests().filter(move |_| !blocked).chain(interpreter.interests())
         })
     }
 
     pub fn transfer(&mut self, ready: &[RawFd], table: &mut Table, launcher: &Launcher) {
         let Some(mut interpreter) = self.interpreter.take() else { return };
         interpreter.flush();
-        interpreter.taps.drain_ready(ready, self.sink(table));
+        interpreter.pipes.drain_ready(ready, self.sink(table));
         if interpreter.has_events(ready) {
             self.read_events(&mut interpreter, table, launcher);
         }
@@ -190,7 +192,7 @@ impl Session {
             return;
         };
         self.read_events(&mut interpreter, table, launcher);
-        interpreter.taps.drain(self.sink(table));
+        interpreter.pipes.drain(self.sink(table));
         self.dying = false;
         let reset = std::mem::take(&mut self.resetting);
 
@@ -205,25 +207,25 @@ impl Session {
             && let Some(job) = table.get(&cell.job)
         {
             job.state_lost |= had_state;
-            match (unstarted, had_state || interpreter.ahead) {
+            match (unstarted, had_state || interpreter.prestarted) {
                 (false, _) => job.end(exit.into()),
                 (true, true) => self.queue.push_front(cell),
                 (true, false) => job.end(self.failed_start(exit)),
             }
         }
-        self.bequeath(interpreter, table);
+        self.hand_over_pipes(interpreter, table);
     }
 
     /// The running interpreter's processes.
-    pub fn group(&self) -> Option<&Arc<Group>> {
-        self.interpreter.as_ref().map(|interpreter| &interpreter.group)
+    pub fn cgroup(&self) -> Option<&Arc<Cgroup>> {
+        self.interpreter.as_ref().map(|interpreter| &interpreter.cgroup)
     }
 
     /// Kills the interpreter for the memory that it holds.
-    pub fn starve(&mut self, table: &mut Table) {
+    pub fn kill_for_memory(&mut self, table: &mut Table) {
         match self.current.as_ref().and_then(|current| table.get(&current.cell.job)) {
             Some(job) => job.kill(Status::OutOfMemory),
-            None => self.starved = true,
+            None => self.killed_for_memory = true,
         }
         self.kill_interpreter();
     }
@@ -251,7 +253,7 @@ impl Session {
         }
         self.kill_interpreter();
         (self.resetting, self.lost) = (self.dying, false);
-        self.interlude = Interlude::default();
+        self.idle_output = IdleOutput::default();
     }
 
     fn kill_interpreter(&mut self) {
@@ -296,20 +298,20 @@ impl Session {
         launcher: &Launcher,
     ) {
         for event in interpreter.events() {
-            if std::mem::take(&mut interpreter.rehearsing) {
-                interpreter.taps.drain(&mut self.interlude);
-                self.interlude = Interlude::default();
+            if std::mem::take(&mut interpreter.warming_up) {
+                interpreter.pipes.drain(&mut self.idle_output);
+                self.idle_output = IdleOutput::default();
             }
             let Some(current) = &mut self.current else { return };
             let Some(job) = table.get(&current.cell.job) else { return };
             if current.start_by.take().is_some() {
-                job.begin(interpreter.pid, interpreter.group.clone());
+                job.begin(interpreter.pid, interpreter.cgroup.clone());
             }
             if let Some(finished) = event.finished {
                 // The driver wrote the cell's output before this event, so it is all in the pipes.
-                interpreter.taps.drain(&mut job.output);
-                if !interpreter.leave_group(&launcher.groups).unwrap_or(false) {
-                    job.group = None;
+                interpreter.pipes.drain(&mut job.output);
+                if !interpreter.leave_cgroup(&launcher.cgroups).unwrap_or(false) {
+                    job.cgroup = None;
                 }
                 finish(job, finished);
                 self.current = None;
@@ -325,7 +327,7 @@ impl Session {
         };
         match table.0.iter_mut().rev().find(owns) {
             Some(job) => &mut job.output,
-            None => &mut self.interlude,
+            None => &mut self.idle_output,
         }
     }
 
@@ -341,15 +343,15 @@ impl Session {
     }
 
     /// Ends a dead interpreter's helpers, and keeps its pipes open for the processes that remain.
-    fn bequeath(&self, interpreter: Interpreter, table: &mut Table) {
-        let mut taps = Some(interpreter.taps);
+    fn hand_over_pipes(&self, interpreter: Interpreter, table: &mut Table) {
+        let mut pipes = Some(interpreter.pipes);
         for job in table.0.iter_mut().rev().filter(|job| job.language == Some(self.language)) {
             if job.left_behind() == 0 {
-                if job.is_done() && job.group.is_some() {
+                if job.is_done() && job.cgroup.is_some() {
                     job.kill(Status::Killed);
                 }
-            } else if let Some(taps) = taps.take_if(|_| !job.taps.is_open()) {
-                job.taps = taps;
+            } else if let Some(pipes) = pipes.take_if(|_| !job.pipes.is_open()) {
+                job.pipes = pipes;
             }
         }
     }
@@ -360,7 +362,7 @@ fn finish(job: &mut Job, finished: Finished) {
     job.images =
         first(finished.images, MAX_IMAGES, "pictures in /tmp/outputs are listed", &mut job.notes);
     let notes = first(finished.notes, MAX_NOTES, "notes are given", &mut job.notes);
-    job.notes.extend(notes);
+    job.notes.extend(notes.into_iter().map(Note::from));
     job.notes.extend(finished.cut.then(|| CUT.into()));
     job.end(Outcome {
         value: finished.value,
@@ -371,9 +373,9 @@ fn finish(job: &mut Job, finished: Finished) {
 }
 
 /// Says so in `notes` if any are left out.
-fn first(mut all: Vec<String>, most: usize, what: &str, notes: &mut Vec<String>) -> Vec<String> {
+fn first(mut all: Vec<String>, most: usize, what: &str, notes: &mut Vec<Note>) -> Vec<String> {
     if all.len() > most {
-        notes.push(format!("only the first {most} of {} {what}", all.len()));
+        notes.push(format!("only the first {most} of {} {what}", all.len()).into());
     }
     all.truncate(most);
     all

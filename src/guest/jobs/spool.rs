@@ -146,7 +146,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::seeded;
+    use crate::util::testing::seeded;
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 48, ..seeded() })]

@@ -10,24 +10,24 @@ use nix::sys::signal::Signal;
 use rustix::pty::{ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
+use crate::guest::{Result, refuse};
+use crate::guest::pipe::{InputPipe, OutputPipe};
+use crate::wire::TerminalSize;
 use super::Jobs;
 use super::job::Job;
-use super::output::Taps;
-use crate::guest::pipe::{Feed, Tap};
-use crate::guest::{Result, refuse};
-use crate::wire::Size;
+use super::output::OutputPipes;
 
 const END_OF_FILE: &[u8] = b"\x04";
 
 /// Gives the job a new terminal, and returns the path of the program's side.
-pub fn attach(job: &mut Job, size: Size) -> io::Result<PathBuf> {
+pub fn attach(job: &mut Job, size: TerminalSize) -> io::Result<PathBuf> {
     let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
     let master: OwnedFd =
         File::options().read(true).write(true).custom_flags(flags).open("/dev/pts/ptmx")?.into();
     unlockpt(&master)?;
     let path = ptsname(&master, Vec::new())?.to_string_lossy().into_owned();
     set_size(&master, size)?;
-    (job.stdin, job.taps) = (Feed::of(master.try_clone()?), Taps::of(Tap::of(master.try_clone()?)));
+    (job.stdin, job.pipes) = (InputPipe::of(master.try_clone()?), OutputPipes::of(OutputPipe::of(master.try_clone()?)));
     job.terminal = Some(master);
     Ok(path.into())
 }
@@ -42,18 +42,18 @@ impl Jobs {
         Ok(())
     }
 
-    pub fn resize(&mut self, id: &str, size: Size) -> Result<()> {
+    pub fn resize(&mut self, id: &str, size: TerminalSize) -> Result<()> {
         let job = self.table.require(id)?;
-        let Some((master, group)) = job.terminal.as_ref().zip(job.group.as_ref()) else {
+        let Some((master, cgroup)) = job.terminal.as_ref().zip(job.cgroup.as_ref()) else {
             return Ok(());
         };
         set_size(master, size).map_err(|error| refuse("resize the terminal", error))?;
         // Older versions of gVisor tell nobody.
-        group.signal(Signal::SIGWINCH, None);
+        cgroup.signal(Signal::SIGWINCH, None);
         Ok(())
     }
 }
 
-fn set_size(master: &OwnedFd, Size { rows, columns }: Size) -> io::Result<()> {
+fn set_size(master: &OwnedFd, TerminalSize { rows, columns }: TerminalSize) -> io::Result<()> {
     Ok(tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }

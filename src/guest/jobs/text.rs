@@ -1,7 +1,8 @@
 //! Turns the bytes that a program printed into text that a model can read.
 
+use vte::{Params, Parser, Perform};
+
 const ESCAPE: char = '\x1b';
-const BELL: char = '\x07';
 const BACKSPACE: char = '\x08';
 
 /// How many bytes at the end are the start of a character or an escape code, with the rest still
@@ -26,20 +27,17 @@ pub fn unfinished(bytes: &[u8]) -> usize {
 }
 
 /// What a terminal would be left showing: no escape codes, and each redrawn line in its last state.
-pub fn settle(text: String) -> String {
+pub fn render(text: String) -> String {
     if !text.contains([ESCAPE, BACKSPACE, '\r']) {
         return text;
     }
     let mut screen = Screen::default();
-    let mut rest = text.as_str();
-    while let Some(next) = rest.chars().next() {
-        rest = &rest[next.len_utf8()..];
-        match next {
-            ESCAPE => rest = screen.escape(rest),
-            BACKSPACE => drop((screen.text.len() > screen.line).then(|| screen.text.pop())),
-            '\r' => screen.returned = true,
-            other => screen.put(other),
+    // A parser for each line, so that a stray escape code cannot swallow later output.
+    for (number, line) in text.split('\n').enumerate() {
+        if number > 0 {
+            screen.print('\n');
         }
+        Parser::new().advance(&mut screen, line.as_bytes());
     }
     screen.text
 }
@@ -53,8 +51,8 @@ struct Screen {
     returned: bool,
 }
 
-impl Screen {
-    fn put(&mut self, next: char) {
+impl Perform for Screen {
+    fn print(&mut self, next: char) {
         match (std::mem::take(&mut self.returned), next) {
             (true, '\n') => self.text.push('\r'),
             (true, _) => self.text.truncate(self.line),
@@ -66,27 +64,26 @@ impl Screen {
         }
     }
 
-    /// Acts on the code that starts `rest`, and returns what follows it. No code reaches past a
-    /// line break, so stray bytes cannot swallow later output.
-    fn escape<'a>(&mut self, rest: &'a str) -> &'a str {
-        if let Some(code) = rest.strip_prefix('[') {
-            let after = code.trim_start_matches(|c| (' '..='?').contains(&c));
-            let count = code[..code.len() - after.len()].parse().unwrap_or(1);
-            match after.chars().next() {
-                Some('A' | 'F') => self.erase_lines(count),
-                Some('G') if count <= 1 => self.returned = true,
-                _ => {}
-            }
-            return after.strip_prefix(|c| ('@'..='~').contains(&c)).unwrap_or(after);
+    fn execute(&mut self, control: u8) {
+        match char::from(control) {
+            BACKSPACE if self.text.len() > self.line => drop(self.text.pop()),
+            BACKSPACE => {}
+            '\r' => self.returned = true,
+            other => self.print(other),
         }
-        if let Some(title) = rest.strip_prefix(']') {
-            let after = title.trim_start_matches(|c| ![BELL, ESCAPE, '\n'].contains(&c));
-            return after.strip_prefix(BELL).unwrap_or(after);
-        }
-        let after = rest.trim_start_matches(|c| ('!'..='/').contains(&c));
-        after.strip_prefix(|c| ('0'..='~').contains(&c)).unwrap_or(after)
     }
 
+    fn csi_dispatch(&mut self, parameters: &Params, _: &[u8], _: bool, action: char) {
+        let count = parameters.iter().flatten().next().map_or(1, |&count| count.max(1));
+        match action {
+            'A' | 'F' => self.erase_lines(count.into()),
+            'G' if count == 1 => self.returned = true,
+            _ => {}
+        }
+    }
+}
+
+impl Screen {
     /// Programs move the cursor up in order to draw those lines again.
     fn erase_lines(&mut self, count: usize) {
         let starts = self.text[..self.line].rmatch_indices('\n').map(|(at, _)| at + 1);
@@ -97,13 +94,13 @@ impl Screen {
 
 /// Text that may already have lost its middle.
 #[derive(Default)]
-pub struct Gapped {
+pub struct ElidedText {
     pub start: String,
     pub gap: u64,
     pub end: String,
 }
 
-impl Gapped {
+impl ElidedText {
     pub fn whole(text: &str) -> Self {
         Self { start: text.into(), ..Self::default() }
     }
@@ -155,10 +152,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::seeded;
+    use crate::util::testing::seeded;
 
     #[test]
-    fn settling_keeps_what_a_terminal_would_show() {
+    fn rendering_keeps_what_a_terminal_would_show() {
         for (printed, shown) in [
             ("\x1b[1;31mred\x1b[0m\n", "red\n"),
             ("a\n10%\r50%\r100%\nb", "a\n100%\nb"),
@@ -170,7 +167,7 @@ mod tests {
             ("\x1b]0;title\x07a\x1b]8;;url\x1b\\b\x1b(Bc", "abc"),
             ("\x1b]never closed\nVERDICT", "\nVERDICT"),
         ] {
-            assert_eq!(settle(printed.into()), shown, "{printed:?}");
+            assert_eq!(render(printed.into()), shown, "{printed:?}");
         }
     }
 
@@ -193,7 +190,7 @@ mod tests {
 
         #[test]
         fn clipping_keeps_both_ends_within_the_budget(text in "[a€\n]{0,400}", budget in 40..500usize) {
-            let (clipped, cut) = Gapped::whole(&text).clip(budget);
+            let (clipped, cut) = ElidedText::whole(&text).clip(budget);
             prop_assert!(clipped.len() <= budget);
             prop_assert_eq!(cut, text.len() > budget);
             match clipped.split_once("\n[... ") {
@@ -206,8 +203,8 @@ mod tests {
         }
 
         #[test]
-        fn settling_removes_every_escape(text in "[\x1b\\[\\]\r\n\x08AG0-9;m€]{0,60}") {
-            prop_assert!(!settle(text).contains([ESCAPE, BACKSPACE]));
+        fn rendering_removes_every_escape(text in "[\x1b\\[\\]\r\n\x08AG0-9;m€]{0,60}") {
+            prop_assert!(!render(text).contains([ESCAPE, BACKSPACE]));
         }
 
         #[test]

@@ -2,67 +2,66 @@
 
 use std::time::{Duration, Instant};
 
-use super::job::Job;
+use crate::guest::{Result, clock};
+use crate::guest::channel::{ReplyTo, Outbox};
+use crate::wire::{Cursor, Drained, Note, Remedy, RequestId, ReportOptions};
 use super::{Jobs, report};
-use crate::guest::Result;
-use crate::guest::clock;
-use crate::guest::link::{Asker, Outbox};
-use crate::wire::{Cursor, Drained, RequestId, View};
+use super::job::Job;
 
-const HASTENED: &str = "this call returned early so that the sandbox could hibernate; the job goes \
-    on when the sandbox wakes, which readJob makes it do";
+const RETURNED_EARLY: &str = "this call returned early so that the sandbox could hibernate; the job goes \
+    on when the sandbox wakes";
 const PORT_POLL: Duration = Duration::from_millis(10);
 
 /// What a request is answered with.
 #[derive(Clone, Copy)]
-pub enum Want {
+pub enum WaitFor {
     Report {
         cursor: Option<Cursor>,
-        view: View,
+        view: ReportOptions,
     },
     Output,
     Status,
     /// In its stdin.
-    Room,
+    StdinSpace,
 }
 
 struct Waiter {
-    asker: Asker,
+    reply_to: ReplyTo,
     job: String,
     until: Instant,
     /// Set while it waits for a port, which no event announces.
-    next_look: Option<Instant>,
-    want: Want,
-    hastened: bool,
+    next_check: Option<Instant>,
+    wait_for: WaitFor,
+    returns_early: bool,
 }
 
 #[derive(Default)]
 pub struct Waiters(Vec<Waiter>);
 
 impl Waiters {
-    pub fn add(&mut self, asker: Asker, job: String, wait_ms: u64, want: Want) {
+    pub fn add(&mut self, reply_to: ReplyTo, job: String, wait_ms: u64, wait_for: WaitFor) {
         let until = clock::now() + Duration::from_millis(wait_ms);
-        self.0.push(Waiter { asker, job, until, next_look: None, want, hastened: false });
+        self.0.push(Waiter { reply_to, job, until, next_check: None, wait_for, returns_early: false });
     }
 
     pub fn remove(&mut self, request: RequestId) {
-        self.0.retain(|waiter| waiter.asker.id != request);
+        self.0.retain(|waiter| waiter.reply_to.id != request);
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn hasten(&mut self) {
+    pub fn return_early(&mut self) {
         for waiter in &mut self.0 {
-            (waiter.until, waiter.hastened) = (clock::now(), true);
+            (waiter.until, waiter.returns_early) = (clock::now(), true);
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         self.0
             .iter()
-            .map(|waiter| waiter.next_look.map_or(waiter.until, |look| look.min(waiter.until)))
+            .map(|waiter| waiter.next_check.map_or(waiter.until, |check| check.min(waiter.until)))
             .min()
     }
 
@@ -71,7 +70,7 @@ impl Waiters {
             |waiter: &mut Waiter| jobs.table.get(&waiter.job).is_none_or(|job| waiter.is_due(job));
         for waiter in self.0.extract_if(.., is_due).collect::<Vec<_>>() {
             if let Err(refusal) = waiter.answer(jobs, outbox) {
-                outbox.refuse(waiter.asker, refusal);
+                outbox.refuse(waiter.reply_to, refusal);
             }
         }
     }
@@ -79,38 +78,38 @@ impl Waiters {
 
 impl Waiter {
     fn is_due(&mut self, job: &mut Job) -> bool {
-        let ready = match self.want {
-            Want::Report { .. } => match job.port.as_mut().filter(|port| !port.is_ready()) {
+        let ready = match self.wait_for {
+            WaitFor::Report { .. } => match job.port.as_mut().filter(|port| !port.is_ready()) {
                 // A server that a shell put in the background may listen after the shell has gone.
                 Some(port) => {
-                    if self.next_look.is_none_or(|look| look <= clock::now()) {
-                        port.look();
-                        self.next_look = Some(clock::now() + PORT_POLL);
+                    if self.next_check.is_none_or(|check| check <= clock::now()) {
+                        port.check();
+                        self.next_check = Some(clock::now() + PORT_POLL);
                     }
                     port.is_ready() || !job.is_live()
                 }
                 None => job.is_done(),
             },
-            Want::Output => job.is_done() || job.output.waiting() > 0,
-            Want::Status => !job.is_live(),
-            Want::Room => job.stdin.backlog() == 0,
+            WaitFor::Output => job.is_done() || job.output.waiting() > 0,
+            WaitFor::Status => !job.is_live(),
+            WaitFor::StdinSpace => job.stdin.backlog() == 0,
         };
         ready || self.until <= clock::now()
     }
 
     fn answer(&self, jobs: &mut Jobs, outbox: &Outbox) -> Result<()> {
         let job = jobs.table.require(&self.job)?;
-        match self.want {
-            Want::Report { cursor, view } => {
+        match self.wait_for {
+            WaitFor::Report { cursor, view } => {
                 let mut report = report::write(job, cursor, view)?;
-                let early = self.hastened && !job.is_done();
-                report.notes.extend(early.then(|| HASTENED.into()));
-                report.notes.extend(jobs.obstacle(&self.job));
-                outbox.answer(self.asker, Ok(report));
+                let early = self.returns_early && !job.is_done();
+                report.notes.extend(early.then(|| Note::new(RETURNED_EARLY, Remedy::ReadJob)));
+                report.notes.extend(jobs.queue_note(&self.job));
+                outbox.answer(self.reply_to, Ok(report));
                 jobs.delivered(&self.job);
             }
-            Want::Output => {
-                let view = View { wait_ms: 0, max_bytes: crate::wire::CHUNK_BYTES, raw: true };
+            WaitFor::Output => {
+                let view = ReportOptions::raw(0, crate::wire::CHUNK_BYTES);
                 let report = job.is_done().then(|| report::write(job, None, view)).transpose()?;
                 let [stdout, stderr] = job.output.take();
                 if report.is_some() {
@@ -118,7 +117,7 @@ impl Waiter {
                 }
                 let (is_last, stdout_len) = (report.is_some(), stdout.len());
                 outbox.answer_with(
-                    self.asker,
+                    self.reply_to,
                     Ok(Drained { stdout_len, report }),
                     &[stdout, stderr].concat(),
                 );
@@ -126,8 +125,8 @@ impl Waiter {
                     jobs.delivered(&self.job);
                 }
             }
-            Want::Room => outbox.answer(self.asker, Ok(job.stdin.backlog() == 0)),
-            Want::Status => outbox.answer(self.asker, Ok(job.status())),
+            WaitFor::StdinSpace => outbox.answer(self.reply_to, Ok(job.stdin.backlog() == 0)),
+            WaitFor::Status => outbox.answer(self.reply_to, Ok(job.status())),
         }
         Ok(())
     }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{oneshot, watch};
 
-use super::{Connection, Gateway, Pass};
 use crate::network::handshake::{EarlyRelease, Handshakes};
+use super::{Connection, Gateway, ConnectionGuard};
 
 /// A connection whose far end has closed is taken for abandoned after this long in silence.
 const ABANDONED_AFTER: Duration = Duration::from_secs(10);
@@ -52,7 +52,7 @@ impl Gateway {
     }
 }
 
-impl Pass {
+impl ConnectionGuard {
     /// The far end has closed, and the guest has been sent all that came before.
     pub(in crate::network) fn half_close(&self) {
         if let Some(connection) = self.gateway.state().connections.get_mut(&self.id) {
@@ -91,7 +91,7 @@ mod tests {
         assert!(!is_clear());
         drop(tunnel);
 
-        let pass = gateway.admit(CancellationToken::new()).unwrap();
+        let guard = gateway.admit(CancellationToken::new()).unwrap();
         let let_time_pass = || {
             for connection in gateway.state().connections.values_mut() {
                 connection.half_closed_and_quiet.iter_mut().for_each(|it| *it -= ABANDONED_AFTER);
@@ -99,8 +99,8 @@ mod tests {
         };
         let_time_pass();
         assert!(!is_clear());
-        for event in [Pass::half_close, Pass::touch] {
-            event(&pass);
+        for event in [ConnectionGuard::half_close, ConnectionGuard::touch] {
+            event(&guard);
             assert!(!is_clear());
             let_time_pass();
             assert!(is_clear());

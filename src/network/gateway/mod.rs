@@ -6,20 +6,21 @@ mod checkpoint;
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use dns_lookup::LookupErrorKind;
 use futures_util::future::join_all;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::handshake::Handshakes;
-use super::outflow::Outflow;
-use super::policy::{Denial, Judge};
+use crate::wire::Note;
 use super::{Network, Policy};
-use crate::locked::Locked;
+use super::handshake::Handshakes;
+use super::outbound::OutboundActivity;
+use super::policy::{Denial, PolicyCheck};
 
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_NAMES: usize = 4096;
@@ -29,17 +30,17 @@ const MAX_ADDRESSES: usize = 16;
 const MAX_LOOKUPS: usize = 16;
 const MAX_NOTES: usize = 10;
 const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
-const RECALL_LIMIT: Duration = Duration::from_secs(2);
+const RESOLVE_LISTED_LIMIT: Duration = Duration::from_secs(2);
 /// For how long a guest may keep an answer.
 pub const TTL: Duration = Duration::from_secs(30);
 
 pub struct Gateway {
     pub(super) network: Arc<Network>,
     state: Mutex<State>,
-    pub outflow: Outflow,
+    pub outbound: OutboundActivity,
     /// A lookup takes a turn of each: the sandbox's, its owner's and the host's.
     lookups: [Arc<Semaphore>; 3],
-    recalling: tokio::sync::Mutex<()>,
+    resolving_listed_names: tokio::sync::Mutex<()>,
     /// The number of live `ConnectionHold`s.
     holds: watch::Sender<usize>,
 }
@@ -56,37 +57,37 @@ struct State {
     /// Of each open link. There are two during a rollback.
     handshakes: Vec<Weak<Handshakes>>,
     tunnels: HashMap<u64, oneshot::Sender<Tunnel>>,
-    notes: Vec<String>,
+    notes: Vec<Note>,
 }
 
 struct Connection {
     /// None for one that ends at the gateway.
-    purpose: Option<Purpose>,
+    destination: Option<Destination>,
     cut: CancellationToken,
     over: CancellationToken,
     /// Once the far end has closed, since when nothing has passed.
     half_closed_and_quiet: Option<Instant>,
 }
 
-struct Purpose {
+struct Destination {
     to: SocketAddr,
     names: Vec<String>,
     /// The hosts that it has asked for in TLS or HTTP.
     claims: Vec<String>,
 }
 
-impl Purpose {
-    fn judge(&self, judge: &Judge) -> Result<(), (String, Denial)> {
+impl Destination {
+    fn check(&self, check: &PolicyCheck) -> Result<(), (String, Denial)> {
         let named = self.names.last().map(|name| format!("{name}:{}", self.to.port()));
-        let verdict = judge.connection(self.to, &self.names);
+        let verdict = check.connection(self.to, &self.names);
         verdict.map_err(|denial| (named.unwrap_or(self.to.to_string()), denial))?;
-        let check = |host: &String| judge.claim(host, self.to).map_err(|why| (host.clone(), why));
-        self.claims.iter().try_for_each(check)
+        let check_host = |host: &String| check.check_claim(host, self.to).map_err(|why| (host.clone(), why));
+        self.claims.iter().try_for_each(check_host)
     }
 }
 
 /// A connection's place in the gateway. Whoever has it must stop when `cut` says so.
-pub struct Pass {
+pub struct ConnectionGuard {
     pub(super) gateway: Arc<Gateway>,
     id: u64,
     pub(super) cut: CancellationToken,
@@ -95,12 +96,12 @@ pub struct Pass {
 /// A connection that the agent has made, to carry one from the host.
 pub struct Tunnel {
     pub(super) stream: TcpStream,
-    pub(super) pass: Pass,
+    pub(super) guard: ConnectionGuard,
 }
 
 pub enum Unresolved {
     /// With the reason, in words.
-    Denied(String),
+    Denied(Note),
     NoSuchName,
     TryAgain,
 }
@@ -110,16 +111,16 @@ impl Gateway {
         let state = Mutex::new(State { policy, ..State::default() });
         let own = Semaphore::new(MAX_LOOKUPS).into();
         let lookups = [own, network.owners_lookups.of(&owner), network.lookups.clone()];
-        let (outflow, recalling, holds) = Default::default();
-        Arc::new(Self { network, state, outflow, lookups, recalling, holds })
+        let (outbound, resolving_listed_names, holds) = Default::default();
+        Arc::new(Self { network, state, outbound, lookups, resolving_listed_names, holds })
     }
 
     /// Returns when the connections that it does not allow have been cut.
     pub async fn set_policy(&self, policy: Policy) {
         self.state().policy = policy.clone();
         let is_denied =
-            |purpose: &Purpose| self.network.judge(&policy, |it| purpose.judge(&it).is_err());
-        self.cut(|connection| connection.purpose.as_ref().is_some_and(is_denied)).await;
+            |destination: &Destination| self.network.check(&policy, |it| destination.check(&it).is_err());
+        self.cut(|connection| connection.destination.as_ref().is_some_and(is_denied)).await;
     }
 
     pub async fn cut_all(&self) {
@@ -131,7 +132,7 @@ impl Gateway {
     }
 
     /// What has gone wrong since the last time, for a caller to read.
-    pub fn take_notes(&self) -> Vec<String> {
+    pub fn take_notes(&self) -> Vec<Note> {
         std::mem::take(&mut self.state().notes)
     }
 
@@ -149,27 +150,29 @@ impl Gateway {
         expected.into_iter().next().map(|expected| expected.send(tunnel));
     }
 
-    pub(super) fn note(&self, text: String) {
-        let notes = &mut self.state().notes;
+    pub(super) fn note(&self, note: impl Into<Note>) {
+        let (note, notes) = (note.into(), &mut self.state().notes);
         match notes.len() {
-            _ if notes.contains(&text) => {}
-            ..MAX_NOTES => notes.push(text),
-            MAX_NOTES => notes.push(format!("only the first {MAX_NOTES} network notes are shown")),
+            _ if notes.contains(&note) => {}
+            ..MAX_NOTES => notes.push(note),
+            MAX_NOTES => {
+                notes.push(format!("only the first {MAX_NOTES} network notes are shown").into())
+            }
             _ => {}
         }
     }
 
-    pub(super) fn judge<T>(&self, question: impl FnOnce(Judge) -> T) -> T {
-        self.network.judge(&self.state().policy, question)
+    pub(super) fn check<T>(&self, question: impl FnOnce(PolicyCheck) -> T) -> T {
+        self.network.check(&self.state().policy, question)
     }
 
     /// The name's addresses, but for those that the policy could never allow.
     pub(super) async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Unresolved> {
         let denied = |denial| Unresolved::Denied(blocked(name, denial));
-        self.judge(|it| it.lookup(name)).map_err(denied)?;
+        self.check(|it| it.lookup(name)).map_err(denied)?;
         let found = tokio::time::timeout(LOOKUP_LIMIT, self.look_up(name.into())).await;
         let mut found = found.unwrap_or(Err(Unresolved::TryAgain))?;
-        found.retain(|&address| self.judge(|it| it.address(address)).is_ok());
+        found.retain(|&address| self.check(|it| it.address(address)).is_ok());
         if found.is_empty() {
             return Err(denied(Denial::NotPublic));
         }
@@ -188,7 +191,7 @@ impl Gateway {
     }
 
     /// Gives a place to a connection, if there is room.
-    pub(super) fn admit(self: &Arc<Self>, cut: CancellationToken) -> Option<Pass> {
+    pub(super) fn admit(self: &Arc<Self>, cut: CancellationToken) -> Option<ConnectionGuard> {
         let mut state = self.state();
         if state.connections.len() >= MAX_CONNECTIONS {
             drop(state);
@@ -200,14 +203,14 @@ impl Gateway {
         state.last_id += 1;
         let (id, over) = (state.last_id, CancellationToken::new());
         let connection =
-            Connection { purpose: None, cut: cut.clone(), over, half_closed_and_quiet: None };
+            Connection { destination: None, cut: cut.clone(), over, half_closed_and_quiet: None };
         state.connections.insert(id, connection);
-        Some(Pass { gateway: self.clone(), id, cut })
+        Some(ConnectionGuard { gateway: self.clone(), id, cut })
     }
 
     /// If the guest may know addresses that this gateway never gave out, learns those that it can.
-    async fn recall(&self) {
-        let _one_for_all = self.recalling.lock().await;
+    async fn resolve_listed_names(&self) {
+        let _one_for_all = self.resolving_listed_names.lock().await;
         let names: Vec<String> = {
             let mut state = self.state();
             let is_due = state.inherits_until.take().is_some_and(|until| Instant::now() < until);
@@ -219,16 +222,16 @@ impl Gateway {
                 .collect()
         };
         let lookups = join_all(names.iter().map(|name| self.resolve(name)));
-        let _ = tokio::time::timeout(RECALL_LIMIT, lookups).await;
+        let _ = tokio::time::timeout(RESOLVE_LISTED_LIMIT, lookups).await;
     }
 
     async fn look_up(&self, name: String) -> Result<Vec<IpAddr>, Unresolved> {
-        let mut turns = Vec::new();
+        let mut permits = Vec::new();
         for line in &self.lookups {
-            turns.push(line.clone().acquire_owned().await);
+            permits.push(line.clone().acquire_owned().await);
         }
         let lookup = tokio::task::spawn_blocking(move || {
-            let _turns = turns;
+            let _permits = permits;
             dns_lookup::lookup_host(&name).map(Iterator::collect).map_err(|error| {
                 match error.kind() {
                     LookupErrorKind::NoName | LookupErrorKind::NoData => Unresolved::NoSuchName,
@@ -252,13 +255,13 @@ impl Gateway {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.locked()
+        self.state.lock()
     }
 }
 
-impl Pass {
+impl ConnectionGuard {
     /// Asks leave to dial `to`. Returns what to call it, or else notes the denial.
-    pub(super) async fn aim(&self, to: SocketAddr) -> Option<String> {
+    pub(super) async fn authorize(&self, to: SocketAddr) -> Option<String> {
         let attempt = || {
             let state = self.gateway.state();
             let known = state.names.iter().filter(|(address, _)| *address == to.ip());
@@ -267,35 +270,35 @@ impl Pass {
             names.reverse();
             drop(state);
             let label = format!("{}:{}", names.last().unwrap_or(&to.ip().to_string()), to.port());
-            self.amend(|purpose| *purpose = Some(Purpose { to, names, claims: Vec::new() }))
+            self.update(|destination| *destination = Some(Destination { to, names, claims: Vec::new() }))
                 .map(|()| label)
         };
         if attempt().is_err() {
-            self.gateway.recall().await;
+            self.gateway.resolve_listed_names().await;
         }
         attempt().map_err(|note| self.gateway.note(note)).ok()
     }
 
     /// Asks leave to name these hosts in TLS or HTTP, and notes any denial.
-    pub(super) fn claim(&self, hosts: Vec<String>) -> bool {
+    pub(super) fn check_claim(&self, hosts: Vec<String>) -> bool {
         let claimed =
-            self.amend(|purpose| purpose.iter_mut().for_each(|it| it.claims = hosts.clone()));
+            self.update(|destination| destination.iter_mut().for_each(|it| it.claims = hosts.clone()));
         claimed.map_err(|note| self.gateway.note(note)).is_ok()
     }
 
     /// Under one lock with the verdict, so that no change of policy can miss this connection.
-    fn amend(&self, change: impl FnOnce(&mut Option<Purpose>)) -> Result<(), String> {
+    fn update(&self, change: impl FnOnce(&mut Option<Destination>)) -> Result<(), Note> {
         let state = &mut *self.gateway.state();
-        let Some(Connection { purpose, .. }) = state.connections.get_mut(&self.id) else {
+        let Some(Connection { destination, .. }) = state.connections.get_mut(&self.id) else {
             return Ok(());
         };
-        change(purpose);
-        let judge = |judge: Judge| purpose.iter().try_for_each(|purpose| purpose.judge(&judge));
-        self.gateway.network.judge(&state.policy, judge).map_err(|(what, why)| blocked(what, why))
+        change(destination);
+        let verdict = |check: PolicyCheck| destination.iter().try_for_each(|destination| destination.check(&check));
+        self.gateway.network.check(&state.policy, verdict).map_err(|(what, why)| blocked(what, why))
     }
 }
 
-impl Drop for Pass {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         let connection = self.gateway.state().connections.remove(&self.id);
         connection.iter().for_each(|connection| connection.over.cancel());
@@ -303,9 +306,9 @@ impl Drop for Pass {
 }
 
 /// The guest chose `what`.
-pub fn blocked(what: impl Display, denial: Denial) -> String {
+pub fn blocked(what: impl Display, denial: Denial) -> Note {
     let what: String = what.to_string().escape_debug().take(300).collect();
-    format!("the network blocked {what}: {denial}")
+    denial.explain().context(format_args!("the network blocked {what}"))
 }
 
 #[cfg(test)]

@@ -1,30 +1,27 @@
 //! Decides what a sandbox may reach. It does nothing itself, and looks nothing up.
 
 use std::collections::HashSet;
-use std::fmt;
+
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
+use crate::wire::{NetworkMode, Note, Remedy};
 use super::address::{destination, is_public};
 use super::rule::{Rule, normal_name};
 
-/// From the narrowest to the widest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    #[default]
-    None,
-    Allowlist,
-    Public,
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
-    pub mode: Mode,
+    pub mode: NetworkMode,
     /// For `Allowlist`.
     pub rules: Vec<Rule>,
+}
+
+impl Policy {
+    /// The rules, as text.
+    pub fn entries(&self) -> Vec<String> {
+        self.rules.iter().map(Rule::to_string).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,25 +33,25 @@ pub enum Denial {
     OwnListener,
 }
 
-impl fmt::Display for Denial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NoNetwork => "the sandbox's network is \"none\"; updateSandbox can change that",
-            Self::NotListed => "it is not in allow_hosts; updateSandbox can add it",
-            Self::AboveCeiling => "this host's operator does not allow it",
-            Self::NotPublic => {
+impl Denial {
+    pub fn explain(self) -> Note {
+        match self {
+            Self::NoNetwork => Note::new("the sandbox's network is \"none\"", Remedy::EnableNetwork),
+            Self::NotListed => Note::new("it is not in allow_hosts", Remedy::AllowHost),
+            Self::AboveCeiling => "this host's operator does not allow it".into(),
+            Self::NotPublic => Note::from(
                 "it is not a public address, or is this host's own; the operator can list it in \
-                 network.allow_private"
-            }
-            Self::OwnListener => "cryobox itself listens there",
-        })
+                 network.allow_private",
+            ),
+            Self::OwnListener => "cryobox itself listens there".into(),
+        }
     }
 }
 
 type Verdict = Result<(), Denial>;
 
 /// All that a decision rests on.
-pub struct Judge<'a> {
+pub struct PolicyCheck<'a> {
     /// The operator's ceiling, then the sandbox's own. Both must agree.
     pub policies: [&'a Policy; 2],
     pub allow_private: &'a [IpNet],
@@ -63,7 +60,7 @@ pub struct Judge<'a> {
     pub own_ports: &'a HashSet<u16>,
 }
 
-impl Judge<'_> {
+impl PolicyCheck<'_> {
     /// Whether a name may be looked up at all.
     pub fn lookup(&self, name: &str) -> Verdict {
         self.listed(|rule| rule.covers_name(name))
@@ -90,7 +87,7 @@ impl Judge<'_> {
     }
 
     /// Whether a connection that has been allowed may ask for `host` in TLS or HTTP.
-    pub fn claim(&self, host: &str, to: SocketAddr) -> Verdict {
+    pub fn check_claim(&self, host: &str, to: SocketAddr) -> Verdict {
         let address = host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
         let name = normal_name(host).filter(|_| address.is_none());
         self.listed(|rule| {
@@ -102,9 +99,9 @@ impl Judge<'_> {
 
     fn listed(&self, allows: impl Fn(&Rule) -> bool) -> Verdict {
         let check = |policy: &Policy| match policy.mode {
-            Mode::None => Err(Denial::NoNetwork),
-            Mode::Allowlist if !policy.rules.iter().any(&allows) => Err(Denial::NotListed),
-            Mode::Allowlist | Mode::Public => Ok(()),
+            NetworkMode::None => Err(Denial::NoNetwork),
+            NetworkMode::Allowlist if !policy.rules.iter().any(&allows) => Err(Denial::NotListed),
+            NetworkMode::Allowlist | NetworkMode::Public => Ok(()),
         };
         let [ceiling, own] = self.policies;
         check(ceiling).map_err(|_| Denial::AboveCeiling).and_then(|()| check(own))

@@ -4,27 +4,27 @@ use std::net::Ipv4Addr;
 
 use proptest::prelude::*;
 
+use crate::util::testing::seeded;
 use super::*;
-use crate::testing::seeded;
 
 const OWN: &str = "93.0.0.1";
 const OWN_PORT: u16 = 20_000;
 
 fn public() -> Policy {
-    Policy { mode: Mode::Public, rules: Vec::new() }
+    Policy { mode: NetworkMode::Public, rules: Vec::new() }
 }
 
 fn list(rules: &[&str]) -> Policy {
     Policy {
-        mode: Mode::Allowlist,
+        mode: NetworkMode::Allowlist,
         rules: rules.iter().map(|rule| rule.parse().unwrap()).collect(),
     }
 }
 
-fn judge<T>(policies: [&Policy; 2], allow_private: &[&str], ask: impl FnOnce(Judge) -> T) -> T {
+fn check<T>(policies: [&Policy; 2], allow_private: &[&str], ask: impl FnOnce(PolicyCheck) -> T) -> T {
     let allow_private: Vec<IpNet> = allow_private.iter().map(|it| it.parse().unwrap()).collect();
     let (own, own_ports) = ([OWN.parse().unwrap()], &HashSet::from([OWN_PORT]));
-    ask(Judge { policies, allow_private: &allow_private, own_addresses: Some(&own), own_ports })
+    ask(PolicyCheck { policies, allow_private: &allow_private, own_addresses: Some(&own), own_ports })
 }
 
 /// Every way to write an IPv4 address that leads to it.
@@ -60,7 +60,7 @@ proptest! {
         let widest = list(&["0.0.0.0/0", "::/0", "a.example"]);
         for (address, policy) in forms(v4).into_iter().zip([&public(), &widest, &widest]) {
             let to = SocketAddr::new(address, port);
-            let verdict = judge([&public(), policy], &[], |it| it.connection(to, &["a.example".into()]));
+            let verdict = check([&public(), policy], &[], |it| it.connection(to, &["a.example".into()]));
             prop_assert!(!is_special(v4) || verdict.is_err());
             prop_assert_eq!(verdict.is_ok(), is_public(v4.into()));
         }
@@ -77,7 +77,7 @@ proptest! {
 fn metadata_services_and_the_host_itself_are_out_of_reach() {
     let reach = |address: &str, private: &[&str], port| {
         let to = SocketAddr::new(address.parse().unwrap(), port);
-        judge([&public(), &public()], private, |it| it.connection(to, &[]))
+        check([&public(), &public()], private, |it| it.connection(to, &[]))
     };
     let closed = [
         "169.254.169.254",
@@ -113,7 +113,7 @@ fn metadata_services_and_the_host_itself_are_out_of_reach() {
 fn a_list_allows_its_names_ranges_and_ports_and_the_ceiling_binds_it() {
     let (own, wide) = (list(&["a.example:443", "*.b.example", "93.1.0.0/16:22"]), public());
     let reach = |ceiling, to: &str, name: &str| {
-        judge([ceiling, &own], &[], |it| it.connection(to.parse().unwrap(), &[name.into()]))
+        check([ceiling, &own], &[], |it| it.connection(to.parse().unwrap(), &[name.into()]))
     };
     for (to, name, allowed) in [
         ("93.0.0.2:443", "a.example", true),
@@ -131,7 +131,7 @@ fn a_list_allows_its_names_ranges_and_ports_and_the_ceiling_binds_it() {
     assert_eq!(reach(&ceiling, "93.0.0.2:80", "x.b.example"), Ok(()));
     assert_eq!(reach(&ceiling, "93.0.0.2:80", "y.b.example"), Err(Denial::AboveCeiling));
     assert_eq!(
-        judge([&wide, &list(&[])], &[], |it| it.lookup("a.example")),
+        check([&wide, &list(&[])], &[], |it| it.lookup("a.example")),
         Err(Denial::NotListed)
     );
 }

@@ -15,9 +15,9 @@ use cgroups_rs::fs::{self as cgroupfs, Controller, MaxValue, hierarchies};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::absent;
+use super::ignore_missing;
 use super::spec::GUEST_TASKS;
-pub use tree::Tree;
+pub use tree::CgroupTree;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuacct", "memory", "pids"];
 const CPU_PERIOD_US: u64 = 100_000;
@@ -61,9 +61,9 @@ impl Cgroup {
 
     /// A process with one thread joins by writing 0 to each of these. On v1, moving just a thread
     /// spares the kernel a slow lock.
-    pub fn doors(&self) -> Vec<PathBuf> {
-        let door = if self.inner.v2() { "cgroup.procs" } else { "tasks" };
-        self.used_folders().into_iter().map(|folder| folder.join(door)).collect()
+    pub fn cgroup_procs(&self) -> Vec<PathBuf> {
+        let procs_file = if self.inner.v2() { "cgroup.procs" } else { "tasks" };
+        self.used_folders().into_iter().map(|folder| folder.join(procs_file)).collect()
     }
 
     pub fn resize(&self, cpus: f64, memory_mb: u64) -> Result<()> {
@@ -108,7 +108,7 @@ impl Cgroup {
     }
 
     /// The limit, less all that it and the cgroups below hold and the kernel cannot drop.
-    pub fn room_bytes(&self) -> Option<u64> {
+    pub fn free_bytes(&self) -> Option<u64> {
         let (limit, usage, cache) = match self.inner.v2() {
             true => ("memory.max", "memory.current", ["active_file", "inactive_file"]),
             false => (
@@ -127,8 +127,8 @@ impl Cgroup {
             // The file is there even without the cpu controller.
             return self.memory_figures("cpu.stat", &["usage_usec"]) as f64 / 1e6;
         }
-        let account: Option<&CpuAcctController> = self.inner.controller_of();
-        let usage = account.and_then(|it| fs::read_to_string(it.path().join("cpuacct.usage")).ok());
+        let source: Option<&CpuAcctController> = self.inner.controller_of();
+        let usage = source.and_then(|it| fs::read_to_string(it.path().join("cpuacct.usage")).ok());
         usage.and_then(|text| text.trim().parse::<f64>().ok()).unwrap_or_default() / 1e9
     }
 
@@ -141,7 +141,7 @@ impl Cgroup {
             }
             // A cgroup stays busy for a moment after its last process has left the list.
             let removals: Vec<_> =
-                self.folders().map(|folder| absent(fs::remove_dir(folder), folder)).collect();
+                self.folders().map(|folder| ignore_missing(fs::remove_dir(folder), folder)).collect();
             let result: Result<()> = removals.into_iter().collect();
             let busy = result.as_ref().is_err_and(|error| {
                 error

@@ -11,18 +11,18 @@ use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::runtime::{MemoryInfo, is_root};
 use super::{Cgroup, Resources, version};
-use crate::runtime::{Memory, is_root};
 
 const MOUNT: &str = "/sys/fs/cgroup";
-const NOTE_FILE: &str = "cgroup.json";
+const SAVED_FILE: &str = "cgroup.json";
 /// On v2 a cgroup holds either processes or cgroups with limits, so those of one that has been
 /// delegated to the daemon, or of a container's top cgroup, move into this corner.
-const CORNER: &str = "unit";
+const LEAF: &str = "unit";
 
 /// The parent of the sandboxes' cgroups, which caps them all together.
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Tree {
+pub struct CgroupTree {
     name: String,
     /// On v1, the daemon's own cgroup for each controller. The tree hangs under these, so that
     /// limits set on the daemon bind its sandboxes too.
@@ -32,7 +32,7 @@ pub struct Tree {
     delegated: String,
 }
 
-impl Tree {
+impl CgroupTree {
     /// None for an ordinary user who has been delegated no cgroup that can limit memory.
     pub fn claim(state: &Path) -> Option<Self> {
         let hash = Sha256::digest(state.as_os_str().as_encoded_bytes());
@@ -42,17 +42,17 @@ impl Tree {
             bases: cgroupfs::cgroup::get_cgroups_relative_paths().unwrap_or_default(),
             delegated: delegated.unwrap_or_default(),
         });
-        Memory::count_limits_of(enclosing_cgroups(tree.as_ref()));
+        MemoryInfo::count_limits_of(enclosing_cgroups(tree.as_ref()));
         tree
     }
 
     /// The tree that was noted in `folder`, by a daemon that may have run in another cgroup.
-    pub fn recall(folder: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(folder.join(NOTE_FILE)).ok()?).ok()
+    pub fn load_saved(folder: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(folder.join(SAVED_FILE)).ok()?).ok()
     }
 
-    pub fn note_in(&self, folder: &Path) -> Result<()> {
-        Ok(fs::write(folder.join(NOTE_FILE), serde_json::to_vec(self)?)?)
+    pub fn save_in(&self, folder: &Path) -> Result<()> {
+        Ok(fs::write(folder.join(SAVED_FILE), serde_json::to_vec(self)?)?)
     }
 
     /// Some versions of systemd keep the cpu controller from ordinary users.
@@ -60,9 +60,9 @@ impl Tree {
         is_root() || has_controller(&Path::new(MOUNT).join(&self.delegated), "cpu")
     }
 
-    pub fn create(&self, live: &Path) -> Result<()> {
-        self.note_in(live)?;
-        let (memory, parent) = (Memory::of_host()?, self.load(""));
+    pub fn create(&self, run_dir: &Path) -> Result<()> {
+        self.save_in(run_dir)?;
+        let (memory, parent) = (MemoryInfo::of_host()?, self.load(""));
         if version() == 2 && is_root() && self.delegated.is_empty() {
             prepare_top().context("cannot make cgroups")?;
         }
@@ -80,7 +80,7 @@ impl Tree {
         // systemd leaves the cgroup of a user's daemon whose sandboxes outlived it.
         if !is_root() {
             let delegated = Path::new(MOUNT).join(&self.delegated);
-            let _ = fs::remove_dir(delegated.join(CORNER));
+            let _ = fs::remove_dir(delegated.join(LEAF));
             let _ = fs::remove_dir(delegated);
         }
     }
@@ -107,7 +107,7 @@ impl Tree {
 
 /// The folders of the memory cgroups whose limits bind the sandboxes: those above the tree, which
 /// on v2 need not be above the daemon. With no tree, sandboxes stay in the daemon's own cgroup.
-fn enclosing_cgroups(tree: Option<&Tree>) -> Vec<PathBuf> {
+fn enclosing_cgroups(tree: Option<&CgroupTree>) -> Vec<PathBuf> {
     let own = cgroupfs::cgroup::get_cgroups_relative_paths().unwrap_or_default();
     let (mount, path) = if version() == 2 {
         (Some(MOUNT.into()), tree.map(|tree| &tree.delegated).or(own.get("")))
@@ -125,7 +125,7 @@ fn prepare_top() -> Result<()> {
     let top = Path::new(MOUNT);
     // The host's root alone has no type.
     if top.join("cgroup.type").exists() {
-        move_to_corner(top).context(
+        move_to_leaf(top).context(
             "cannot move the container's processes out of its top cgroup; it must be privileged, \
              with /sys/fs/cgroup writable",
         )?;
@@ -141,8 +141,8 @@ fn prepare_top() -> Result<()> {
     Ok(())
 }
 
-fn move_to_corner(folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder.join(CORNER))?;
+fn move_to_leaf(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder.join(LEAF))?;
     // A process may fork before it is moved, and one that is exiting stays listed for a moment.
     for _ in 0..100 {
         let members = fs::read_to_string(folder.join("cgroup.procs"))?;
@@ -150,7 +150,7 @@ fn move_to_corner(folder: &Path) -> Result<()> {
             return Ok(());
         }
         for member in members.lines() {
-            match fs::write(folder.join(CORNER).join("cgroup.procs"), member) {
+            match fs::write(folder.join(LEAF).join("cgroup.procs"), member) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 result => result?,
             }
@@ -172,7 +172,7 @@ fn claim_delegated() -> Option<String> {
     let members = fs::read_to_string(folder.join("cgroup.procs")).ok()?;
     match members.lines().count() {
         0 => {}
-        1 => move_to_corner(&folder).ok()?,
+        1 => move_to_leaf(&folder).ok()?,
         _ => return None,
     }
     Some(delegated)

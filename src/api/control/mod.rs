@@ -1,0 +1,118 @@
+//! The control socket, over which cryobox's own commands reach the daemon.
+//!
+//! It does what MCP cannot: pass open files, so that the daemon never opens a path that a caller
+//! names, and stream output byte for byte. A connection carries one [`ControlRequest`], and then
+//! [`Event`]s until `Done`. A `cryobox mcp` may outlive the daemon that it started with, so `Call`
+//! and its events must stay as a released one expects them.
+
+mod connection;
+mod session;
+mod streams;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::wire::{Command, Envs, TerminalSize};
+use super::mcp::tools::Object;
+pub use connection::{Connection, Received, refusal};
+pub use session::serve;
+
+pub use crate::api::mcp::tools::LocalSource;
+pub use crate::service::{Check, Code, Error, ImageInfo, Prune, Pruned, Result, TokenInfo};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ControlRequest {
+    /// Gives an `Answer`. The call goes on if the connection closes.
+    Call {
+        tool: String,
+        arguments: Object,
+    },
+    /// Sends the output as it comes, and gives a `Report`. Closing the connection ends the run.
+    Run(RunOnce),
+    /// Gives a list of `ImageInfo`.
+    ListImages,
+    /// Comes with the tarball's descriptor, and gives an `ImageInfo`.
+    ImportImage {
+        name: String,
+    },
+    RemoveImage {
+        name: String,
+    },
+    /// Gives a list of `Check`.
+    #[serde(rename = "examine")]
+    Doctor,
+    Stop,
+    /// Gives nothing, if the caller may change images and tokens.
+    CheckAdmin,
+    /// Like `Run`, and takes input.
+    Exec(Exec),
+    /// Comes with the file's descriptor, and gives `notes`.
+    CopyIn {
+        sandbox: String,
+        path: String,
+        /// What a folder is called if `path` is one already, and it goes into that.
+        name: Option<String>,
+        source: LocalSource,
+    },
+    /// Sends the file, or a folder's zip, as stdout, and gives an `Exported`.
+    CopyOut {
+        sandbox: String,
+        path: String,
+    },
+    /// Gives a list of `Pruned`.
+    Prune(Prune),
+    /// These give a `TokenInfo`, or a list of them.
+    CreateToken {
+        name: String,
+        replace: bool,
+    },
+    ListTokens,
+    RemoveToken {
+        name: String,
+        kill: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Exec {
+    pub sandbox: String,
+    pub command: Command,
+    pub envs: Envs,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RunOnce {
+    pub code: String,
+    pub language: Option<String>,
+    pub image: Option<String>,
+    pub timeout: Option<std::time::Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// Asks for a `file://` URL, to be answered with [`ClientMessage::Opened`].
+    Open {
+        url: String,
+        include_ignored: bool,
+    },
+    /// The body is output.
+    Stdout,
+    Stderr,
+    /// The last `Input` or `Resize` has been passed on, and the next may come.
+    Taken,
+    Done(Result<Value>),
+}
+
+/// What a client may say while its request is in progress.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClientMessage {
+    Cancel,
+    /// Comes with a descriptor, unless it is an error.
+    Opened(Result<LocalSource>),
+    /// The body is for stdin, and if it is empty closes that.
+    Input,
+    Resize(TerminalSize),
+}

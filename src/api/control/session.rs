@@ -1,0 +1,203 @@
+//! The daemon's side of one control connection.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::Serialize;
+use serde_json::Value;
+use tokio::net::UnixStream;
+use tokio::sync::{Mutex, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use crate::api::{Wording, notices};
+use crate::api::mcp::tools::{LocalFiles, LocalSource, ToolClient, self};
+use crate::service::{Call, Caller, Check, Code, Error, Input, Owner, NoticeReader, Reply, Result, Service};
+use crate::util::quota::ByteBudget;
+use super::{Event, Connection, Received, ClientMessage, ControlRequest};
+
+type Opened = Result<(LocalSource, File)>;
+
+pub async fn serve(
+    stream: UnixStream,
+    budget: ByteBudget,
+    service: Arc<Service>,
+    owner: Owner,
+    stop: CancellationToken,
+) {
+    let connection = Connection::new(stream);
+    let result = match connection.receive_within(Some(&budget)).await {
+        Ok(Received { message, file, reservation: _reservation, .. }) => {
+            let (opened, answers) = mpsc::channel(1);
+            let (typed, input) = mpsc::channel(1);
+            let session = Session {
+                connection: &connection,
+                service,
+                owner,
+                stop,
+                cancel: CancellationToken::new(),
+                opened: Mutex::new(answers),
+                input: Mutex::new(input),
+            };
+            let ends_with_connection = !matches!(message, ControlRequest::Call { .. });
+            tokio::select! {
+                biased;
+                result = AssertUnwindSafe(session.handle(message, file)).catch_unwind() => {
+                    result.unwrap_or_else(|_| Err(Error::internal("the call panicked")))
+                }
+                never = session.listen(opened, typed, ends_with_connection) => match never {},
+            }
+        }
+        Err(error) if error.kind() == ErrorKind::InvalidData => {
+            Err(Code::InvalidArgument.because(format!(
+                "the daemon cannot read the request ({error}); if it is an older \
+             version, run `cryobox stop`"
+            )))
+        }
+        Err(error) => match error.downcast::<Error>() {
+            Ok(refusal) => Err(refusal),
+            Err(_) => return,
+        },
+    };
+    let result = result.map_err(|error| Wording::Commands.error(error));
+    let _ = connection.send(&Event::Done(result), &[], None).await;
+}
+
+pub(super) struct Session<'a> {
+    pub connection: &'a Connection,
+    service: Arc<Service>,
+    owner: Owner,
+    stop: CancellationToken,
+    pub cancel: CancellationToken,
+    pub input: Mutex<mpsc::Receiver<Input>>,
+    opened: Mutex<mpsc::Receiver<Opened>>,
+}
+
+impl Session<'_> {
+    async fn listen(
+        &self,
+        opened: mpsc::Sender<Opened>,
+        typed: mpsc::Sender<Input>,
+        ends_with_connection: bool,
+    ) -> std::convert::Infallible {
+        // Its own, so that the user's other calls cannot cut this one off.
+        let budget = ByteBudget::of_mib(1);
+        while let Ok(Received { message, file, body, .. }) =
+            self.connection.receive_within(Some(&budget)).await
+        {
+            match message {
+                ClientMessage::Input => drop(typed.try_send(Input::Bytes(body))),
+                ClientMessage::Resize(size) => drop(typed.try_send(Input::TerminalSize(size))),
+                ClientMessage::Cancel => self.cancel.cancel(),
+                ClientMessage::Opened(source) => {
+                    drop(opened.try_send(source.and_then(|source| Ok((source, regular(file)?)))))
+                }
+            }
+        }
+        drop(opened);
+        if ends_with_connection {
+            self.cancel.cancel();
+        }
+        std::future::pending().await
+    }
+
+    async fn handle(&self, request: ControlRequest, file: Option<File>) -> Result<Value> {
+        let (Self { service, owner, .. }, cancel) = (self, self.cancel.clone());
+        if let ControlRequest::Call { tool, arguments } = request {
+            let client = ToolClient { service, owner, files: Some(self), download_url: None };
+            return json(tools::find(&tool)?.call(arguments, &client, cancel).await?);
+        }
+        let caller = Caller { owner: owner.clone(), reader: NoticeReader::Terminal, cancel };
+        let reply = service.call(caller, action(&request), |call| async move {
+            self.dispatch(&call, request, file).await
+        });
+        let Reply { mut value, notices } = reply.await?;
+        notices::add(&mut value, notices, Wording::Commands);
+        Ok(value)
+    }
+
+    async fn dispatch(&self, call: &Call, request: ControlRequest, file: Option<File>) -> Result<Value> {
+        match request {
+            ControlRequest::Call { .. } => Err(Error::internal("a tool makes its own call")),
+            ControlRequest::Run(run) => json(self.run(call, run).await?),
+            ControlRequest::Exec(exec) => json(self.exec(call, exec).await?),
+            ControlRequest::CopyIn { sandbox, path, name, source } => {
+                json(self.copy_in(call, &sandbox, (path, name), source, regular(file)?).await?)
+            }
+            ControlRequest::CopyOut { sandbox, path } => json(self.copy_out(call, &sandbox, path).await?),
+            ControlRequest::Prune(prune) => json(call.prune(prune).await?),
+            ControlRequest::Doctor => {
+                let worded = |check: Check| Check {
+                    finding: check.finding.map_err(|note| Wording::Commands.note(note).into()),
+                    ..check
+                };
+                json(call.doctor().await.into_iter().map(worded).collect::<Vec<_>>())
+            }
+            ControlRequest::ListImages => json(call.list_images()?),
+            ControlRequest::CheckAdmin => json(call.require_admin("import images")?),
+            ControlRequest::ImportImage { name } => {
+                json(call.import_image(name, file.ok_or_else(no_file)?).await?)
+            }
+            ControlRequest::RemoveImage { name } => json(call.remove_image(&name).await?),
+            ControlRequest::CreateToken { name, replace } => json(call.create_token(name, replace).await?),
+            ControlRequest::ListTokens => json(call.list_tokens().await?),
+            ControlRequest::RemoveToken { name, kill } => json(call.remove_token(name, kill).await?),
+            ControlRequest::Stop => json(call.stop(|| self.stop.cancel()).await?),
+        }
+    }
+}
+
+/// Its name in the audit log and the metrics.
+fn action(request: &ControlRequest) -> &'static str {
+    match request {
+        ControlRequest::Call { .. } => "call",
+        ControlRequest::Run(_) => "run",
+        ControlRequest::Exec(_) => "exec",
+        ControlRequest::CopyIn { .. } => "cp in",
+        ControlRequest::CopyOut { .. } => "cp out",
+        ControlRequest::Prune(prune) if prune.dry_run => "prune --dry-run",
+        ControlRequest::Prune(_) => "prune",
+        ControlRequest::Doctor => "doctor",
+        ControlRequest::ListImages => "image ls",
+        ControlRequest::CheckAdmin => "admin check",
+        ControlRequest::ImportImage { .. } => "image import",
+        ControlRequest::RemoveImage { .. } => "image rm",
+        ControlRequest::CreateToken { .. } => "token create",
+        ControlRequest::ListTokens => "token ls",
+        ControlRequest::RemoveToken { .. } => "token rm",
+        ControlRequest::Stop => "stop",
+    }
+}
+
+impl LocalFiles for Session<'_> {
+    fn open(&self, url: String, include_ignored: bool) -> BoxFuture<'_, Opened> {
+        Box::pin(async move {
+            let mut answers = self.opened.lock().await;
+            self.connection
+                .send(&Event::Open { url, include_ignored }, &[], None)
+                .await
+                .map_err(|_| gone())?;
+            answers.recv().await.ok_or_else(gone)?
+        })
+    }
+}
+
+/// Reading anything else could hold one of the daemon's threads for ever.
+fn regular(file: Option<File>) -> Result<File> {
+    file.filter(|file| file.metadata().is_ok_and(|meta| meta.is_file())).ok_or_else(no_file)
+}
+
+fn no_file() -> Error {
+    Code::InvalidArgument.because("the request came without a readable file")
+}
+
+pub fn gone() -> Error {
+    Code::Interrupted.because("the client went away")
+}
+
+fn json(value: impl Serialize) -> Result<Value> {
+    serde_json::to_value(value).map_err(Error::internal)
+}

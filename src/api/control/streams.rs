@@ -1,0 +1,116 @@
+//! The requests whose bytes flow while they last: runs and copies.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::path::Path;
+
+use crate::api::Wording;
+use crate::api::mcp::tools::{LocalSource, self};
+use crate::service::{Call, Code, Lease, NewSandbox, Result, RunOptions, Upload, UploadKind};
+use crate::wire::{Cell, Exported, FileKind, Note, Report, Source, Status, Stored, JobKind};
+use super::{Event, Exec, RunOnce};
+use super::session::{Session, gone};
+
+/// What a shell exits with for a program that is not there.
+const EXIT_NO_PROGRAM: i32 = 127;
+
+impl Session<'_> {
+    pub async fn run(&self, call: &Call, run: RunOnce) -> Result<Report> {
+        let (language, note) = tools::language_named(run.language.as_deref());
+        let new =
+            NewSandbox { image: run.image, language: Some(language), ..NewSandbox::default() };
+        let work = JobKind::Cell(Cell { language, code: run.code, reset: false });
+        let options = RunOptions::last_cell(run.timeout);
+        let streamed = call.with_ephemeral(new, |lease| async move {
+            let job = call.run_piped(&lease, work, options).await?;
+            self.pass_output(call, &lease, &job).await
+        });
+        let mut report = streamed.await?;
+        report.notes.extend(note);
+        Ok(report)
+    }
+
+    pub async fn exec(&self, call: &Call, Exec { sandbox, command, envs }: Exec) -> Result<Report> {
+        let lease = call.enter(&sandbox).await?;
+        let _stream = lease.as_stream();
+        let (work, options) = (JobKind::Command(command), RunOptions { envs, timeout: None });
+        let job = match call.run_piped(&lease, work, options).await {
+            Err(error) if error.code == Code::NotFound && error.remedy.is_none() => {
+                let (exit_code, notes) = (Some(EXIT_NO_PROGRAM), vec![error.into_note()]);
+                return Ok(Report { status: Status::Failed, exit_code, notes, ..Report::default() });
+            }
+            started => started?,
+        };
+        let (report, ()) = {
+            let over = self.cancel.child_token();
+            let output = async {
+                let _at_the_end = over.clone().drop_guard();
+                self.pass_output(call, &lease, &job).await
+            };
+            tokio::join!(output, async {
+                drop(over.run_until_cancelled(self.pass_input(&lease, &job)).await)
+            })
+        };
+        if report.is_err() {
+            lease.cancel_job(job).await;
+        }
+        report
+    }
+
+    pub async fn copy_in(&self, call: &Call,
+        sandbox: &str,
+        (mut path, name): (String, Option<String>),
+        source: LocalSource,
+        file: File,
+    ) -> Result<Stored> {
+        let kind = match source {
+            LocalSource::File { name, executable } => UploadKind::File { name, executable },
+            LocalSource::Folder { .. } => UploadKind::Folder,
+        };
+        let lease = call.enter(sandbox).await?;
+        if let (UploadKind::Folder, Some(name)) = (&kind, name)
+            && lease.list_files(path.clone(), 1, 1).await?.kind == Some(FileKind::Directory)
+        {
+            path = Path::new(&path).join(name).display().to_string();
+        }
+        Ok(lease.upload(path, Upload { kind, data: Box::new(file) }, &self.cancel).await?.0)
+    }
+
+    pub async fn copy_out(&self, call: &Call, sandbox: &str, path: String) -> Result<Exported> {
+        let lease = call.enter(sandbox).await?;
+        let send = |(), chunk: Vec<u8>| async move { self.send(Event::Stdout, &chunk).await };
+        let ((), exported) = lease.pull(Source::Path(path), (), send, &self.cancel).await?;
+        Ok(Exported { notes: worded(exported.notes), ..exported })
+    }
+
+    async fn pass_output(&self, call: &Call, lease: &Lease, job: &str) -> Result<Report> {
+        loop {
+            let (output, report) = call.drain(lease, job).await?;
+            let streams = [Event::Stdout, Event::Stderr].into_iter().zip(output);
+            for (event, bytes) in streams.filter(|(_, bytes)| !bytes.is_empty()) {
+                self.send(event, &bytes).await?;
+            }
+            if let Some(report) = report {
+                return Ok(Report { notes: worded(report.notes), ..report });
+            }
+        }
+    }
+
+    /// Ends if the job takes no more.
+    async fn pass_input(&self, lease: &Lease, job: &str) -> Result<Infallible> {
+        let mut input = self.input.lock().await;
+        loop {
+            lease.send_input(job, input.recv().await.ok_or_else(gone)?).await?;
+            self.send(Event::Taken, &[]).await?;
+        }
+    }
+
+    async fn send(&self, event: Event, body: &[u8]) -> Result<()> {
+        self.connection.send(&event, body, None).await.map_err(|_| gone())
+    }
+}
+
+/// The client prints only the text of a note.
+fn worded(notes: Vec<Note>) -> Vec<Note> {
+    Wording::Commands.notes(notes).into_iter().map(Note::from).collect()
+}

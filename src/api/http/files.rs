@@ -1,0 +1,124 @@
+//! Files in and out, without passing through a model.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Path, Query, State};
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures_util::StreamExt;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::json;
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use tokio_util::sync::CancellationToken;
+
+use crate::api::{Wording, notices};
+use crate::service::{Bearer, Call, Caller, Code, Download, Error, NoticeReader, Reply, Upload, UploadKind};
+use super::HttpState;
+use super::guard::{HttpError, self};
+
+/// An upload holds one of the daemon's threads for as long as its sender takes.
+const UPLOAD_COST: u32 = 32;
+const BUFFER_BYTES: usize = 256 << 10;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+#[derive(Deserialize)]
+pub struct Destination {
+    path: String,
+}
+
+#[derive(Deserialize)]
+pub struct SignedQuery {
+    by: String,
+    expires: i64,
+    signature: String,
+}
+
+pub async fn upload(
+    State(state): State<Arc<HttpState>>,
+    bearer: Bearer,
+    Path(sandbox): Path<String>,
+    destination: Result<Query<Destination>, QueryRejection>,
+    body: Body,
+) -> Result<impl IntoResponse, HttpError> {
+    let path = destination.map(|it| it.0.path).ok().filter(|path| !path.is_empty());
+    let path =
+        path.ok_or_else(|| Code::InvalidArgument.because("say where the file goes, with ?path="))?;
+    let allowance = state.reserve(&bearer, UPLOAD_COST)?;
+    let data = Box::new(SyncIoBridge::new(StreamReader::new(guard::with_idle_timeout(body))));
+    let upload =
+        Upload { kind: UploadKind::File { name: "upload".into(), executable: false }, data };
+    // In a task of its own, it gets to clear up after a sender who has hung up.
+    let stored = tokio::spawn(async move {
+        let _until_the_end = allowance;
+        let store = |call: Call| async move {
+            call.enter(&sandbox).await?.upload(path, upload, &call.cancel).await
+        };
+        state.service.call(caller(&bearer), "upload", store).await
+    });
+    let Reply { value: (stored, sha256), notices } = stored.await.map_err(Error::internal)??;
+    let mut result = json!({"path": stored.path, "size": stored.size, "sha256": sha256});
+    notices::add(&mut result, notices, Wording::Tools);
+    Ok(([(header::CONTENT_TYPE, "application/json")], format!("{result}\n")))
+}
+
+pub fn signed_url(base: &str, bearer: &Bearer, download: &Download) -> String {
+    let mut parts = download.host_path.iter().rev().map(|part| part.to_string_lossy());
+    let (name, folder) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+    let expires = download.expires_at.as_second();
+    format!(
+        "{}/downloads/{folder}/{}?by={}&expires={expires}&signature={}",
+        base.trim_end_matches('/'),
+        utf8_percent_encode(&name, RESERVED),
+        bearer.name,
+        bearer.sign(&signed_text(&folder, &name, expires))
+    )
+}
+
+pub async fn download(
+    State(state): State<Arc<HttpState>>,
+    Path((folder, name)): Path<(String, String)>,
+    query: Result<Query<SignedQuery>, QueryRejection>,
+) -> Result<impl IntoResponse, HttpError> {
+    let forged = || {
+        Code::Forbidden
+            .because("this URL is not signed, or its token is gone; ask for the file again")
+    };
+    let Query(SignedQuery { by, expires, signature }) = query.map_err(|_| forged())?;
+    let text = signed_text(&folder, &name, expires);
+    let signer = state.service.verify_signature(&by, &text, &signature).await.ok_or_else(forged)?;
+    let allowance = state.reserve(&signer, 1)?;
+    let open = |call: Call| std::future::ready(call.open_download(&folder, &name, expires));
+    let (file, size) = state.service.call(caller(&signer), "download", open).await?.value;
+    // A guest wrote it, so no browser may take it for a page of this site.
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".into()),
+        (header::CONTENT_DISPOSITION, disposition(&name)),
+        (header::CONTENT_LENGTH, size.to_string()),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+        (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
+        (header::CACHE_CONTROL, "private, no-store".into()),
+    ];
+    let parts = ReaderStream::with_capacity(tokio::fs::File::from(file), BUFFER_BYTES);
+    let counted = parts.inspect(move |_| {
+        let _until_the_end = &allowance;
+    });
+    Ok((headers, Body::from_stream(counted)))
+}
+
+/// These routes are used by programs such as curl, whose output a model may never see.
+fn caller(bearer: &Bearer) -> Caller {
+    Caller { owner: bearer.owner(), reader: NoticeReader::Unconfirmed, cancel: CancellationToken::new() }
+}
+
+fn signed_text(folder: &str, name: &str, expires: i64) -> String {
+    json!([folder, name, expires]).to_string()
+}
+
+fn disposition(name: &str) -> String {
+    let encoded = utf8_percent_encode(name, RESERVED);
+    format!("attachment; filename=\"{encoded}\"; filename*=UTF-8''{encoded}")
+}

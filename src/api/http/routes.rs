@@ -1,0 +1,75 @@
+//! The routes, and the APIs that are mounted among them.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::header;
+use axum::middleware::from_fn_with_state;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get, put};
+use futures_util::StreamExt;
+
+
+use crate::api::{HttpClient, HttpEndpoint, self};
+use crate::service::{Bearer, Code};
+use super::{HttpState, files};
+use super::guard::{HttpError, self};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub fn all(state: Arc<HttpState>, endpoints: &[HttpEndpoint]) -> Router {
+    let unknown =
+        async || HttpError::from(Code::NotFound.because("there is no such route; MCP is at /mcp"));
+    let mount = |router: Router<_>, &endpoint: &HttpEndpoint| {
+        let route = any(move |state, bearer, request| forward(endpoint, state, bearer, request));
+        router.route(&format!("{}/", endpoint.0), route.clone()).route(endpoint.0, route)
+    };
+    endpoints.iter().fold(Router::new(), mount)
+        .route("/metrics", get(metrics))
+        .route("/sandboxes/{sandbox}/files", put(files::upload).post(files::upload))
+        .route("/downloads/{folder}/{name}", get(files::download))
+        .fallback(unknown)
+        .layer(from_fn_with_state(state.clone(), guard::check_host_and_origin))
+        // A load balancer asks by whatever name it has, and learns nothing else.
+        .route("/healthz", get(async || "ok\n"))
+        .with_state(state)
+}
+
+async fn metrics(State(state): State<Arc<HttpState>>, _: Bearer) -> Result<impl IntoResponse, HttpError> {
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], state.service.metrics()?))
+}
+
+/// Reads the whole request, within the token's allowance, and hands it to the API.
+async fn forward(
+    (_, answer): HttpEndpoint,
+    State(state): State<Arc<HttpState>>,
+    bearer: Bearer,
+    request: Request,
+) -> Result<Response, HttpError> {
+    let (head, body) = request.into_parts();
+    let declared =
+        guard::text(&head.headers, header::CONTENT_LENGTH).and_then(|it| it.parse().ok());
+    api::check_length(declared.unwrap_or(0))?;
+    let (mut allowance, mut parts, mut bytes) =
+        (state.reserve(&bearer, 1)?, guard::with_idle_timeout(body), Vec::new());
+    while let Some(part) = parts.next().await {
+        let cut_short = |error| {
+            Code::InvalidArgument.because(format!("the request broke off ({error}); send it again"))
+        };
+        bytes.extend_from_slice(&part.map_err(cut_short)?);
+        api::check_length(bytes.len())?;
+        let more = 1 + (bytes.len() >> 20) - allowance.num_permits();
+        allowance.merge(state.reserve(&bearer, more as u32)?);
+    }
+    let host = guard::text(&head.headers, header::HOST).unwrap_or_default();
+    let base =
+        state.settings.public_url.as_ref().map_or(format!("http://{host}"), |url| url.to_string());
+    let client = HttpClient {
+        service: state.service.clone(),
+        owner: bearer.owner(),
+        download_url: Box::new(move |download| files::signed_url(&base, &bearer, download)),
+        _allowance: allowance,
+    };
+    Ok(answer(client, head, bytes.into()).await)
+}

@@ -1,0 +1,40 @@
+//! What must hold of requests and their arguments, whatever the bytes.
+
+use futures_util::FutureExt;
+use rmcp::model::{ClientRequest, JsonRpcMessage};
+
+use crate::service::Code;
+use crate::util::quota::ByteBudget;
+use super::line::Line;
+use super::tools::{ToolEntry, Object, self};
+
+/// Takes lines of JSON-RPC, and also a byte that picks a tool, followed by its arguments.
+pub fn arguments(data: &[u8]) {
+    let (mut input, budget) = (data, ByteBudget::default());
+    while let Some(line) = Line::read(&mut input, &budget).now_or_never().unwrap() {
+        let id = line.id();
+        let Some(Ok(JsonRpcMessage::Request(request))) = line.parse() else { continue };
+        assert!(id.is_none_or(|id| id == request.id), "a refusal would answer another request");
+        if let ClientRequest::CallToolRequest(call) = request.request
+            && let Ok(tool) = tools::find(&call.params.name)
+        {
+            check(tool, call.params.arguments.unwrap_or_default());
+        }
+    }
+    if let Some((&index, json)) = data.split_first()
+        && let Ok(given) = serde_json::from_slice(json)
+    {
+        check(&tools::all()[usize::from(index) % tools::all().len()], given);
+    }
+}
+
+/// What the schema lets through, the tool can take. Anything else gets a short refusal.
+fn check(tool: &ToolEntry, given: Object) {
+    match super::arguments::read(&tool.definition.input_schema, given) {
+        Ok(read) => (tool.parse)(read).unwrap(),
+        Err(error) => {
+            assert!(matches!(error.code, Code::InvalidArgument | Code::LimitExceeded));
+            assert!(error.message.len() < 2000, "{error}");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Pictures, as they follow a result.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+
+use crate::service::Lease;
+use crate::wire::Note;
+use super::ToolCall;
+
+const MAX_SHOWN: usize = 6;
+
+#[derive(Serialize, Deserialize)]
+pub struct Image {
+    pub mime_type: String,
+    pub base64: String,
+}
+
+/// The call has done its work, so a picture that cannot be shown is a note and not an error.
+pub async fn fetch(
+    call: &ToolCall<'_>,
+    lease: &Lease,
+    paths: &[String],
+    notes: &mut Vec<Note>,
+) -> Vec<Image> {
+    let mut images = Vec::new();
+    for path in paths.iter().take(MAX_SHOWN) {
+        match call.picture(lease, path).await {
+            Ok(picture) => images.push(Image {
+                mime_type: picture.mime_type.into(),
+                base64: BASE64_STANDARD.encode(picture.bytes),
+            }),
+            Err(error) => notes.push(error.into_note().context(format_args!("{path:?} cannot be shown"))),
+        }
+    }
+    if paths.len() > MAX_SHOWN {
+        notes.push(format!(
+            "only the first {MAX_SHOWN} pictures are shown; see others with readSandboxFile"
+        ).into());
+    }
+    images
+}

@@ -1,0 +1,137 @@
+//! A sandbox, as results show it.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::service::{Description, self};
+use crate::service::EndReason;
+use super::network::{Exposed, Network};
+use super::outcome::RunStatus;
+
+#[derive(Serialize, JsonSchema)]
+pub struct Sandbox {
+    /// What the other tools take.
+    sandbox_id: String,
+    /// The name that it was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sandbox_name: Option<String>,
+    /// Any call resumes a paused sandbox, or wakes a hibernated one, with its state intact.
+    state: State,
+    /// The image that it started from.
+    image: String,
+    /// What runCode can run in it.
+    languages: Vec<String>,
+    /// CPU limit, in cores.
+    cpus: f64,
+    /// Memory limit, in MiB.
+    memory_mb: u64,
+    /// Disk limit, in MiB.
+    disk_mb: u64,
+    /// The memory that it uses now, in MiB.
+    memory_used_mb: u64,
+    /// The disk that it uses now, in MiB.
+    disk_used_mb: u64,
+    /// The CPU time that it has used, unless it has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cpu_seconds: Option<f64>,
+    /// Its network access.
+    network: Network,
+    /// With "allowlist": the hosts that it may reach.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    allow_hosts: Vec<String>,
+    /// The ports that exposePort forwards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ports: Vec<Exposed>,
+    /// Its labels.
+    metadata: BTreeMap<String, String>,
+    /// In unix seconds.
+    created_at: i64,
+    /// When it ends, or ended, in unix seconds. Absent if it lasts until it is killed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_at: Option<i64>,
+    /// Runs in progress, and runs that left a process behind.
+    jobs: Vec<Job>,
+    /// When it was last saved to disk, in unix seconds. A crash would take it back to then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    saved_at: Option<i64>,
+    /// Present after a crash: the sandbox is as it was at this time, in unix seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rolled_back_to: Option<i64>,
+    /// Why it ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    end_reason: Option<Reason>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum State {
+    Running,
+    Paused,
+    Hibernated,
+    Ended,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Reason {
+    Killed,
+    Expired,
+    Crashed,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Job {
+    /// What readJob and controlJob take.
+    job_id: String,
+    /// Its command or code on one line, without the middle if long.
+    summary: String,
+    /// Other than running if only processes that it left behind remain.
+    status: RunStatus,
+}
+
+impl From<Description> for Sandbox {
+    fn from(Description { record, state, jobs, usage, expires_at }: Description) -> Self {
+        let ending = record.ending.as_ref();
+        Self {
+            expires_at: expires_at.map(|time| time.as_second()),
+            end_reason: ending.map(|ending| match ending.reason {
+                EndReason::Killed => Reason::Killed,
+                EndReason::Expired => Reason::Expired,
+                EndReason::Crashed => Reason::Crashed,
+            }),
+            state: match state {
+                service::State::Running => State::Running,
+                service::State::Paused => State::Paused,
+                service::State::Hibernated => State::Hibernated,
+                service::State::Ended => State::Ended,
+            },
+            jobs: jobs
+                .into_iter()
+                .map(|job| Job { job_id: job.id, summary: job.summary, status: job.status.into() })
+                .collect(),
+            saved_at: record.checkpoint.map(|checkpoint| checkpoint.at.as_second()),
+            rolled_back_to: record.rollback.map(|rollback| rollback.to.as_second()),
+            sandbox_id: record.id,
+            sandbox_name: record.name,
+            image: record.config.image,
+            languages: record.config.languages,
+            cpus: record.config.cpus,
+            memory_mb: record.config.memory_mb,
+            disk_mb: record.config.disk_mb,
+            memory_used_mb: usage.map_or(0, |usage| usage.memory_bytes >> 20),
+            disk_used_mb: usage.map_or(0, |usage| usage.disk_bytes >> 20),
+            cpu_seconds: usage.map(|usage| (usage.cpu_seconds * 100.0).round() / 100.0),
+            network: record.config.network.into(),
+            allow_hosts: record.config.allow_hosts,
+            ports: record
+                .ports
+                .into_iter()
+                .map(|(port, host)| Exposed::new(port, Some(host)))
+                .collect(),
+            metadata: record.metadata,
+            created_at: record.created_at.as_second(),
+        }
+    }
+}

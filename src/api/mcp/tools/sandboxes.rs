@@ -1,0 +1,241 @@
+//! Tools that make, list, change and end sandboxes.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::service::{NetworkRequest, Code, Creation, NO_LIFETIME, Filter, MIN_RESOURCES, NewSandbox, Result, Update};
+use crate::wire::Envs;
+use super::{Effect, Tool, ToolCall, worded};
+use super::network::Network;
+use super::sandbox::Sandbox;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct CreateSandbox {
+    /// Seconds until the sandbox is destroyed with its files, whatever it is doing. Default: it
+    /// lasts until it is killed.
+    #[schemars(range(min = NO_LIFETIME))]
+    max_alive_time: Option<f64>,
+    /// Environment variables for everything that runs in the sandbox. Their values are never shown
+    /// again.
+    envs: Envs,
+    /// Labels of your own, to find or kill the sandbox by later.
+    metadata: BTreeMap<String, String>,
+    /// A name that works wherever a sandbox_id does. It need not be unique.
+    sandbox_name: Option<String>,
+    /// If a live sandbox has this sandbox_name, return it unchanged instead of making another.
+    reuse: bool,
+    /// The root file system, which decides the languages: "full" has them all; others are "python",
+    /// "node", "r", "java", "go", "rust" and "base". listImages shows which are installed. Default:
+    /// "full", or else "python".
+    image: Option<String>,
+    /// The id or name of a snapshot. The sandbox starts as an independent copy of it, with its
+    /// files, variables, processes, envs and limits. It draws its own random numbers, unless the
+    /// code set a seed.
+    from_snapshot: Option<String>,
+    /// CPU limit, in cores. Default 2.
+    #[schemars(range(min = MIN_RESOURCES.cpus))]
+    cpus: Option<f64>,
+    /// Memory limit, in MiB. Default 2048.
+    #[schemars(range(min = MIN_RESOURCES.memory_mb))]
+    memory_mb: Option<u64>,
+    /// Space for the files that the sandbox writes, in MiB. Default 10240.
+    #[schemars(range(min = MIN_RESOURCES.disk_mb))]
+    disk_mb: Option<u64>,
+    /// "public", the default, reaches the internet and no private address. "allowlist" reaches only
+    /// allow_hosts, and "none" nothing.
+    network: Option<Network>,
+    /// The only hosts to reach: names, *.wildcards, addresses or CIDR ranges, each with an optional
+    /// :port. Implies "allowlist".
+    allow_hosts: Option<Vec<String>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Created {
+    #[serde(flatten)]
+    sandbox: Sandbox,
+    /// False if reuse found an existing sandbox.
+    created: bool,
+    /// Things that you should know, such as limits that this host cannot enforce.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
+}
+
+impl Tool for CreateSandbox {
+    const NAME: &str = "createSandbox";
+    const TITLE: &str = "Create a sandbox";
+    const DESCRIPTION: &str = "\
+        Create an isolated Linux sandbox whose files, variables and processes last between \
+        calls. Use it once at the start of work that has several steps, then pass its sandbox_id \
+        to runCode, runCommand and the file tools; for one snippet, use directRunCode instead. \
+        Code runs as root in /home/user, with internet access. An idle sandbox pauses and then \
+        hibernates by itself, and any call wakes it as it was. It lasts until killSandbox. Returns the \
+        sandbox, with its sandbox_id and languages.";
+    const EFFECT: Effect = Effect::Adds;
+    type Output = Created;
+
+    async fn run(self, call: &ToolCall<'_>) -> Result<Created> {
+        let new = NewSandbox {
+            name: self.sandbox_name,
+            reuse: self.reuse,
+            metadata: self.metadata,
+            envs: self.envs,
+            max_alive_time: self.max_alive_time,
+            image: self.image,
+            language: None,
+            from_snapshot: self.from_snapshot,
+            access: NetworkRequest { network: self.network.map(Into::into), allow_hosts: self.allow_hosts },
+            cpus: self.cpus,
+            memory_mb: self.memory_mb,
+            disk_mb: self.disk_mb,
+        };
+        let Creation { sandbox, created, notes } = call.create(new).await?;
+        Ok(Created { sandbox: sandbox.into(), created, notes: worded(notes) })
+    }
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ListSandboxes {
+    /// Show only this sandbox, even if it has ended.
+    sandbox_id: Option<String>,
+    /// Show only sandboxes with this name.
+    sandbox_name: Option<String>,
+    /// Show only sandboxes that have all of these labels.
+    metadata: BTreeMap<String, String>,
+    /// The next_cursor of the previous page.
+    cursor: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Listed {
+    /// Up to 50 sandboxes.
+    sandboxes: Vec<Sandbox>,
+    /// Present if there are more; pass it as cursor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    next_cursor: Option<String>,
+}
+
+impl Tool for ListSandboxes {
+    const NAME: &str = "listSandboxes";
+    const TITLE: &str = "List sandboxes";
+    const DESCRIPTION: &str = "\
+        List your live sandboxes, without waking any. Use it to find a sandbox from an earlier \
+        conversation, to see which jobs are still running, or, with sandbox_id, to learn why one \
+        ended. It does not show files; use listSandboxFiles for that. Returns each sandbox's id, \
+        name, state, limits, expiry and live jobs, a page at a time.";
+    const EFFECT: Effect = Effect::Reads;
+    type Output = Listed;
+
+    async fn run(self, call: &ToolCall<'_>) -> Result<Listed> {
+        let filter = Filter { name: self.sandbox_name, metadata: self.metadata };
+        let page = call.list(self.sandbox_id.as_deref(), filter, self.cursor.as_deref())
+            .await?;
+        Ok(Listed {
+            sandboxes: page.items.into_iter().map(Sandbox::from).collect(),
+            next_cursor: page.next_cursor,
+        })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct UpdateSandbox {
+    /// The sandbox's id or name.
+    sandbox_id: String,
+    /// Seconds from now until the sandbox is destroyed, or -1 to keep it until it is killed.
+    #[schemars(range(min = NO_LIFETIME))]
+    max_alive_time: Option<f64>,
+    /// Labels to add or change. The others stay.
+    #[serde(default)]
+    metadata: BTreeMap<String, String>,
+    /// The new CPU limit, in cores.
+    #[schemars(range(min = MIN_RESOURCES.cpus))]
+    cpus: Option<f64>,
+    /// The new memory limit, in MiB.
+    #[schemars(range(min = MIN_RESOURCES.memory_mb))]
+    memory_mb: Option<u64>,
+    /// The new network access, as for createSandbox. Connections that it forbids are cut.
+    network: Option<Network>,
+    /// The new list of hosts, as for createSandbox. It replaces the old one.
+    allow_hosts: Option<Vec<String>>,
+    /// Save the sandbox to disk now and free its memory. Its jobs wait until a call wakes it.
+    #[serde(default)]
+    hibernate: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Updated {
+    #[serde(flatten)]
+    sandbox: Sandbox,
+    /// Things that you should know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
+}
+
+impl Tool for UpdateSandbox {
+    const NAME: &str = "updateSandbox";
+    const TITLE: &str = "Change a sandbox's limits or lifetime";
+    const DESCRIPTION: &str = "\
+        Change a sandbox's lifetime, labels, CPUs, memory or network, or hibernate it, keeping its \
+        files, variables and processes. Use it when a run gave out_of_memory, a host was blocked, \
+        or the sandbox is about to expire. What you leave out stays as it is. To keep a state that you can return to, use \
+        createSnapshot instead. Returns the sandbox.";
+    const EFFECT: Effect = Effect::Changes;
+    type Output = Updated;
+
+    async fn run(self, call: &ToolCall<'_>) -> Result<Updated> {
+        let Self { sandbox_id, max_alive_time, metadata, cpus, memory_mb, hibernate, .. } = self;
+        let access =
+            NetworkRequest { network: self.network.map(Into::into), allow_hosts: self.allow_hosts };
+        let update = Update { max_alive_time, metadata, access, cpus, memory_mb };
+        let (sandbox, notes) =
+            call.update(&sandbox_id, update, hibernate).await?;
+        Ok(Updated { sandbox: sandbox.into(), notes: worded(notes) })
+    }
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct KillSandbox {
+    /// The id or name of the sandbox to destroy.
+    sandbox_id: Option<String>,
+    /// Instead of sandbox_id: destroy every sandbox of yours that has all of these labels.
+    metadata: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Killed {
+    /// The ids of the sandboxes that were destroyed.
+    killed: Vec<String>,
+}
+
+impl Tool for KillSandbox {
+    const NAME: &str = "killSandbox";
+    const TITLE: &str = "Destroy a sandbox";
+    const DESCRIPTION: &str = "\
+        Destroy a sandbox for good, with its files, variables and processes. Use it when the \
+        work is over and you have saved what you need with downloadSandboxFiles. To stop just \
+        one running command or cell, use controlJob instead. Give either sandbox_id or metadata. \
+        Returns the ids destroyed.";
+    const EFFECT: Effect = Effect::Replaces;
+    type Output = Killed;
+
+    async fn run(self, call: &ToolCall<'_>) -> Result<Killed> {
+        const CAUSE: &str = "killSandbox was called";
+        let killed = match (self.sandbox_id, self.metadata) {
+            (Some(id), metadata) if metadata.is_empty() => {
+                call.kill(&id, CAUSE).await?
+            }
+            (None, metadata) if !metadata.is_empty() => {
+                call.kill_matching(&Filter { name: None, metadata }, CAUSE).await?
+            }
+            _ => {
+                return Err(Code::InvalidArgument
+                    .because("give either sandbox_id or a non-empty metadata, and not both"));
+            }
+        };
+        Ok(Killed { killed })
+    }
+}

@@ -1,0 +1,50 @@
+//! The ways in. Each folder is one API, built on `service` and on the files here.
+//!
+//! No API uses another, except that the control socket carries MCP's tools for `cryobox mcp` and
+//! `cryobox call`. The daemon mounts an API on the HTTP listener as an [`HttpEndpoint`].
+
+pub mod control;
+pub mod http;
+pub mod mcp;
+mod notices;
+mod wording;
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::http::request::Parts;
+use axum::response::Response;
+use futures_util::future::BoxFuture;
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::service::{Code, Download, Owner, Result, Service};
+use wording::Wording;
+
+/// Of one request, in any API.
+const MAX_REQUEST_BYTES: usize = 96 << 20;
+
+/// A path, and the API that answers requests for it.
+pub type HttpEndpoint = (&'static str, fn(HttpClient, Parts, Bytes) -> BoxFuture<'static, Response>);
+
+/// The sender of an HTTP request, whose token, Host and Origin have been checked.
+pub struct HttpClient {
+    service: Arc<Service>,
+    owner: Owner,
+    download_url: Box<DownloadUrl>,
+    /// The request counts against its token's allowance until this is dropped.
+    _allowance: OwnedSemaphorePermit,
+}
+
+/// Gives the URL of a download, for a caller who is not on this host.
+type DownloadUrl = dyn Fn(&Download) -> String + Send + Sync;
+
+fn check_length(bytes: usize) -> Result<()> {
+    if bytes > MAX_REQUEST_BYTES {
+        return Err(Code::LimitExceeded.because(format!(
+            "a message may hold at most {} MiB; send less at once, or send large files by \
+             `cryobox cp`, by file:// with `cryobox mcp --share`, or to the upload route of HTTP",
+            MAX_REQUEST_BYTES >> 20
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! Adds a call's notices to its result, in the JSON fields that cryobox's own APIs share.
+
+use serde_json::{Value, json};
+
+use super::Wording;
+use crate::service::Notices;
+
+pub fn add(result: &mut Value, notices: Notices, wording: Wording) {
+    if let Some(rollback) = &notices.rollback {
+        result["rolled_back_to"] = rollback.to.as_second().into();
+    }
+    if let Some(at) = notices.damaged_at {
+        result["damaged_at"] = at.as_second().into();
+    }
+    add_notes(result, wording.notes(notices.notes));
+}
+
+/// Puts them before those that the result has.
+pub fn add_notes(result: &mut Value, notes: Vec<String>) {
+    for (index, note) in notes.into_iter().enumerate() {
+        match &mut result["notes"] {
+            Value::Array(notes) => notes.insert(index, note.into()),
+            absent => *absent = json!([note]),
+        }
+    }
+}

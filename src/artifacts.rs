@@ -1,0 +1,177 @@
+//! A folder of things that never change, each kept for as long as something holds it.
+//!
+//! Holding and letting go touch no file. Only [`ArtifactStore::collect`] and [`ArtifactStore::sweep`] remove
+//! anything, so a daemon that exits leaves everything for the next one to hold again.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex};
+
+
+pub type ArtifactRef = Arc<Artifact>;
+
+/// A folder on a shelf. It need not exist.
+pub struct Artifact {
+    pub name: String,
+    pub path: PathBuf,
+    released: Arc<Mutex<HashSet<String>>>,
+}
+
+impl Drop for Artifact {
+    fn drop(&mut self) {
+        self.released.lock().insert(std::mem::take(&mut self.name));
+    }
+}
+
+#[derive(Clone)]
+pub struct ArtifactStore {
+    folder: Arc<Path>,
+    held: Arc<Mutex<HashMap<String, Weak<Artifact>>>>,
+    released: Arc<Mutex<HashSet<String>>>,
+}
+
+impl ArtifactStore {
+    pub fn open(folder: &Path) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        // runsc refuses a path that passes through a link.
+        let folder = folder.canonicalize()?.into();
+        Ok(Self { folder, held: Arc::default(), released: Arc::default() })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn acquire(&self, name: &str) -> ArtifactRef {
+        self.acquire_in(&mut self.held.lock(), name)
+    }
+
+    /// Holds a name that nothing has.
+    pub fn acquire_new(&self) -> ArtifactRef {
+        self.acquire(&new_name())
+    }
+
+    /// Holds `name`. If it is not there, `write` fills a folder, which appears whole or not at all.
+    pub fn install(
+        &self,
+        name: &str,
+        write: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<ArtifactRef> {
+        let artifact = self.acquire(name);
+        if !artifact.path.exists() {
+            let draft = self.acquire_new();
+            fs::create_dir(&draft.path)?;
+            write(&draft.path)?;
+            sync(&draft.path)?;
+            fs::rename(&draft.path, &artifact.path)?;
+            File::open(&self.folder)?.sync_all()?;
+        }
+        Ok(artifact)
+    }
+
+    /// Removes what has been let go since the last time, but for what `keep` says.
+    pub fn collect(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
+        let names = std::mem::take(&mut *self.released.lock());
+        let removals: Vec<_> = names.iter().map(|name| self.remove(name, &keep)).collect();
+        removals.into_iter().collect()
+    }
+
+    /// Like `collect`, for all that nothing holds. Whatever is wanted must be held by now.
+    pub fn sweep(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
+        for entry in fs::read_dir(&self.folder)? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            self.released.lock().insert(name);
+        }
+        self.collect(keep)
+    }
+
+    fn remove(&self, name: &str, keep: impl Fn(&str) -> bool) -> io::Result<()> {
+        let mut held = self.held.lock();
+        if held.get(name).is_some_and(|artifact| artifact.strong_count() > 0) {
+            return Ok(());
+        }
+        held.remove(name);
+        let path = self.folder.join(name);
+        if name.is_empty() || !path.exists() || keep(name) {
+            return Ok(());
+        }
+        // Under another name, a half-removed folder is never taken for a whole one.
+        let trash = self.acquire_in(&mut held, &new_name());
+        match fs::rename(&path, &trash.path) {
+            Ok(()) => drop(held),
+            // Even a rename can need space, and removing is how space is got back.
+            Err(error) if error.kind() == ErrorKind::StorageFull => {
+                return fs::remove_dir_all(path);
+            }
+            Err(error) => return Err(error),
+        }
+        fs::remove_dir_all(&trash.path)
+    }
+
+    fn acquire_in(&self, held: &mut HashMap<String, Weak<Artifact>>, name: &str) -> ArtifactRef {
+        held.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (path, released) = (self.folder.join(name), self.released.clone());
+            let artifact = Arc::new(Artifact { name: name.into(), path, released });
+            held.insert(name.into(), Arc::downgrade(&artifact));
+            artifact
+        })
+    }
+}
+
+/// Puts a folder, all that is in it and its name safely on the disk.
+pub fn sync(folder: &Path) -> io::Result<()> {
+    for entry in walkdir::WalkDir::new(folder) {
+        let entry = entry?;
+        if !entry.path_is_symlink() {
+            File::open(entry.path())?.sync_all()?;
+        }
+    }
+    File::open(folder.join(".."))?.sync_all()
+}
+
+fn new_name() -> String {
+    hex::encode(rand::random::<[u8; 10]>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(store: &ArtifactStore) -> Vec<String> {
+        let entries = fs::read_dir(store.path()).unwrap();
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    }
+
+    #[test]
+    fn an_item_goes_with_its_last_holder() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = ArtifactStore::open(folder.path()).unwrap();
+        let first = store.install("a", |draft| fs::write(draft.join("f"), "1")).unwrap();
+        let second = store.install("a", |_| panic!("it is there already")).unwrap();
+        drop(first);
+        store.sweep(|_| false).unwrap();
+        assert_eq!(names(&store), ["a"]);
+
+        drop(second);
+        let again = store.acquire("a");
+        store.collect(|_| false).unwrap();
+        assert_eq!(fs::read(again.path.join("f")).unwrap(), b"1");
+        drop(again);
+        store.collect(|_| false).unwrap();
+        assert_eq!(names(&store), [""; 0]);
+    }
+
+    #[test]
+    fn a_failed_install_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = ArtifactStore::open(folder.path()).unwrap();
+        let write = |draft: &Path| fs::write(draft.join("f"), "1").and(Err(io::Error::other("no")));
+        assert!(store.install("a", write).is_err());
+        store.collect(|_| false).unwrap();
+        assert_eq!(names(&store), [""; 0]);
+    }
+}

@@ -1,0 +1,122 @@
+//! The commands and their arguments, as `--help` shows them.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::{copy, exec, images, prune, run, sandboxes, setup, tokens};
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    /// The folder for images, sandboxes and sockets [default: /var/lib/cryobox for root and the
+    /// service's users, or else ~/.local/state/cryobox]
+    #[arg(long, global = true, env = "CRYOBOX_STATE_DIR", value_name = "DIR")]
+    pub state_dir: Option<OsString>,
+    /// The daemon's configuration, in TOML [default: config.toml in /etc/cryobox or in
+    /// ~/.config/cryobox, if it exists]
+    #[arg(long, global = true, env = "CRYOBOX_CONFIG", value_name = "FILE")]
+    pub config: Option<OsString>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the daemon in the foreground, serving MCP on its unix socket
+    Serve {
+        /// Also serve MCP at http://ADDR/mcp, to callers with a token
+        #[arg(long, value_name = "ADDR")]
+        http: Option<String>,
+    },
+    /// Serve MCP on stdio, starting the daemon if need be
+    Mcp {
+        #[command(flatten)]
+        share: Share,
+        /// Leave out output schemas and structured content, for clients that mishandle them
+        #[arg(long)]
+        plain: bool,
+    },
+    /// Run code in a throw-away sandbox, passing on its output and exit code
+    Run(run::Arguments),
+    /// Call a tool, and print its result as JSON
+    Call {
+        /// The tool's name, such as createSandbox
+        tool: String,
+        /// Its arguments as a JSON object, or - to read them from stdin
+        #[arg(default_value = "{}")]
+        json: String,
+        #[command(flatten)]
+        share: Share,
+    },
+    /// Make a sandbox, and print its id
+    Create(Box<sandboxes::Create>),
+    /// List your sandboxes
+    #[command(aliases = ["list", "ps"])]
+    Ls(sandboxes::List),
+    /// Run a program in a sandbox, passing on its output and exit code
+    Exec(exec::Arguments),
+    /// Open a shell in a sandbox
+    Shell(exec::Target),
+    /// Copy a file or folder into or out of a sandbox
+    Cp(copy::Arguments),
+    /// Destroy sandboxes, with their files
+    #[command(alias = "rm")]
+    Kill {
+        /// Their ids or names
+        #[arg(required = true, value_name = "SANDBOX")]
+        sandboxes: Vec<String>,
+    },
+    /// Destroy your sandboxes and snapshots that are no longer used
+    Prune(prune::Arguments),
+    /// List, pull, import and remove images
+    #[command(subcommand)]
+    Image(images::Command),
+    /// Make, list and revoke the tokens for HTTP
+    #[command(subcommand)]
+    Token(tokens::Command),
+    /// Print a script that lets a shell complete our commands
+    Completions { shell: clap_complete::Shell },
+    /// Get gVisor and a first image, and print the configuration for an MCP client
+    Setup(setup::Arguments),
+    /// Boot, hibernate and wake a sandbox, and name the remedy for whatever this host lacks
+    Doctor,
+    /// Hibernate all sandboxes, stop the daemon, and wait for it
+    Stop,
+    /// Print the tool reference as Markdown
+    #[command(hide = true)]
+    ToolReference,
+    /// Print the id of the user as whom the daemon runs
+    #[command(hide = true)]
+    DaemonUid,
+    /// Set the stage for runsc, and become it
+    #[command(hide = true)]
+    Confine { confinement: String, program: OsString, arguments: Vec<OsString> },
+    /// Build the link of the sandbox whose kernel is this process
+    #[command(hide = true)]
+    Link { sentry: Option<i32> },
+    /// Be the agent inside a sandbox
+    #[command(hide = true)]
+    Guest,
+    /// Serve files inside a sandbox whose agent has hung
+    #[command(hide = true)]
+    Rescue,
+}
+
+#[derive(Args)]
+pub struct Share {
+    /// Let writeSandboxFiles read file:// URLs under this folder; may be repeated
+    #[arg(long, value_name = "DIR")]
+    pub share: Vec<PathBuf>,
+}
+
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+}
+
+pub fn variable(text: &str) -> Result<(String, String), &'static str> {
+    pair(text).or_else(|_| {
+        Ok((text.into(), std::env::var(text).or(Err("it is not set here; write NAME=VALUE"))?))
+    })
+}

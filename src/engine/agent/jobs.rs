@@ -1,0 +1,229 @@
+//! Running commands and cells, and following them as jobs.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use crate::engine::{Error, Lease, Result, ids};
+use crate::engine::capacity::{limits, oom};
+use crate::engine::images::Images;
+use crate::wire::{Command, JobControl, Cursor, Drained, Envs, Feature, FileMemory, GRACE_MS, NewJob, Note, Refusal, RefusalKind, Remedy, Report, AgentRequest, Status, ReportOptions, JobKind};
+use super::files;
+use super::channel::PendingRequest;
+
+const EXPIRY_WARNING_SECS: i64 = 60;
+const DRAIN_WAIT: Duration = Duration::from_secs(60);
+
+pub struct RunOptions {
+    pub envs: Envs,
+    pub timeout: Option<Duration>,
+}
+
+impl RunOptions {
+    /// For the only cell of a throwaway sandbox.
+    pub fn last_cell(timeout: Option<Duration>) -> Self {
+        Self { envs: Envs::from([(crate::wire::LAST_CELL.into(), "1".into())]), timeout }
+    }
+}
+
+pub struct Run {
+    pub job: String,
+    pub report: Report,
+}
+
+impl Lease {
+    /// Starts a job, and reports on it when it ends or the view's wait is over. Cancelling ends it.
+    ///
+    /// Without a view it returns at once. The job's output is then all kept for [`Self::drain`],
+    /// which must be called to the end.
+    pub async fn run(
+        &self,
+        images: &Images,
+        work: JobKind,
+        options: RunOptions,
+        view: Option<ReportOptions>,
+        cancel: &CancellationToken,
+    ) -> Result<Run> {
+        let language = if let JobKind::Cell(cell) = &work { Some(cell.language) } else { None };
+        match (self.start_job(work, options, view, cancel).await?, language) {
+            (Err(refusal), Some(language)) if refusal.kind == RefusalKind::NoLanguage => {
+                Err(images.no_language(&self.sandbox.record().config.image, language))
+            }
+            (run, _) => Ok(run?),
+        }
+    }
+
+    /// Runs a short command line of our own, and gives its report.
+    pub async fn run_own(&self, line: String) -> Result<Report> {
+        let work = JobKind::Command(Command { line, ..Command::default() });
+        let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
+        let view = ReportOptions { raw: false, ..ReportOptions::raw(40_000, 10_000) };
+        Ok(self.start_job(work, options, Some(view), &CancellationToken::new()).await??.report)
+    }
+
+    async fn start_job(
+        &self,
+        mut work: JobKind,
+        options: RunOptions,
+        view: Option<ReportOptions>,
+        cancel: &CancellationToken,
+    ) -> Result<Result<Run, Refusal>> {
+        check(&work, &options)?;
+        if cancel.is_cancelled() {
+            return Err(Error::cancelled());
+        }
+        // Interpreters skip a byte order mark in a file, but not in text.
+        if let JobKind::Cell(cell) = &mut work
+            && let Some(code) = cell.code.strip_prefix('\u{feff}')
+        {
+            cell.code = code.into();
+        }
+        let id = ids::job();
+        let timeout_ms = options.timeout.map(|timeout| timeout.as_millis() as u64);
+        let job =
+            NewJob { id: id.clone(), work, envs: options.envs, timeout_ms, piped: view.is_none() };
+        let view = view.unwrap_or(ReportOptions::raw(0, 0));
+        let mut call = self.agent()?.send(&AgentRequest::Run { job, view }, &[], wait(view)).await?;
+
+        let answer = cancel.run_until_cancelled(call.answer_or_refusal()).await;
+        if cancel.is_cancelled() {
+            // Even if the report has come: the caller will not read it, and so never learn the id.
+            self.channel.ask::<()>(&AgentRequest::Cancel { job: id, request: call.id }).await?;
+            return Err(Error::cancelled());
+        }
+        Ok(match answer.ok_or_else(Error::cancelled)??.0 {
+            Ok(report) => Ok(self.finish_report(id, report).await),
+            Err(refusal) => Err(refusal),
+        })
+    }
+    /// Cancelling leaves the job running, and its output unread.
+    pub async fn read_job(
+        &self,
+        job: String,
+        cursor: Option<Cursor>,
+        view: ReportOptions,
+        cancel: &CancellationToken,
+    ) -> Result<Run> {
+        limits::check_path("job_id", &job)?;
+        let request = AgentRequest::Read { job: job.clone(), cursor, view };
+        let call = self.agent()?.send(&request, &[], wait(view)).await?;
+        let (report, _) = self.answer_or_abandon(call, cancel).await?;
+        Ok(self.finish_report(job, report).await)
+    }
+
+    pub async fn control_job(&self, job: String, control: JobControl) -> Result<Status> {
+        limits::check_path("job_id", &job)?;
+        limits::check_text("stdin", control.stdin.as_deref().unwrap_or_default())?;
+        let wait = Duration::from_millis(2 * GRACE_MS);
+        Ok(self
+            .agent()?
+            .send(&AgentRequest::JobControl { job, control }, &[], wait)
+            .await?
+            .answer()
+            .await?
+            .0)
+    }
+
+    /// The next of a piped job's stdout and stderr, and its report once it has ended.
+    pub async fn drain(
+        &self,
+        job: &str,
+        cancel: &CancellationToken,
+    ) -> Result<([Vec<u8>; 2], Option<Report>)> {
+        let request = AgentRequest::Drain { job: job.into(), wait_ms: DRAIN_WAIT.as_millis() as u64 };
+        let call = self.channel.send(&request, &[], DRAIN_WAIT).await?;
+        let (drained, mut stdout): (Drained, _) = self.answer_or_abandon(call, cancel).await?;
+        let stderr = stdout.split_off(drained.stdout_len.min(stdout.len()));
+        let mut report = drained.report;
+        if let Some(report) = &mut report {
+            report.notes.extend(self.sandbox.gateway.take_notes());
+            if !self.channel.supports(Feature::ExitSignal) {
+                report.signal = report.signal_in_error();
+            }
+        }
+        Ok(([stdout, stderr], report))
+    }
+
+    async fn answer_or_abandon<T: serde::de::DeserializeOwned>(
+        &self,
+        mut call: PendingRequest<'_>,
+        cancel: &CancellationToken,
+    ) -> Result<(T, Vec<u8>)> {
+        match cancel.run_until_cancelled(call.answer()).await {
+            Some(answer) => answer,
+            None => self
+                .channel
+                .ask::<()>(&AgentRequest::Abandon { request: call.id })
+                .await
+                .and(Err(Error::cancelled())),
+        }
+    }
+
+    async fn finish_report(&self, job: String, mut report: Report) -> Run {
+        report.notes.extend(self.sandbox.gateway.take_notes());
+        if report.status == Status::OutOfMemory {
+            // Paused now, the sandbox would hold on to that memory, and the next run be blamed for
+            // it.
+            if let Some(meter) = self.sandbox.meter() {
+                oom::settle(&meter).await;
+            }
+            report.notes.push(self.explain_out_of_memory().await);
+        }
+        let left = self
+            .sandbox
+            .record()
+            .deadline
+            .map(|deadline| Timestamp::now().duration_until(deadline).as_secs());
+        if let Some(left) = left.filter(|&left| left < EXPIRY_WARNING_SECS) {
+            let text = format!("this sandbox reaches its max_alive_time in {} s", left.max(0));
+            report.notes.push(Note::new(text, Remedy::ExtendLifetime));
+        }
+        Run { job, report }
+    }
+
+    async fn explain_out_of_memory(&self) -> Note {
+        let growth = self.sandbox.status().growth.upgrade();
+        if growth.is_some_and(|growth| growth.killed.load(Ordering::SeqCst)) {
+            return "the host ran out of memory, and this run was killed because it was growing \
+                    fastest; files are intact. Use less at a time, or end other sandboxes' jobs"
+                .into();
+        }
+        let limit = self.sandbox.record().config.memory_mb;
+        // Without the figures, the advice is only less exact.
+        let files = self.channel.ask::<FileMemory>(&AgentRequest::FileMemory).await.unwrap_or_default();
+        let advice = match files.bytes >> 20 {
+            megabytes if megabytes >= limit / 4 => format!(
+                "Files take about {megabytes} MiB of that, mostly in {:.300}: there are about {}, \
+                 each takes memory even if it is empty, and those in /dev take their full size. \
+                 Delete some, or pack them into an archive",
+                files.folder, files.file_count
+            ),
+            _ => "Use less at a time".into(),
+        };
+        let text = format!(
+            "the run took the sandbox over its {limit} MiB of memory, and was killed; files are \
+             intact. {advice}"
+        );
+        Note::new(text, Remedy::RaiseMemory)
+    }
+}
+
+fn check(work: &JobKind, options: &RunOptions) -> Result<()> {
+    limits::check_envs(&options.envs)?;
+    match work {
+        JobKind::Cell(cell) => limits::check_text("code", &cell.code),
+        JobKind::Command(command) => {
+            limits::check_text("cmd", &command.line)?;
+            limits::check_text("cmd", &command.argv.concat())?;
+            limits::check_no_nul("cmd", &command.line)?;
+            limits::check_text("stdin", command.stdin.as_deref().unwrap_or_default())?;
+            files::check_path("cwd", command.cwd.as_deref().unwrap_or_default())
+        }
+    }
+}
+
+fn wait(view: ReportOptions) -> Duration {
+    Duration::from_millis(view.wait_ms)
+}

@@ -1,0 +1,78 @@
+//! Reaches the files of a sandbox whose agent has hung.
+//!
+//! Each call then gets a second agent of its own, through `runsc exec`, which serves only files.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::engine::{Code, Lease, Result};
+use crate::wire::{Remedy, AgentRequest};
+use super::channel::Channel;
+use super::lease::LeaseKind;
+
+const MAX_RESCUES: usize = 16;
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The places for one sandbox's rescuing agents.
+pub struct Rescues(Arc<Semaphore>);
+
+impl Default for Rescues {
+    fn default() -> Self {
+        Self(Semaphore::new(MAX_RESCUES).into())
+    }
+}
+
+impl Rescues {
+    pub fn any(&self) -> bool {
+        self.0.available_permits() < MAX_RESCUES
+    }
+
+    fn admit(&self) -> Result<OwnedSemaphorePermit> {
+        self.0.clone().try_acquire_owned().map_err(|_| {
+            Code::Unavailable.because(format!(
+                "the sandbox's agent has hung, so it takes only {MAX_RESCUES} calls at once; wait \
+                 for one to end"
+            ))
+        })
+    }
+}
+
+impl Lease {
+    /// Gives a doubtful agent a moment to show that it lives, or else does without it.
+    pub(in crate::engine) async fn or_rescue(mut self) -> Result<Self> {
+        let LeaseKind::Unresponsive(rescuer) = std::mem::replace(&mut self.kind, LeaseKind::Full) else {
+            return Ok(self);
+        };
+        let ping = tokio::time::timeout(PING_TIMEOUT, self.channel.ask::<()>(&AgentRequest::Thaw));
+        if ping.await.is_ok() {
+            return Ok(self);
+        }
+        let place = self.sandbox.rescues.admit()?;
+        let (pipes, rescue) = rescuer.start()?;
+        let (sandbox, channel) = (self.sandbox.clone(), Channel::open(pipes));
+        let lease = Self { sandbox, channel: channel.clone(), kind: LeaseKind::FilesOnly };
+        // The first lease keeps the sandbox running until the second agent has gone.
+        tokio::spawn(async move {
+            let cause = rescue.await.err().map(|error| format!(" ({error:#})")).unwrap_or_default();
+            channel.close(Code::Interrupted.because(format!(
+                "the sandbox's agent has hung, and its files could not be reached{cause}; try again"
+            )));
+            drop(place);
+            drop(self);
+        });
+        Ok(lease)
+    }
+
+    /// The channel, for anything but files.
+    pub(in crate::engine) fn agent(&self) -> Result<&Channel> {
+        match self.kind {
+            LeaseKind::FilesOnly => Err(Code::Unavailable.because(
+                "the sandbox's agent does not answer, so nothing can run there now; its files \
+                 can still be reached",
+            ).with(Remedy::ReplaceSandbox)),
+            _ => Ok(&self.channel),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Decides whether there is room for more, by what is measured rather than what was promised:
+//! limits are ceilings, and most sandboxes use a small part of theirs. Memory is made by
+//! hibernating idle sandboxes, the least recently used first.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::engine::{Code, Owner, Result};
+use crate::engine::sandbox::Sandbox;
+use crate::engine::sandbox::lifecycle::RequiredState;
+use crate::runtime::{MemoryInfo, Meter, Usage};
+use crate::store::Checkpoint;
+use crate::wire::Remedy;
+use super::Capacity;
+
+/// With less than this free, a boot would endanger the sandboxes that there are.
+pub const MIN_FREE_MB: u64 = 256;
+/// What is left of the disk for the records, when more than that would cost someone their work.
+pub const LAST_DISK_MB: u64 = 32;
+const EVICTION_LIMIT: Duration = Duration::from_secs(40);
+const EVICTION_POLL: Duration = Duration::from_millis(10);
+
+/// What an instance needs, with a margin.
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    memory_mb: u64,
+    disk_mb: u64,
+    /// An owner who is over the disk budget must still be able to get in and free some.
+    within_disk_budget: bool,
+}
+
+impl Footprint {
+    pub fn of_boot(checkpoint: Option<&Checkpoint>, is_new: bool) -> Self {
+        let (memory, disk) = checkpoint.map_or((0, 0), |it| (it.memory_bytes, it.disk_bytes));
+        Self {
+            memory_mb: (memory >> 20) + MIN_FREE_MB,
+            disk_mb: (disk >> 20) + if is_new { MIN_FREE_MB } else { LAST_DISK_MB },
+            within_disk_budget: is_new,
+        }
+    }
+}
+
+/// What the saves that are being written may yet take of the host's disk and memory, in MiB.
+pub type Reserved = Arc<Mutex<(u64, u64)>>;
+
+/// One save's part of that.
+pub struct Reservation {
+    total: Reserved,
+    disk_mb: u64,
+    memory_mb: u64,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut total = self.total.lock();
+        *total = (total.0 - self.disk_mb, total.1 - self.memory_mb);
+    }
+}
+
+impl Capacity {
+    /// Sees to it that the host, and the owner's budget, can take one more instance now.
+    pub(in crate::engine) async fn admit(&self, owner: &Owner, footprint: Footprint) -> Result<()> {
+        self.sandboxes.lock().check_open()?;
+        check_free_disk(self.runtime.disk.free_mb()?, footprint.disk_mb)?;
+        if footprint.within_disk_budget {
+            self.check_disk_budget(owner)?;
+        }
+        let within_budget = || {
+            check_budget("memory", self.limits.owner_memory_mb, || {
+                self.usage_of(owner).map(|usage| usage.memory_bytes).sum()
+            })
+        };
+        self.evict_until(Some(owner), within_budget).await?;
+        self.free_memory(footprint.memory_mb).await
+    }
+
+    /// Hibernates idle sandboxes until there is this much memory for others.
+    pub(in crate::engine) async fn free_memory(&self, wanted_mb: u64) -> Result<()> {
+        self.free_until(|| check_free_memory(self.free_memory_mb()?, wanted_mb)).await
+    }
+
+    /// Hibernates idle sandboxes until the host's own programs have this much.
+    pub(in crate::engine) async fn free_host_memory(&self, wanted_mb: u64) -> Result<()> {
+        self.free_until(|| check_free_memory(MemoryInfo::of_host()?.available_mb, wanted_mb)).await
+    }
+
+    async fn free_until(&self, enough: impl Fn() -> Result<()>) -> Result<()> {
+        if enough().is_ok() {
+            return Ok(());
+        }
+        self.pool.empty().await;
+        self.evict_until(None, enough).await
+    }
+
+    pub(in crate::engine) fn check_disk_budget(&self, owner: &Owner) -> Result<()> {
+        self.download_allowance(owner).map(drop)
+    }
+
+    /// The bytes of the owner's budget that nothing else takes. Fails if downloads take those.
+    pub fn download_allowance(&self, owner: &Owner) -> Result<u64> {
+        let Some(budget_mb) = self.limits.owner_disk_mb else { return Ok(u64::MAX) };
+        let sandboxes = self.sandboxes.lock().owned_by(owner);
+        let snapshots = self.snapshots.owned_by(owner);
+        // One checkpoint may serve a snapshot, its parent and its copies.
+        let checkpoints: HashMap<String, u64> = sandboxes
+            .iter()
+            .filter_map(|sandbox| sandbox.record().checkpoint.clone())
+            .chain(snapshots.iter().map(|snapshot| snapshot.record.checkpoint.clone()))
+            .map(|checkpoint| (checkpoint.id, checkpoint.size))
+            .collect();
+        let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
+        let stored: u64 = disks.chain(checkpoints.into_values()).sum();
+        let used = || stored + self.downloads.kept_by(owner);
+        check_budget("disk, with your snapshots and downloads", Some(budget_mb), used)?;
+        Ok(budget_mb.saturating_mul(1 << 20) - stored)
+    }
+
+    /// Fails if the save cannot be done now, before anything is paused or cut for it.
+    pub(in crate::engine) fn reserve_for_save(
+        &self,
+        sandbox: &Sandbox,
+        meter: &Meter,
+        last_chance: bool,
+    ) -> Result<Reservation> {
+        if sandbox.rescues.any() {
+            return Err(Code::Unavailable.because("its files are being rescued; try again later"));
+        }
+        let (disk_mb, memory_mb) = (meter.usage().state_bytes() >> 20, meter.bytes_to_save() >> 20);
+        let (free_disk, free_memory) = (self.runtime.disk.free_mb()?, self.free_memory_mb()?);
+        let kept_mb = if last_chance { LAST_DISK_MB } else { MIN_FREE_MB };
+        let mut total = self.reserved_for_saves.lock();
+        check_free_disk(free_disk.saturating_sub(total.0), disk_mb + kept_mb)?;
+        check_free_memory(free_memory.saturating_sub(total.1), memory_mb)?;
+        *total = (total.0 + disk_mb, total.1 + memory_mb);
+        Ok(Reservation { total: self.reserved_for_saves.clone(), disk_mb, memory_mb })
+    }
+
+    /// Of each of the owner's sandboxes that is awake.
+    fn usage_of(&self, owner: &Owner) -> impl Iterator<Item = Usage> {
+        let sandboxes = self.sandboxes.lock().owned_by(owner);
+        sandboxes.into_iter().filter_map(|sandbox| Some(sandbox.meter()?.usage()))
+    }
+
+    async fn evict_until(
+        &self,
+        owner: Option<&Owner>,
+        check: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        if check().is_ok() {
+            return Ok(());
+        }
+        let evict = async {
+            let _one_at_a_time = self.evicting.lock().await;
+            while check().is_err() {
+                let mut sandboxes = self.sandboxes.lock().all();
+                sandboxes.retain(|sandbox| owner.is_none_or(|owner| sandbox.owner == *owner));
+                if sandboxes.iter().any(|sandbox| sandbox.status().hibernating) {
+                    tokio::time::sleep(EVICTION_POLL).await;
+                    continue;
+                }
+                let idle = sandboxes.iter().filter(|sandbox| sandbox.status().idle);
+                let Some(oldest) = idle.min_by_key(|it| it.record().last_used) else { return };
+                // Its task refuses if it has been wanted in the meantime, and logs a failure.
+                if oldest.hibernate(RequiredState::HibernatedIfIdle).await.is_err() {
+                    tokio::time::sleep(EVICTION_POLL).await;
+                }
+            }
+        };
+        let _ = tokio::time::timeout(EVICTION_LIMIT, evict).await;
+        check()
+    }
+}
+
+fn check_free_disk(free_mb: u64, needed_mb: u64) -> Result<()> {
+    if free_mb < needed_mb {
+        let message =
+            format!("the host has only {free_mb} MiB of disk free, and this needs {needed_mb}");
+        return Err(Code::Unavailable.because(message).with(Remedy::FreeHostDisk));
+    }
+    Ok(())
+}
+
+fn check_free_memory(free_mb: u64, needed_mb: u64) -> Result<()> {
+    if free_mb < needed_mb {
+        return Err(Code::Unavailable.because(format!(
+            "the host has only {free_mb} MiB of memory free, and this needs {needed_mb}; end a \
+             sandbox, or try again later"
+        )));
+    }
+    Ok(())
+}
+
+fn check_budget(what: &str, budget_mb: Option<u64>, used: impl FnOnce() -> u64) -> Result<()> {
+    match budget_mb.map(|budget| (used() >> 20, budget)) {
+        Some((used, budget)) if used >= budget => {
+            let message =
+                format!("your sandboxes use {used} MiB of {what}, and your budget is {budget} MiB");
+            Err(Code::LimitExceeded.because(message).with(Remedy::FreeBudget))
+        }
+        _ => Ok(()),
+    }
+}

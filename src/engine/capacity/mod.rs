@@ -1,0 +1,61 @@
+//! How much of the host sandboxes may have, and what happens when it runs short.
+//!
+//! | File | Keeps |
+//! |---|---|
+//! | `limits` | A request within the operator's ceilings |
+//! | `admission` | A boot or a save from starting without room |
+//! | `oom` | One sandbox within its memory limit |
+//! | `host_memory` | All sandboxes together within the host's memory |
+//! | `host_disk` | A full disk from damaging sandboxes' files |
+
+pub mod admission;
+pub mod download_usage;
+pub mod host_disk;
+pub mod host_memory;
+pub mod limits;
+pub mod oom;
+
+use std::sync::Arc;
+
+use super::Limits;
+use super::pool::Pool;
+use super::sandbox::registry::Registry;
+use super::snapshots::table::SnapshotTable;
+use crate::runtime::Runtime;
+use admission::Reserved;
+use download_usage::DownloadUsage;
+use host_memory::HostMemoryGuard;
+
+pub struct Capacity {
+    pub downloads: DownloadUsage,
+    pub(super) limits: Limits,
+    runtime: Arc<Runtime>,
+    sandboxes: Arc<Registry>,
+    snapshots: Arc<SnapshotTable>,
+    pool: Arc<Pool>,
+    reserved_for_saves: Reserved,
+    host_memory: HostMemoryGuard,
+    evicting: tokio::sync::Mutex<()>,
+}
+
+impl Capacity {
+    pub(super) fn new(
+        limits: Limits,
+        runtime: Arc<Runtime>,
+        sandboxes: Arc<Registry>,
+        snapshots: Arc<SnapshotTable>,
+        pool: Arc<Pool>,
+    ) -> Self {
+        Self {
+            downloads: DownloadUsage::default(),
+            limits,
+            runtime,
+            sandboxes,
+            snapshots,
+            pool,
+            reserved_for_saves: Reserved::default(),
+            host_memory: HostMemoryGuard::default(),
+            evicting: Default::default(),
+        }
+    }
+}

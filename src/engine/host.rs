@@ -1,0 +1,89 @@
+//! What the engine can tell an operator about the host as a whole.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{Engine, Owner, Result, State};
+use crate::runtime::{self, Host};
+use crate::wire::NetworkMode;
+
+/// What new sandboxes run on.
+pub struct HostReport {
+    pub runsc_path: PathBuf,
+    pub runsc_version: String,
+    pub cgroup_version: u8,
+    /// Each with its remedy.
+    pub unenforced_limits: Vec<String>,
+    /// Why sandboxes cannot have the network that the settings allow.
+    pub network_problem: Option<String>,
+    /// The id of each sandbox and snapshot that keeps another gVisor, with that one's version.
+    pub on_other_runsc: Vec<(String, String)>,
+}
+
+/// Of all owners together.
+pub struct Totals {
+    pub sandboxes: [(State, usize); 3],
+    pub memory_bytes: u64,
+    pub disk_free_bytes: u64,
+    pub snapshots: usize,
+    pub pool_ready: usize,
+}
+
+impl HostReport {
+    /// Fails with the remedy if the host cannot run sandboxes. Only root is told of others' things.
+    pub async fn of(engine: &Engine, owner: &Owner) -> anyhow::Result<Self> {
+        let host = engine.runtime.host().await?;
+        let network = match engine.network.settings.ceiling {
+            NetworkMode::None => Ok(()),
+            _ => engine.network.check_host().await,
+        };
+        Ok(Self {
+            runsc_path: host.runsc_path.clone(),
+            runsc_version: host.runsc_version.clone(),
+            cgroup_version: runtime::cgroup_version(),
+            unenforced_limits: engine.runtime.unenforced_limits(host.binaries.options),
+            network_problem: network.err().map(|error| format!("{error:#}")),
+            on_other_runsc: on_other_runsc(engine, owner, host),
+        })
+    }
+
+    /// Saves a new sandbox and restores it. Fails unless its processes survive that.
+    pub async fn try_hibernation(engine: &Arc<Engine>) -> Result<()> {
+        let probed = engine.wake_probe.run(engine, &engine.default_boot_spec().await?, true).await;
+        engine.storage.collect_garbage().await;
+        probed
+    }
+}
+
+fn on_other_runsc(engine: &Engine, owner: &Owner, host: &Host) -> Vec<(String, String)> {
+    let sandboxes = engine.sandboxes.lock().all().into_iter().map(|sandbox| {
+        let record = sandbox.record();
+        (record.id.clone(), record.owner.clone(), record.config.runsc.clone())
+    });
+    let snapshots = engine.snapshots.table.select(|_| true).into_iter().map(|snapshot| {
+        let record = &snapshot.record;
+        (record.id.clone(), record.owner.clone(), record.config.runsc.clone())
+    });
+    let mut found: Vec<_> = sandboxes
+        .chain(snapshots)
+        .filter(|(_, whose, _)| *owner == Owner::Uid(0) || *whose == owner.to_string())
+        .filter(|(_, _, runsc)| runsc.digest != host.binaries.runsc.name)
+        .map(|(id, _, runsc)| (id, runsc.version))
+        .collect();
+    found.sort();
+    found
+}
+
+impl Totals {
+    pub fn of(engine: &Engine) -> Result<Self> {
+        let all = engine.sandboxes.lock().all();
+        let count = |state| (state, all.iter().filter(|it| it.status().state == state).count());
+        Ok(Self {
+            sandboxes: [State::Running, State::Paused, State::Hibernated].map(count),
+            memory_bytes: all.iter().filter_map(|it| Some(it.meter()?.memory_bytes())).sum(),
+            disk_free_bytes: engine.runtime.disk.free_mb()? << 20,
+            snapshots: engine.snapshots.table.select(|_| true).len(),
+            pool_ready: engine.pool.ready(),
+        })
+    }
+}

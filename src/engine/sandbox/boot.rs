@@ -1,0 +1,127 @@
+//! Makes a running instance of a plan. A failure leaves nothing behind.
+
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+
+use crate::image;
+use crate::engine::{Code, Engine, Error, Result, blocking, ids};
+use crate::engine::storage::Artifacts;
+use crate::network::{Provisioning, Link};
+use crate::runtime::{CreatedContainer, Damaged, InstanceSpec, Priority, Resources, self};
+use crate::store::{Checkpoint, SandboxConfig};
+use crate::wire::AgentRequest;
+use super::Sandbox;
+use super::live_instance::LiveInstance;
+
+/// What to make an instance of.
+#[derive(Clone)]
+pub struct BootSpec {
+    pub config: SandboxConfig,
+    pub checkpoint: Option<Checkpoint>,
+    pub artifacts: Artifacts,
+}
+
+impl BootSpec {
+    pub fn saved(&self) -> Option<runtime::CheckpointFiles> {
+        let (Checkpoint { hash, size, memory_bytes, disk_bytes, .. }, files) =
+            self.checkpoint.clone().zip(self.artifacts.checkpoint.clone())?;
+        Some(runtime::CheckpointFiles { files, hash, size, memory_bytes, disk_bytes })
+    }
+
+    pub fn instance_spec(&self, from: Option<&runtime::CheckpointFiles>) -> Result<InstanceSpec> {
+        let SandboxConfig { cpus, memory_mb, disk_mb, .. } = self.config;
+        let (image, resources) = (&self.artifacts.image, Resources { cpus, memory_mb, disk_mb });
+        Ok(InstanceSpec::new((image, &image::root_of(image)), &self.artifacts.binaries, resources, from)?)
+    }
+}
+
+impl Sandbox {
+    /// What its record says that it is.
+    pub fn boot_spec(&self) -> Result<BootSpec> {
+        let artifacts = self.artifacts().clone().ok_or_else(|| self.exit_error())?;
+        let record = self.record();
+        Ok(BootSpec { config: record.config.clone(), checkpoint: record.checkpoint.clone(), artifacts })
+    }
+}
+
+/// An instance that has its link, and no guest yet.
+pub struct CreatedInstance {
+    pub container: CreatedContainer,
+    link: Option<Link>,
+}
+
+impl Engine {
+    /// Starts a guest afresh, or else `from` a checkpoint, and greets its agent. It is for the
+    /// sandbox with the id `claimant`, or with none is ahead of need. One that has hung is let be,
+    /// if `allow_hung`.
+    pub(in crate::engine) async fn boot(
+        &self,
+        claimant: Option<&str>,
+        boot_spec: &BootSpec,
+        from: Option<&runtime::CheckpointFiles>,
+        allow_hung: bool,
+    ) -> Result<Box<LiveInstance>> {
+        let verify = |it: runtime::CheckpointFiles| blocking(move || it.verify().map_err(damaged));
+        let verified =
+            OptionFuture::from(from.cloned().map(verify)).map(Option::transpose).shared();
+        let start = async |CreatedInstance { container, link }| {
+            let name = container.name().to_owned();
+            let started = async {
+                // A template holds nobody's work and reaches nothing yet, so it need not wait.
+                if boot_spec.checkpoint.is_some() {
+                    verified.clone().await?;
+                }
+                let started = container.start(from).await;
+                verified.clone().await?;
+                let mut live = LiveInstance::new(self, started?, link);
+                live.handshake(allow_hung).await.map(|()| live)
+            };
+            self.teardown.destroy_on_error(&name, started.await).await
+        };
+        let booted = async {
+            let instance_spec = boot_spec.instance_spec(from)?;
+            if let Some(spare) = claimant.and_then(|_| self.pool.take_spare(&instance_spec)) {
+                match start(spare).await {
+                    Ok(live) => return Ok(live),
+                    Err(error) => tracing::warn!("a spare did not start: {error}"),
+                }
+            }
+            start(self.create_instance(claimant, &instance_spec).await?).await
+        };
+        match booted.await {
+            // Damage comes first, since it would explain any other failure.
+            Err(error) => verified.await.and(Err(error)),
+            booted => booted,
+        }
+    }
+
+    pub(in crate::engine) async fn create_instance(&self, claimant: Option<&str>, instance_spec: &InstanceSpec) -> Result<CreatedInstance> {
+        let name = ids::instance(claimant);
+        let priority = if claimant.is_some() { Priority::Normal } else { Priority::Low };
+        let made = async {
+            let container = self.runtime.create(&name, instance_spec, priority).await?;
+            let link = OptionFuture::from(instance_spec.is_linked().then(|| Link::build(container.pid)));
+            Ok(CreatedInstance { link: link.await.transpose()?, container })
+        };
+        self.teardown.destroy_on_error(&name, made.await).await
+    }
+
+    /// Gives a guest that has started afresh what the operator wants in all of them.
+    pub(in crate::engine) async fn provision(&self, live: &LiveInstance) -> Result<()> {
+        let Provisioning { certificates, files } = self.network.provisioning.clone();
+        if !certificates.is_empty() || !files.is_empty() {
+            live.execute(&AgentRequest::Provision { certificates, files }).await?;
+        }
+        let envs = self.network.settings.envs.clone();
+        if envs.is_empty() { Ok(()) } else { live.execute(&AgentRequest::Configure { envs }).await }
+    }
+
+    
+}
+
+fn damaged(damaged: Damaged) -> Error {
+    Code::Internal.because(format!(
+        "{damaged}, so nothing was started; put the files back from a backup, or go on from \
+         another snapshot or a new sandbox"
+    ))
+}

@@ -1,0 +1,253 @@
+//! Turns a request for a sandbox into one that is booting, or into the reason why not.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use crate::engine::{NetworkRequest, Code, Description, Engine, Lease, Owner, Result};
+use crate::engine::capacity::host_memory;
+use crate::engine::capacity::limits::{at_most, self};
+use crate::engine::ids::Kind;
+use crate::engine::storage::{Artifacts, self};
+use crate::runtime::MemoryInfo;
+use crate::store::{Checkpoint, EndReason, Initial, SandboxConfig, Record, RunscRecord};
+use crate::wire::{Envs, Language, NetworkMode};
+use super::{Command, Sandbox};
+use super::boot::BootSpec;
+use super::task::{Origin, self};
+
+const DEFAULT_CPUS: f64 = 2.0;
+const DEFAULT_MEMORY_MB: u64 = 2048;
+const DEFAULT_DISK_MB: u64 = 10240;
+
+#[derive(Default)]
+pub struct NewSandbox {
+    pub name: Option<String>,
+    pub reuse: bool,
+    pub metadata: BTreeMap<String, String>,
+    pub envs: Envs,
+    pub max_alive_time: Option<f64>,
+    pub image: Option<String>,
+    /// Without `image`: the language for which to choose one.
+    pub language: Option<Language>,
+    pub from_snapshot: Option<String>,
+    pub access: NetworkRequest,
+    pub cpus: Option<f64>,
+    pub memory_mb: Option<u64>,
+    pub disk_mb: Option<u64>,
+}
+
+/// What a new sandbox starts from, with the sizes that it has unless others are asked for.
+type Source = (SandboxConfig, Option<Checkpoint>, Artifacts);
+
+impl Engine {
+    /// Returns the sandbox, and whether it is new.
+    pub async fn create(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: NewSandbox,
+        cancel: &CancellationToken,
+    ) -> Result<(Description, bool)> {
+        let (sandbox, created) = self.start(owner, new, false).await?;
+        let description = sandbox.describe(&self.limits).await?;
+        if created && cancel.is_cancelled() {
+            // Under the lock, so that nobody can come upon it between the look and its end.
+            let mut index = self.sandboxes.lock();
+            if !sandbox.was_looked_up.load(Ordering::Relaxed) {
+                index.remove(&sandbox);
+                sandbox.command(Command::End(
+                    EndReason::Killed,
+                    "the call that made it was cancelled".into(),
+                ));
+            }
+        }
+        Ok((description, created))
+    }
+
+    /// The limits of this sandbox that the host cannot enforce.
+    pub fn unenforced_limits(&self, record: &Record) -> Vec<String> {
+        let mut unenforced_limits = self.runtime.unenforced_limits(storage::runsc_options(&record.config));
+        let has_no_link = !record.config.linked && self.network.settings.ceiling != NetworkMode::None;
+        unenforced_limits.extend(has_no_link.then(|| "this sandbox can have no network; its snapshot had none, or `cryobox doctor` says why".into()));
+        unenforced_limits
+    }
+
+    /// Lends `work` a new sandbox, which is destroyed while the result is on its way.
+    pub async fn with_ephemeral<T, F>(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: NewSandbox,
+        work: impl FnOnce(Lease) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        struct EndOnDrop(Arc<Sandbox>);
+        impl Drop for EndOnDrop {
+            fn drop(&mut self) {
+                self.0.command_once_sent(Command::End(EndReason::Killed, "its one call was over".into()));
+            }
+        }
+        let (sandbox, _) = self.start(owner, new, true).await?;
+        let guard = EndOnDrop(sandbox);
+        work(guard.0.enter().await?).await
+    }
+
+    async fn start(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: NewSandbox,
+        ephemeral: bool,
+    ) -> Result<(Arc<Sandbox>, bool)> {
+        let lifetime = self.check(&new)?;
+        let source = match &new.from_snapshot {
+            Some(snapshot) => self.snapshot_source(owner, snapshot, &new),
+            None => self.image_source(&new).await,
+        };
+
+        // One lock covers the search and the insertion, so that two calls cannot both create.
+        let mut index = self.sandboxes.lock();
+        if let Some(name) = new.name.as_deref().filter(|_| new.reuse)
+            && let Some(existing) = index.find(owner, name)?
+        {
+            return Ok((existing, false));
+        }
+        let ((config, checkpoint, mut artifacts), id) = (source?, Kind::Sandbox.new_id());
+        let has_envs = !new.envs.is_empty();
+        artifacts.initial_envs = (has_envs && !ephemeral).then(|| self.storage.initial_envs.acquire(&id));
+        let record = Record {
+            config: self.resized(config, &new)?,
+            id,
+            initial: Some(Initial { has_envs }),
+            owner: owner.to_string(),
+            name: new.name,
+            metadata: new.metadata,
+            created_at: Timestamp::now(),
+            deadline: None,
+            last_used: Timestamp::now(),
+            ending: None,
+            instance: None,
+            checkpoint,
+            wake_on_start: false,
+            rollback: None,
+            rollback_for_terminal: None,
+            damaged_at: None,
+            ports: BTreeMap::new(),
+            cpu_seconds: 0.0,
+        };
+        let (sandbox, commands) =
+            Sandbox::new(&self.network, owner.clone(), record, artifacts, ephemeral);
+        index.insert(sandbox.clone(), self.limits.max_sandboxes)?;
+        let for_python =
+            new.envs.is_empty() && new.language.is_none_or(|it| it == Language::PYTHON);
+        let origin = Origin::New { envs: new.envs, lifetime, for_python };
+        self.tasks.spawn(task::run(self.clone(), sandbox.clone(), origin, commands));
+        Ok((sandbox, true))
+    }
+
+    /// What a sandbox is made of that asks for nothing.
+    pub(in crate::engine) async fn default_boot_spec(&self) -> Result<BootSpec> {
+        let new = NewSandbox::default();
+        self.images.choose(None, None)?;
+        let (config, checkpoint, artifacts) = self.image_source(&new).await?;
+        Ok(BootSpec { config: self.resized(config, &new)?, checkpoint, artifacts })
+    }
+
+    async fn image_source(&self, new: &NewSandbox) -> Result<Source> {
+        let host = self.runtime.host().await;
+        let host = host.map_err(|error| Code::Unavailable.because(format!("{error:#}")))?;
+        let (name, image) = self.images.choose(new.image.as_deref(), new.language)?;
+        let (most, mut binaries) = (self.limits.largest()?, host.binaries.clone());
+        let (policy, linked) = new.access.initial_policy(&self.network).await?;
+        binaries.options.linked = linked;
+        let config = SandboxConfig {
+            image: name,
+            image_digest: image.content.name.clone(),
+            agent_digest: binaries.agent.name.clone(),
+            runsc: RunscRecord {
+                digest: binaries.runsc.name.clone(),
+                version: host.runsc_version.clone(),
+                directfs: binaries.options.directfs,
+                sized_overlay: binaries.options.sized_overlay,
+            },
+            languages: image.languages.iter().map(Language::to_string).collect(),
+            cpus: DEFAULT_CPUS,
+            memory_mb: default_memory_mb()?.min(most.memory_mb),
+            disk_mb: DEFAULT_DISK_MB.min(most.disk_mb),
+            network: policy.mode,
+            allow_hosts: policy.entries(), linked,
+        };
+        Ok((
+            config,
+            None,
+            Artifacts { image: image.content, binaries, checkpoint: None, initial_envs: None },
+        ))
+    }
+
+    fn snapshot_source(&self, owner: &Owner, snapshot: &str, new: &NewSandbox) -> Result<Source> {
+        let snapshot = self.snapshots.find_and_touch(owner, snapshot)?;
+        let (config, checkpoint) = (&snapshot.record.config, &snapshot.record.checkpoint);
+        if new.image.as_ref().is_some_and(|image| *image != config.image) {
+            return Err(Code::InvalidArgument.because(format!(
+                "a copy has its snapshot's image, which is {:?}; leave image out",
+                config.image
+            )));
+        }
+        if new.disk_mb.is_some_and(|disk_mb| disk_mb < config.disk_mb) {
+            return Err(Code::InvalidArgument.because(format!(
+                "a copy's disk cannot be smaller than its snapshot's, which has {} MiB; leave \
+                 disk_mb out, or ask for more",
+                config.disk_mb
+            )));
+        }
+        if config.runsc.sized_overlay && new.disk_mb.is_some_and(|size| size > config.disk_mb) {
+            return Err(Code::InvalidArgument.because(
+                "without root, a copy's disk has the size of its snapshot's; leave disk_mb out",
+            ));
+        }
+        if let Some(memory_mb) = new.memory_mb.filter(|&asked| asked < config.memory_mb) {
+            limits::check_fits(memory_mb, checkpoint.memory_bytes)?;
+        }
+        let policy = new.access.next_policy(config, &self.network)?;
+        let config =
+            SandboxConfig { network: policy.mode, allow_hosts: policy.entries(), ..config.clone() };
+        Ok((config, Some(checkpoint.clone()), snapshot.artifacts.clone()))
+    }
+
+    fn resized(&self, config: SandboxConfig, new: &NewSandbox) -> Result<SandboxConfig> {
+        let most = self.limits.largest()?;
+        Ok(SandboxConfig {
+            disk_mb: at_most("disk_mb", new.disk_mb.unwrap_or(config.disk_mb), most.disk_mb)?,
+            cpus: at_most("cpus", new.cpus.unwrap_or(config.cpus.min(most.cpus)), most.cpus)?,
+            memory_mb: at_most(
+                "memory_mb",
+                new.memory_mb.unwrap_or(config.memory_mb),
+                most.memory_mb,
+            )?,
+            ..config
+        })
+    }
+
+    /// Returns the lifetime.
+    fn check(&self, new: &NewSandbox) -> Result<Option<Duration>> {
+        if new.reuse && new.name.is_none() {
+            return Err(Code::InvalidArgument
+                .because("reuse needs a sandbox_name to look for; give one, or leave reuse out"));
+        }
+        new.name.as_deref().map(|name| limits::check_name(Kind::Sandbox, name)).transpose()?;
+        limits::check_metadata(&new.metadata)?;
+        limits::check_envs(&new.envs)?;
+        self.limits.lifetime(new.max_alive_time)
+    }
+}
+
+/// A small host's sandboxes are not shown more than they could ever get.
+fn default_memory_mb() -> Result<u64> {
+    let host = MemoryInfo::of_host()?;
+    let obtainable = (host.total_mb - host.reserve_mb()).saturating_sub(host_memory::margin_mb());
+    Ok(obtainable.clamp(limits::MIN_RESOURCES.memory_mb, DEFAULT_MEMORY_MB))
+}

@@ -1,0 +1,30 @@
+//! The variables that a sandbox was given, kept until a checkpoint has them, so that it can go back
+//! to its start. They may be secrets, so they are in a file that goes with the need for it, and
+//! never in the records.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+
+use crate::artifacts::{ArtifactRef, self};
+use crate::engine::{Error, Result, blocking};
+use crate::wire::Envs;
+
+const FILE: &str = "envs.json";
+
+/// They reach the disk in the background.
+pub async fn write(place: ArtifactRef, envs: &Envs) -> Result<()> {
+    let text = serde_json::to_vec(envs).map_err(Error::internal)?;
+    blocking(move || {
+        let made = DirBuilder::new().mode(0o700).create(&place.path);
+        made.and_then(|()| fs::write(place.path.join(FILE), text)).map_err(Error::internal)?;
+        let folder = place.path.clone();
+        tokio::task::spawn_blocking(move || artifacts::sync(&folder));
+        Ok(())
+    })
+    .await
+}
+
+/// None if a power cut came too soon.
+pub async fn read(place: ArtifactRef) -> Option<Envs> {
+    serde_json::from_slice(&tokio::fs::read(place.path.join(FILE)).await.ok()?).ok()
+}

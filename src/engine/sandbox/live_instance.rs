@@ -1,0 +1,160 @@
+//! A sandbox's instance, with the channel to its agent.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::engine::{Engine, Error, Result};
+use crate::engine::agent::channel::{Channel, Health};
+use crate::engine::capacity::{Capacity, oom};
+use crate::engine::capacity::host_memory::Growth;
+use crate::network::{Gateway, Link};
+use crate::runtime::{Instance, Pipes};
+use crate::wire::{LiveJob, MAX_LIVE_JOBS, Note, AgentRequest};
+
+/// An agent that takes longer to freeze is saved as it is, since its files still count.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_JOB_BYTES: usize = 512;
+
+pub struct LiveInstance {
+    pub instance: Instance,
+    pub channel: Arc<Channel>,
+    pub health: watch::Receiver<Health>,
+    /// Present while users' code may be running.
+    memory_watch: Option<AbortOnDropHandle<()>>,
+    pub growth: Arc<Growth>,
+    capacity: Weak<Capacity>,
+    frozen: bool,
+    link: Option<Link>,
+}
+
+impl LiveInstance {
+    pub fn new(
+        engine: &Engine,
+        (instance, pipes): (Instance, Pipes),
+        link: Option<Link>,
+    ) -> Box<Self> {
+        let channel = Channel::open(pipes);
+        let health = channel.health();
+        let (growth, capacity) = (Arc::default(), Arc::downgrade(&engine.capacity));
+        Box::new(Self {
+            instance,
+            channel,
+            health,
+            memory_watch: None,
+            growth, capacity, frozen: false,
+            link,
+        })
+    }
+
+    pub fn connect(&mut self, gateway: &Arc<Gateway>, is_new: bool) {
+        self.link.iter_mut().for_each(|link| link.open(gateway, is_new));
+    }
+
+    /// For a request that must succeed, and gives nothing.
+    pub async fn execute(&self, request: &AgentRequest) -> Result<()> {
+        let done = self.during(self.channel.ask(request)).await;
+        done.ok_or_else(|| Error::internal(self.exit_cause()))?
+    }
+
+    /// Has a new copy draw its own random numbers. Returns notes on what will not.
+    pub async fn reseed(&self) -> Vec<Note> {
+        const MAX_NOTES: usize = 8;
+        const MAX_NOTE_BYTES: usize = 1024;
+        let notes = self.during(self.channel.ask::<Vec<Note>>(&AgentRequest::Reseed)).await;
+        match notes.unwrap_or_else(|| Err(Error::internal(self.exit_cause()))) {
+            Ok(mut notes) => {
+                notes.retain(|note| note.text.len() < MAX_NOTE_BYTES);
+                notes.truncate(MAX_NOTES);
+                notes
+            }
+            Err(error) => vec![error.into_note().context(
+                "this copy could not be reseeded, and draws the same random numbers as the others \
+                 until its code reseeds them, as with random.seed()",
+            )],
+        }
+    }
+
+    /// Opens a session with the agent. One that has hung is let be, if `allow_hung`.
+    pub async fn handshake(&mut self, allow_hung: bool) -> Result<()> {
+        self.watch_memory();
+        match self.during(self.channel.handshake()).await {
+            Some(Err(_)) if allow_hung && self.health.borrow().silent => Ok(()),
+            Some(result) => result,
+            None => Err(Error::internal(format_args!(
+                "the sandbox died as it started: {}",
+                self.exit_cause()
+            ))),
+        }
+    }
+
+    pub async fn pause(&mut self) -> anyhow::Result<()> {
+        self.memory_watch = None;
+        self.instance.pause().await
+    }
+
+    pub async fn resume(&mut self) -> anyhow::Result<()> {
+        self.instance.resume().await?;
+        self.watch_memory();
+        if std::mem::take(&mut self.frozen) {
+            self.channel.start_clock();
+            // Also needed after an unanswered freeze: a save moves what is in the agent's FIFO to
+            // where `poll` does not see it, until more arrives.
+            self.during(self.channel.tell(&AgentRequest::Thaw)).await;
+        }
+        Ok(())
+    }
+
+    /// Readies a running agent for a save, and returns its live jobs. The next resume undoes it.
+    pub async fn freeze(&mut self) -> Vec<LiveJob> {
+        let jobs = tokio::time::timeout(FREEZE_TIMEOUT, self.channel.ask(&AgentRequest::Freeze));
+        let jobs = self.during(jobs).await;
+        self.frozen = true;
+        self.channel.stop_clock();
+        let mut jobs: Vec<LiveJob> = jobs.and_then(|jobs| jobs.ok()?.ok()).unwrap_or_default();
+        // These go into the record, and an honest agent's are within the bounds.
+        jobs.retain(|job| job.id.len() + job.summary.len() <= MAX_JOB_BYTES);
+        jobs.truncate(MAX_LIVE_JOBS);
+        jobs
+    }
+
+    /// Returns when the agent's health has changed, or gVisor has died.
+    pub async fn changed(&mut self) {
+        tokio::select! {
+            _ = self.health.changed() => {}
+            () = self.instance.exited() => {}
+        }
+    }
+
+    /// Gives up on `work` if gVisor dies.
+    pub async fn during<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            result = work => Some(result),
+            () = self.instance.exited() => None,
+        }
+    }
+
+    pub fn exit_cause(&self) -> String {
+        if self.instance.meter.ran_out_of_memory() {
+            let memory_mb = self.instance.meter.memory_limit() >> 20;
+            return format!("it ran out of memory, with memory_mb at {memory_mb}");
+        }
+        self.instance.panic().map_or("gVisor died".into(), |panic| format!("gVisor died ({panic})"))
+    }
+
+    fn watch_memory(&mut self) {
+        self.memory_watch.get_or_insert_with(|| {
+            let (meter, channel) = (self.instance.meter.clone(), self.channel.clone());
+            let watch = oom::watch(self.capacity.clone(), meter, channel, self.growth.clone());
+            AbortOnDropHandle::new(tokio::spawn(watch))
+        });
+    }
+}
+
+impl Drop for LiveInstance {
+    fn drop(&mut self) {
+        self.channel.close(Error::internal("the sandbox's instance is gone"));
+    }
+}

@@ -1,0 +1,304 @@
+//! The handle by which calls reach a sandbox's task.
+
+pub mod boot;
+pub mod create;
+mod idle;
+mod initial_envs;
+pub mod lifecycle;
+pub mod lifetime;
+pub mod live_instance;
+pub mod network_policy;
+pub mod notices;
+mod ports;
+mod record_writer;
+pub mod registry;
+pub mod task;
+pub mod update;
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use jiff::Timestamp;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout};
+
+use crate::network::{Gateway, Network};
+use crate::runtime::{Meter, Usage};
+use crate::store::{EndReason, Record};
+use crate::wire::{LiveJob, AgentRequest};
+use super::{Error, Lease, Limits, Owner, Result, Update};
+use super::agent::rescue::Rescues;
+use super::capacity::host_memory::Growth;
+use lifecycle::RequiredState;
+use notices::PendingNotices;
+use super::snapshots::Saved;
+use super::snapshots::table::Snapshot;
+use super::storage::Artifacts;
+
+/// One sandbox that is slow to answer must not spoil a listing of many.
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
+const SHELL_START: Duration = Duration::from_millis(1200);
+
+pub type Reply<T> = oneshot::Sender<Result<T>>;
+
+/// What is wanted of a sandbox, and must wait its turn.
+pub enum SandboxRequest {
+    /// Wake the sandbox, and keep it running until the lease is dropped.
+    Enter(Reply<Lease>),
+    /// The need says how firmly.
+    Hibernate(RequiredState, Reply<()>),
+    Save(Reply<Box<Saved>>),
+    Update(Box<Update>, Reply<()>),
+    Restore(Arc<Snapshot>, Reply<()>),
+    /// Open or close this port. Gives the host's.
+    Expose(u16, bool, Reply<Option<u16>>),
+}
+
+impl SandboxRequest {
+    pub fn required_state(&self) -> RequiredState {
+        match self {
+            Self::Enter(_) => RequiredState::Running,
+            Self::Hibernate(required_state, _) => *required_state,
+            Self::Save(_) => RequiredState::Saved,
+            Self::Update(..) | Self::Restore(..) | Self::Expose(..) => RequiredState::Any,
+        }
+    }
+
+    pub fn refuse(self, error: Error) {
+        match self {
+            Self::Enter(reply) => drop(reply.send(Err(error))),
+            Self::Expose(.., reply) => drop(reply.send(Err(error))),
+            Self::Save(reply) => drop(reply.send(Err(error))),
+            Self::Hibernate(_, reply) | Self::Update(_, reply) | Self::Restore(_, reply) => {
+                drop(reply.send(Err(error)))
+            }
+        }
+    }
+}
+
+pub enum Command {
+    Queue(SandboxRequest),
+    /// Answer once nothing is left to do, and change nothing. A running sandbox gives a lease.
+    Inspect(Reply<Option<Lease>>),
+    Release {
+        used: bool,
+    },
+    /// The record has changed in a way that need not reach the disk at once.
+    Record,
+    End(EndReason, String),
+    /// End unless it has been used since then. Only one that stays answers.
+    Prune(Timestamp, Reply<()>),
+    /// The daemon is stopping.
+    Close,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Running,
+    Paused,
+    Hibernated,
+    Ended,
+}
+
+/// What others may know of a sandbox without waiting for its task.
+#[derive(Default)]
+pub struct Status {
+    pub state: State,
+    /// Awake, with nothing asked of it and no job.
+    pub idle: bool,
+    /// On its way to the disk.
+    pub hibernating: bool,
+    /// A call is inside, or waiting.
+    pub in_use: bool,
+    pub meter: Weak<Meter>,
+    pub growth: Weak<Growth>,
+}
+
+pub struct Sandbox {
+    pub id: String,
+    pub owner: Owner,
+    /// Made for one call: it is not listed, never hibernates, and leaves no record.
+    pub ephemeral: bool,
+    pub rescues: Rescues,
+    pub gateway: Arc<Gateway>,
+    /// Some call other than the one that made it has found it by its id or name.
+    pub was_looked_up: AtomicBool,
+    /// How many of its leases are for people's streams, which cannot be hurried, and how many for
+    /// connections to its ports, which can be cut.
+    pub streams: AtomicUsize,
+    pub tunnels: AtomicUsize,
+    pub(in crate::engine) pending_notices: Mutex<PendingNotices>,
+    pub(in crate::engine) idle_since: Mutex<Instant>,
+    pub(in crate::engine) writing: tokio::sync::Mutex<()>,
+    record: Mutex<Record>,
+    /// Here rather than with the task, so that neither a panic nor a shutdown lets go of them.
+    artifacts: Mutex<Option<Artifacts>>,
+    status: Mutex<Status>,
+    commands: mpsc::UnboundedSender<Command>,
+    /// What calls get once the task takes no more commands.
+    exit_error: OnceLock<Error>,
+}
+
+/// A sandbox as a caller sees it.
+pub struct Description {
+    pub record: Record,
+    pub state: State,
+    pub jobs: Vec<LiveJob>,
+    pub usage: Option<Usage>,
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Sandbox {
+    pub fn new(
+        network: &Arc<Network>,
+        owner: Owner,
+        record: Record,
+        artifacts: Artifacts,
+        ephemeral: bool,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Command>) {
+        let (commands, queue) = mpsc::unbounded_channel();
+        let gateway =
+            Gateway::new(network.clone(), owner.to_string(), network_policy::policy(&record.config));
+        let sandbox = Self {
+            id: record.id.clone(),
+            owner,
+            ephemeral,
+            rescues: Rescues::default(),
+            gateway,
+            was_looked_up: false.into(),
+            streams: 0.into(),
+            tunnels: 0.into(),
+            pending_notices: Mutex::default(),
+            idle_since: Instant::now().into(),
+            writing: Default::default(),
+            record: Mutex::new(record),
+            artifacts: Mutex::new(Some(artifacts)),
+            status: Mutex::new(Status::default()),
+            commands,
+            exit_error: OnceLock::new(),
+        };
+        (Arc::new(sandbox), queue)
+    }
+
+    pub fn id(self: &Arc<Self>) -> &String {
+        &self.id
+    }
+
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock()
+    }
+
+    pub fn checkpoint_id(&self) -> Option<String> {
+        Some(self.record().checkpoint.as_ref()?.id.clone())
+    }
+
+    /// When it will end unless it is used, if ever.
+    pub fn expires_at(&self, limits: &Limits) -> Option<Timestamp> {
+        let deadline = self.record().deadline;
+        limits.expiry(deadline, *self.idle_since.lock())
+    }
+
+    /// None once it has ended.
+    pub fn artifacts(&self) -> MutexGuard<'_, Option<Artifacts>> {
+        self.artifacts.lock()
+    }
+
+    pub fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock()
+    }
+
+    /// None while it has no instance.
+    pub fn meter(&self) -> Option<Arc<Meter>> {
+        self.status().meter.upgrade()
+    }
+
+    /// Wakes the sandbox for one call.
+    pub async fn enter(&self) -> Result<Lease> {
+        self.ask(SandboxRequest::Enter).await
+    }
+
+    /// Like `enter`, but if the guest agent has hung, the lease still reaches the files.
+    pub async fn enter_or_rescue(&self) -> Result<Lease> {
+        self.enter().await?.or_rescue().await
+    }
+
+    pub async fn hibernate(&self, required_state: RequiredState) -> Result<()> {
+        self.ask(|reply| SandboxRequest::Hibernate(required_state, reply)).await
+    }
+
+    pub async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> SandboxRequest) -> Result<T> {
+        self.request(|reply| Command::Queue(request(reply))).await
+    }
+
+    /// Waits for any boot, save or pause that is under way.
+    pub async fn describe(&self, limits: &Limits) -> Result<Description> {
+        let Some(lease) = self.request(Command::Inspect).await? else {
+            return Ok(self.description(Vec::new(), limits));
+        };
+        let answer = timeout(DESCRIBE_TIMEOUT, lease.channel.ask(&AgentRequest::Jobs)).await;
+        let jobs: Vec<LiveJob> = answer.ok().and_then(Result::ok).unwrap_or_default();
+        if jobs.is_empty() {
+            // It may be starting the shell for its next command, and is then about to pause.
+            let _ = timeout(SHELL_START, lease.channel.health().wait_for(|it| !it.busy)).await;
+            drop(lease);
+            self.request(Command::Inspect).await?;
+        }
+        Ok(self.description(jobs, limits))
+    }
+
+    /// Like `describe`, but waits only for a moment.
+    pub async fn describe_quickly(&self, limits: &Limits) -> Result<Description> {
+        let described = timeout(DESCRIBE_TIMEOUT, self.describe(limits)).await;
+        described.unwrap_or_else(|_| Ok(self.description(Vec::new(), limits)))
+    }
+
+    pub fn command(&self, command: Command) {
+        let _ = self.commands.send(command);
+    }
+
+    /// For a command that may stop the guest, which first gets to send what it has left.
+    pub fn command_once_sent(self: &Arc<Self>, command: Command) {
+        if !self.gateway.outbound.is_active() {
+            return self.command(command);
+        }
+        let sandbox = self.clone();
+        tokio::spawn(async move {
+            sandbox.gateway.outbound.ended().await;
+            sandbox.command(command);
+        });
+    }
+
+    /// Returns when the task is over. Unless the daemon is stopping, nothing of the sandbox is then
+    /// left on the host.
+    pub async fn gone(&self) {
+        self.commands.closed().await;
+    }
+
+    pub fn set_exit_error(&self, error: Error) {
+        let _ = self.exit_error.set(error);
+    }
+
+    pub fn exit_error(&self) -> Error {
+        self.exit_error.get().cloned().unwrap_or_else(|| Error::internal("the sandbox's task died"))
+    }
+
+    fn description(&self, mut jobs: Vec<LiveJob>, limits: &Limits) -> Description {
+        let (record, state) = (self.record().clone(), self.status().state);
+        let mut usage = self.meter().map(|meter| meter.usage()).unwrap_or_default();
+        usage.cpu_seconds = (usage.cpu_seconds + record.cpu_seconds).max(0.0);
+        if let Some(checkpoint) = record.checkpoint.as_ref().filter(|_| state == State::Hibernated)
+        {
+            (jobs, usage.disk_bytes) = (checkpoint.jobs.clone(), checkpoint.disk_bytes);
+        }
+        Description { record, state, jobs, usage: Some(usage), expires_at: self.expires_at(limits) }
+    }
+
+    pub(in crate::engine) async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
+        let (sender, answer) = oneshot::channel();
+        self.command(command(sender));
+        answer.await.unwrap_or_else(|_| Err(self.exit_error()))
+    }
+}

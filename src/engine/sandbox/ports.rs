@@ -1,0 +1,138 @@
+//! Exposed ports: listeners on the host's loopback that lead to a sandbox's own.
+//!
+//! A listener belongs to the sandbox and not to an instance, and each connection is like a call:
+//! it wakes the sandbox, and keeps it running.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::engine::{Code, Engine, Error, Owner, Result};
+use crate::engine::agent::lease::CountGuard;
+use crate::network::{Audience, Network, uid_of_peer};
+use crate::wire::{Remedy, AgentRequest};
+use super::{SandboxRequest, Sandbox};
+
+pub const MAX_PORTS: usize = 32;
+const MAX_CONNECTIONS: usize = 128;
+/// Below those that Linux gives to outgoing connections, one of which could take ours in a restart.
+const HOST_PORTS: Range<u16> = 20_000..32_000;
+const RETRY: Duration = Duration::from_millis(500);
+const TUNNEL_LIMIT: Duration = Duration::from_secs(30);
+
+/// Dropping it closes the port, and cuts its connections.
+pub type Listening = AbortOnDropHandle<()>;
+
+impl Sandbox {
+    /// Returns the port on the host, unless this closes it.
+    pub async fn expose(&self, port: u16, open: bool) -> Result<Option<u16>> {
+        self.ask(|reply| SandboxRequest::Expose(port, open, reply)).await
+    }
+}
+
+/// Binds a port that no sandbox has, not even one that has yet to get its own back.
+pub fn bind_free(engine: &Engine, owner: &Owner) -> Result<(u16, TcpListener)> {
+    let sandboxes = engine.sandboxes.lock().owned_by(owner);
+    let own = sandboxes.iter().map(|sandbox| sandbox.record().ports.len()).sum();
+    let is_unreserved = |&port: &u16| !engine.network.is_reserved(port);
+    check_share(own, HOST_PORTS.filter(is_unreserved).count())?;
+    let start = rand::random_range(HOST_PORTS);
+    let candidates = (start..HOST_PORTS.end).chain(HOST_PORTS.start..start);
+    let bound = candidates.filter(is_unreserved).find_map(|port| Some((port, bind(port).ok()?)));
+    bound.ok_or_else(|| Code::Unavailable.because("the host has no port free").with(Remedy::ClosePort))
+}
+
+/// An owner may have three quarters of the ports that the others have left. So one who is alone has
+/// thousands, and it takes many greedy ones to leave none.
+fn check_share(own: usize, unreserved: usize) -> Result<()> {
+    if own > 0 && own >= 3 * unreserved {
+        let message = format!("your sandboxes expose {own} ports, which is your share of the host's");
+        return Err(Code::LimitExceeded.because(message).with(Remedy::ClosePort));
+    }
+    Ok(())
+}
+
+/// Serves `port` of the sandbox at `host_port`. Without a listener it binds that, as soon as it can.
+pub fn listen(
+    network: &Arc<Network>,
+    sandbox: &Arc<Sandbox>,
+    port: u16,
+    host_port: u16,
+    listener: Option<TcpListener>,
+) -> Listening {
+    let (reserved, audience, sandbox) =
+        (network.reserve(host_port), network.settings.expose_to, sandbox.clone());
+    let mut listener = listener.map_or_else(|| bind(host_port), Ok).inspect_err(|error| {
+        tracing::warn!(sandbox = sandbox.id, "cannot listen on its port {host_port} yet: {error}");
+    });
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        let (_reserved, mut connections) = (reserved, JoinSet::new());
+        loop {
+            while connections.try_join_next().is_some() {}
+            if connections.len() >= MAX_CONNECTIONS {
+                connections.join_next().await;
+            }
+            match futures_util::future::OptionFuture::from(
+                listener.as_ref().ok().map(TcpListener::accept),
+            )
+            .await
+            {
+                Some(Ok((client, _))) if admits(audience, &sandbox.owner, &client) => {
+                    connections.spawn(forward(sandbox.clone(), port, client));
+                }
+                Some(Ok(_)) => {}
+                Some(Err(_)) | None => {
+                    tokio::time::sleep(RETRY).await;
+                    listener = listener.or_else(|_| bind(host_port));
+                }
+            }
+        }
+    }))
+}
+
+fn bind(port: u16) -> io::Result<TcpListener> {
+    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+    listener.set_nonblocking(true)?;
+    listener.try_into()
+}
+
+fn admits(audience: Audience, owner: &Owner, client: &TcpStream) -> bool {
+    audience == Audience::Everyone
+        || uid_of_peer(client).is_some_and(|uid| uid == owner.host_uid() || uid == 0)
+}
+
+/// On any failure, the client just sees its connection close.
+async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) -> Result<()> {
+    let lease = sandbox.enter().await?;
+    let _tunnel = CountGuard::new(&sandbox.tunnels);
+    let (token, tunnel) = sandbox.gateway.expect_tunnel();
+    let opened = async {
+        lease.channel.ask::<()>(&AgentRequest::Tunnel { port, token }).await?;
+        tunnel.await.map_err(Error::internal)
+    };
+    let tunnel = tokio::time::timeout(TUNNEL_LIMIT, opened).await.map_err(Error::internal)?;
+    tunnel?.carry(client).await;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_greedy_owner_leaves_ports_for_the_next() {
+        let mut unreserved = HOST_PORTS.len();
+        let shares = [(); 4].map(|()| {
+            let share = (0..).find(|&own| check_share(own, unreserved - own).is_err()).unwrap();
+            unreserved -= share;
+            share
+        });
+        assert_eq!(shares, [9000, 2250, 563, 141]);
+    }
+}

@@ -1,0 +1,130 @@
+//! What callers can do to a sandbox as a whole: copy it, change it, expose it, and roll it back.
+
+use jiff::Timestamp;
+
+use crate::engine::{Code, Error, Result, Update};
+use crate::engine::capacity::limits;
+use crate::engine::sandbox::network_policy;
+use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::lifecycle::Step;
+use crate::engine::sandbox::ports::{MAX_PORTS, self};
+use crate::engine::snapshots::Saved;
+use crate::engine::snapshots::table::Snapshot;
+use crate::store::{Durability, SandboxConfig};
+use crate::wire::NetworkMode;
+use super::Task;
+
+impl Task {
+    pub(super) fn saved(&mut self) -> Result<Box<Saved>> {
+        self.mark_used();
+        let BootSpec { config, checkpoint, artifacts } = self.boot_spec()?;
+        let checkpoint = checkpoint.ok_or_else(|| Error::internal("there is no checkpoint"))?;
+        Ok(Box::new(Saved { config, checkpoint, artifacts }))
+    }
+
+    pub(super) async fn update(&mut self, update: &Update) -> Result<()> {
+        let record = self.sandbox.record().clone();
+        let mut metadata = record.metadata;
+        metadata.extend(update.metadata.clone());
+        limits::check_metadata(&metadata)?;
+        let before = record.config;
+        let policy = update.access.next_policy(&before, &self.engine.network)?;
+        let cpus = update.cpus.unwrap_or(before.cpus);
+        let memory_mb = update.memory_mb.unwrap_or(before.memory_mb);
+        if memory_mb < before.memory_mb {
+            let in_use = self.sandbox.meter().map(|meter| meter.memory_bytes());
+            let saved = record.checkpoint.map(|checkpoint| checkpoint.memory_bytes);
+            limits::check_fits(memory_mb, in_use.or(saved).unwrap_or_default())?;
+        }
+        let now = Timestamp::now();
+        let deadline = match update.max_alive_time {
+            None => record.deadline,
+            asked => self.engine.limits.lifetime(asked)?.map(|lifetime| now + lifetime),
+        };
+        self.mark_active();
+        let mut result = self.resize(cpus, memory_mb);
+        if result.is_ok() {
+            let committed = self.commit(Durability::Synced, |record| {
+                (record.config.cpus, record.config.memory_mb) = (cpus, memory_mb);
+                record.deadline = deadline;
+                (record.config.network, record.config.allow_hosts) =
+                    (policy.mode, policy.entries());
+                record.metadata = metadata.clone();
+            });
+            result = committed.await;
+        }
+        result.inspect_err(|_| drop(self.resize(before.cpus, before.memory_mb)))?;
+        self.sandbox.gateway.set_policy(policy).await;
+        Ok(())
+    }
+
+    /// Returns the host's port, unless this closes it.
+    pub(super) async fn expose(&mut self, port: u16, open: bool) -> Result<Option<u16>> {
+        self.mark_used();
+        let record = self.sandbox.record().clone();
+        if !open {
+            self.commit(Durability::Synced, |record| record.ports.retain(|&it, _| it != port))
+                .await?;
+            if let Some(listening) = self.ports.remove(&port) {
+                listening.abort();
+                let _ = listening.await;
+            }
+            return Ok(None);
+        }
+        if let Some(&host_port) = record.ports.get(&port) {
+            return Ok(Some(host_port));
+        }
+        if !record.config.linked {
+            return Err(network_policy::unlinked());
+        }
+        if record.ports.len() >= MAX_PORTS {
+            let most = format!("a sandbox may expose {MAX_PORTS} ports; close one first");
+            return Err(Code::LimitExceeded.because(most));
+        }
+        let (host_port, listener) = ports::bind_free(&self.engine, &self.sandbox.owner)?;
+        self.commit(Durability::Synced, |record| record.ports.extend([(port, host_port)])).await?;
+        let listening =
+            ports::listen(&self.engine.network, &self.sandbox, port, host_port, Some(listener));
+        self.ports.insert(port, listening);
+        Ok(Some(host_port))
+    }
+
+    /// The new instance boots beside the old one, so that a failure changes nothing.
+    pub(super) async fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let (now, then) = (self.sandbox.record().config.clone(), &snapshot.record.config);
+        let config = SandboxConfig {
+            cpus: now.cpus,
+            memory_mb: now.memory_mb.max(then.memory_mb),
+            disk_mb: then.disk_mb.max(if then.runsc.sized_overlay { 0 } else { now.disk_mb }),
+            network: if then.linked { now.network } else { NetworkMode::None },
+            allow_hosts: if then.linked { now.allow_hosts } else { Vec::new() },
+            ..then.clone()
+        };
+        let checkpoint = Some(snapshot.record.checkpoint.clone());
+        let boot_spec = BootSpec { config, checkpoint, artifacts: snapshot.artifacts.clone() };
+        let live = self.restore_instance(&boot_spec, false).await?;
+        let installed = self.record_instance(live, |record| {
+            (record.config, record.checkpoint) = (boot_spec.config.clone(), boot_spec.checkpoint.clone());
+            (record.rollback, record.rollback_for_terminal) = (None, None);
+            (record.damaged_at, record.initial) = (None, None);
+        });
+        let live = installed.await?;
+        let old = self.detach_instance(Code::Interrupted.because(
+            "the sandbox was rolled back to a snapshot while this call was in progress, so what \
+             the call did is undone",
+        ));
+        self.live = Some(live);
+        self.sandbox.gateway.set_policy(network_policy::policy(&boot_spec.config)).await;
+        self.lifecycle.done(Step::Wake);
+        self.lifecycle.set_changed(false);
+        self.mark_used();
+        self.destroy(old).await;
+        *self.sandbox.artifacts() = Some(boot_spec.artifacts);
+        self.engine.storage.collect_garbage().await;
+        Ok(())
+    }
+
+    fn resize(&self, cpus: f64, memory_mb: u64) -> Result<()> {
+        Ok(self.live.iter().try_for_each(|live| live.instance.meter.resize(cpus, memory_mb))?)
+    }
+}

@@ -1,0 +1,350 @@
+//! The task that owns one sandbox, from its boot or adoption until it ends or the daemon stops.
+//!
+//! Only this task touches the instance, so transitions never overlap. Every
+//! way of ending, a failed boot included, goes through the same teardown, which no caller can cut
+//! short. Long steps are boxed, since a hibernated sandbox costs the daemon this task's size.
+
+mod autosave;
+mod changes;
+mod ending;
+mod hibernation;
+mod start;
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use jiff::Timestamp;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+
+use crate::engine::{Engine, Error, Result};
+use crate::engine::agent::lease::{Lease, LeaseKind};
+use crate::store::{Durability, EndReason, Record};
+use crate::util::quota::FairPermit;
+use super::{Command, SandboxRequest, Reply, Sandbox, State, Status, idle, registry};
+use super::lifecycle::{Lifecycle, RequiredState, Phase, Step};
+use super::live_instance::LiveInstance;
+use super::ports::Listening;
+pub use start::Origin;
+
+/// Timers stand still while the host is suspended, and deadlines are in wall time.
+const CLOCK_CHECK: Duration = Duration::from_secs(30);
+
+/// How often gVisor's heap is looked at, while it gives back what a save took.
+const RECLAIM_POLL: Duration = Duration::from_millis(500);
+
+type Watch<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
+
+pub async fn run(
+    engine: Arc<Engine>,
+    sandbox: Arc<Sandbox>,
+    origin: Origin,
+    mut commands: mpsc::UnboundedReceiver<Command>,
+) {
+    let mut task = Task {
+        engine,
+        sandbox,
+        lifecycle: Lifecycle::new(Phase::Hibernated),
+        live: None,
+        ports: BTreeMap::new(),
+        inspectors: Vec::new(),
+        idle_watch: None,
+        save_permit: None,
+        autosave: Default::default(),
+        unattended_crashes: 0,
+        draining_since: None,
+        closing: false,
+        pause_failed: false,
+        retry_at: Instant::now(),
+    };
+    let mut result = Box::pin(task.start(origin)).await;
+    let exit = loop {
+        match result {
+            Ok(()) => result = task.run_once(&mut commands).await,
+            Err(exit) => break exit,
+        }
+    };
+    // Whoever still waits is answered only when the task and the queue are dropped, after this.
+    Box::pin(task.finish(exit)).await;
+}
+
+/// Why the task is over. It travels as an error, so that `?` leaves the loop.
+enum Exit {
+    Ended(EndReason, String),
+    /// The sandbox never came to be.
+    Failed(Error),
+    /// It lives on, for the next daemon.
+    Closed,
+}
+
+struct Task {
+    engine: Arc<Engine>,
+    sandbox: Arc<Sandbox>,
+    lifecycle: Lifecycle<SandboxRequest>,
+    /// Present in every phase but `Hibernated`.
+    live: Option<Box<LiveInstance>>,
+    /// By the port in the sandbox.
+    ports: BTreeMap<u16, Listening>,
+    inspectors: Vec<Reply<Option<Lease>>>,
+    /// Ends when it is time to hibernate.
+    idle_watch: Option<Watch<FairPermit>>,
+    /// For the hibernation that follows.
+    save_permit: Option<FairPermit>,
+    autosave: autosave::Autosave,
+    /// Since its last call.
+    unattended_crashes: u8,
+    /// Since when a hibernation has waited for calls to leave.
+    draining_since: Option<Instant>,
+    closing: bool,
+    /// gVisor has failed to pause or resume. If it cannot be saved either, it is given up.
+    pause_failed: bool,
+    /// After a failed save, none is tried unasked before this.
+    retry_at: Instant,
+}
+
+impl Task {
+    async fn run_once(&mut self, commands: &mut mpsc::UnboundedReceiver<Command>) -> Result<(), Exit> {
+        while let Ok(command) = commands.try_recv() {
+            self.accept(command).await?;
+        }
+        if let Some(live) = &mut self.live {
+            let health = *live.health.borrow_and_update();
+            if health.broken {
+                return Box::pin(self.on_crash("its agent broke the protocol".into())).await;
+            }
+            // An agent that has hung cannot end its jobs, so they must not run unwatched.
+            let busy = health.busy && !health.silent;
+            if busy != self.lifecycle.is_busy() {
+                self.idle_watch = None;
+            }
+            if self.lifecycle.is_busy() {
+                self.mark_active();
+                if !busy {
+                    self.autosave.schedule.work_ended(Instant::now());
+                }
+            }
+            self.lifecycle.set_busy(busy);
+        }
+        let mut wait_limit = self.time_left()?.min(CLOCK_CHECK);
+        self.autosave.schedule.set_changed(self.lifecycle.is_changed(), Instant::now());
+        let step = self.lifecycle.next_step();
+        self.publish(step);
+        if let Some(step) = step {
+            return self.take_step(step).await;
+        }
+        if self.lifecycle.has_queue() {
+            wait_limit = wait_limit.min(Box::pin(self.drain()).await);
+        } else {
+            self.on_idle();
+            let reclaims = self.live.as_mut().is_some_and(|live| live.instance.reclaim());
+            let others = self.plan_autosave().into_iter().chain(reclaims.then_some(RECLAIM_POLL));
+            wait_limit = others.fold(wait_limit, Duration::min);
+        }
+        self.wait(commands, wait_limit).await
+    }
+
+    async fn wait(
+        &mut self,
+        commands: &mut mpsc::UnboundedReceiver<Command>,
+        wait_limit: Duration,
+    ) -> Result<(), Exit> {
+        tokio::select! {
+            // Callers come before all that is done unasked.
+            biased;
+            Some(command) = commands.recv() => return self.accept(command).await,
+            Some(()) = OptionFuture::from(self.live.as_mut().map(|live| live.changed())) => {}
+            Some(turn) = OptionFuture::from(self.idle_watch.as_mut()) => {
+                (self.idle_watch, self.save_permit) = (None, Some(turn));
+                self.queue(|reply| SandboxRequest::Hibernate(RequiredState::HibernatedIfIdle, reply));
+            }
+            Some(event) = self.autosave.next_event(), if !self.lifecycle.has_queue() => {
+                Box::pin(self.on_autosave_event(event)).await?
+            }
+            () = tokio::time::sleep(wait_limit) => {}
+        }
+        match self.live.as_ref().filter(|live| live.instance.has_exited()) {
+            Some(live) => Box::pin(self.on_crash(live.exit_cause())).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn accept(&mut self, command: Command) -> Result<(), Exit> {
+        match command {
+            Command::Queue(request) if self.closing => request.refuse(registry::stopping()),
+            Command::Queue(request) if request.required_state() == RequiredState::HibernatedIfIdle && !self.may_hibernate() => {}
+            Command::Queue(request) => self.lifecycle.push(request.required_state(), request),
+            Command::Inspect(inspector) => self.inspectors.push(inspector),
+            Command::Release { used } => {
+                self.lifecycle.call_ended();
+                if used {
+                    self.mark_used();
+                    self.autosave.schedule.work_ended(Instant::now());
+                }
+            }
+            Command::Record => Box::pin(self.record_fact(Durability::Unsynced, |_| {})).await,
+            Command::End(reason, cause) => return Err(Exit::Ended(reason, cause)),
+            Command::Prune(time, kept) => {
+                let is_active = self.closing || self.lifecycle.in_use() || self.lifecycle.is_busy();
+                if !is_active && self.sandbox.record().last_used < time {
+                    return Err(Exit::Ended(EndReason::Killed, "it was pruned".into()));
+                }
+                let _ = kept.send(Ok(()));
+            }
+            Command::Close => self.start_closing()?,
+        }
+        Ok(())
+    }
+
+    async fn take_step(&mut self, step: Step) -> Result<(), Exit> {
+        let result = match (step, &mut self.live) {
+            (Step::Serve, _) => return self.serve().await,
+            (Step::Pause, Some(live)) => live.pause().await,
+            (Step::Resume, Some(live)) => live.resume().await,
+            _ => return Box::pin(self.take_slow_step(step)).await,
+        };
+        match result {
+            Ok(()) => self.lifecycle.done(step),
+            Err(error) => Box::pin(self.on_pause_error(error)).await?,
+        }
+        Ok(())
+    }
+
+    async fn serve(&mut self) -> Result<(), Exit> {
+        match self.lifecycle.serve() {
+            Some(SandboxRequest::Enter(reply)) => {
+                self.idle_watch = None;
+                self.autosave.schedule.call_began();
+                if reply.send(self.lease(LeaseKind::Full)).is_ok() {
+                    self.unattended_crashes = 0;
+                }
+            }
+            Some(SandboxRequest::Hibernate(..)) if self.closing => return Err(Exit::Closed),
+            Some(SandboxRequest::Hibernate(_, reply)) => drop(reply.send(Ok(()))),
+            Some(SandboxRequest::Save(reply)) => drop(reply.send(self.saved())),
+            Some(SandboxRequest::Update(update, reply)) => {
+                drop(reply.send(Box::pin(self.update(&update)).await))
+            }
+            Some(SandboxRequest::Restore(snapshot, reply)) => {
+                drop(reply.send(Box::pin(self.restore(&snapshot)).await))
+            }
+            Some(SandboxRequest::Expose(port, open, reply)) => {
+                drop(reply.send(Box::pin(self.expose(port, open)).await))
+            }
+            None => {}
+        }
+        (self.draining_since, self.save_permit) = (None, None);
+        Ok(())
+    }
+
+    /// Nothing is asked of the sandbox that it is not already doing.
+    fn on_idle(&mut self) {
+        self.save_permit = None;
+        if self.idle_watch.is_none() && !self.lifecycle.in_use() {
+            self.idle_watch = self.watch_idleness();
+        }
+        for inspector in std::mem::take(&mut self.inspectors) {
+            let lease = self.lifecycle.try_enter().then(|| self.lease(LeaseKind::Inspect));
+            let _ = inspector.send(lease.transpose());
+        }
+    }
+
+    /// Whatever the hibernation would have to wait for is waited for here, where a call can still
+    /// call it off.
+    fn watch_idleness(&self) -> Option<Watch<FairPermit>> {
+        let spell = self.engine.hibernate_after.filter(|_| !self.sandbox.ephemeral)?;
+        let channel = &self.live.as_ref()?.channel;
+        let jobs = self
+            .lifecycle
+            .is_busy()
+            .then(|| idle::quiet_for(spell, channel.clone(), self.sandbox.gateway.clone()));
+        let (quiet_at, retry_at) = (Instant::now() + spell, self.retry_at);
+        let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
+        Some(Box::pin(async move {
+            match jobs {
+                Some(quiet) => {
+                    tokio::time::sleep_until(retry_at).await;
+                    quiet.await;
+                }
+                None => tokio::time::sleep_until(quiet_at.max(retry_at)).await,
+            }
+            if let Ok(boot_spec) = sandbox.boot_spec() {
+                let _ = engine.wake_probe.check(&engine, boot_spec).await;
+            }
+            engine.saves.acquire(&sandbox.owner).await
+        }))
+    }
+
+    /// Whether it can hibernate to make room, and harm nobody.
+    fn may_hibernate(&self) -> bool {
+        let live = matches!(self.lifecycle.phase(), Phase::Paused | Phase::Running);
+        let unused = !self.lifecycle.in_use() && !self.lifecycle.is_busy();
+        live && unused && !self.sandbox.ephemeral && self.retry_at <= Instant::now()
+    }
+
+    fn publish(&self, step: Option<Step>) {
+        let state = match self.lifecycle.phase() {
+            Phase::Running => State::Running,
+            Phase::Paused | Phase::Stuck => State::Paused,
+            Phase::Hibernated => State::Hibernated,
+        };
+        let gauges = |it: &LiveInstance| (Arc::downgrade(&it.instance.meter), Arc::downgrade(&it.growth));
+        let (meter, growth) = self.live.as_deref().map(gauges).unwrap_or_default();
+        let idle = step.is_none_or(|step| step == Step::Pause) && self.may_hibernate();
+        let (hibernating, in_use) = (self.lifecycle.is_hibernating(), self.lifecycle.active_calls() > 0);
+        *self.sandbox.status() = Status { state, idle, hibernating, in_use, meter, growth };
+    }
+
+    /// Queues an errand of the task's own, for whose answer nobody waits.
+    fn queue<T>(&mut self, request: impl FnOnce(Reply<T>) -> SandboxRequest) {
+        let request = request(oneshot::channel().0);
+        self.lifecycle.push(request.required_state(), request);
+    }
+
+    fn lease(&self, kind: LeaseKind) -> Result<Lease> {
+        let live =
+            self.live.as_ref().ok_or_else(|| Error::internal("the sandbox is not awake"))?;
+        let doubtful = matches!(kind, LeaseKind::Full) && live.health.borrow().silent;
+        let kind = if doubtful { LeaseKind::Unresponsive(live.instance.rescuer()) } else { kind };
+        Ok(Lease { sandbox: self.sandbox.clone(), channel: live.channel.clone(), kind })
+    }
+
+    fn mark_used(&mut self) {
+        self.mark_active();
+        self.idle_watch = None;
+    }
+
+    fn mark_active(&self) {
+        self.sandbox.record().last_used = Timestamp::now();
+        *self.sandbox.idle_since.lock() = Instant::now();
+    }
+
+    fn time_left(&self) -> Result<Duration, Exit> {
+        let Some(end) = self.sandbox.expires_at(&self.engine.limits) else {
+            return Ok(Duration::MAX);
+        };
+        let left = Duration::try_from(Timestamp::now().duration_until(end));
+        let expired = |cause: &str| Err(Exit::Ended(EndReason::Expired, cause.into()));
+        match (left, self.sandbox.record().deadline) {
+            (Ok(left), _) => Ok(left),
+            (Err(_), Some(_)) => expired("it reached its max_alive_time"),
+            (Err(_), None) if self.lifecycle.in_use() || self.lifecycle.is_busy() => Ok(CLOCK_CHECK),
+            (Err(_), None) => expired("it was idle for longer than this host's operator allows"),
+        }
+    }
+
+    /// Changes the record only if the change can be stored.
+    async fn commit(&mut self, durability: Durability, change: impl Fn(&mut Record)) -> Result<()> {
+        self.sandbox.record_writer(&self.engine.storage).await.commit(durability, change).await
+    }
+
+    /// Changes the record to say what has happened anyway.
+    async fn record_fact(&mut self, durability: Durability, change: impl FnOnce(&mut Record)) {
+        change(&mut self.sandbox.record());
+        if let Err(error) = self.commit(durability, |_| {}).await {
+            tracing::warn!(sandbox = self.sandbox.id, "{error}");
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! How a task comes by an instance: it boots one, or takes over an earlier daemon's.
+
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use crate::engine::{Error, Result};
+use crate::engine::capacity::admission::Footprint;
+use crate::engine::pool::Start;
+use crate::engine::sandbox::{SandboxRequest, initial_envs, ports};
+use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::lifecycle::{Lifecycle, Phase};
+use crate::engine::sandbox::live_instance::LiveInstance;
+use crate::network::Link;
+use crate::store::{Durability, Record};
+use crate::wire::{Envs, AgentRequest};
+use super::{Exit, Task};
+
+pub enum Origin {
+    /// If the record has a checkpoint, the sandbox starts as a copy of that.
+    New {
+        envs: Envs,
+        /// Counted from the end of the boot.
+        lifetime: Option<Duration>,
+        /// A Python that has been started ahead may be of use.
+        for_python: bool,
+    },
+    Recorded,
+}
+
+impl Task {
+    pub(super) async fn start(&mut self, origin: Origin) -> Result<(), Exit> {
+        match origin {
+            Origin::New { envs, lifetime, for_python } => {
+                self.create(envs, lifetime, for_python).await.map_err(Exit::Failed)
+            }
+            Origin::Recorded => self.recover().await,
+        }
+    }
+
+    pub(super) fn boot_spec(&self) -> Result<BootSpec> {
+        self.sandbox.boot_spec()
+    }
+
+    /// Boots a running instance from the plan's checkpoint.
+    pub(super) async fn restore_instance(&self, boot_spec: &BootSpec, is_new: bool) -> Result<Box<LiveInstance>> {
+        let (engine, sandbox) = (&self.engine, &self.sandbox);
+        let footprint = Footprint::of_boot(boot_spec.checkpoint.as_ref(), is_new);
+        // Making room can be slow, so most of it is done before others have to wait for it.
+        engine.capacity.admit(&sandbox.owner, footprint).await?;
+        let _permit = engine.boots.acquire(&sandbox.owner).await;
+        engine.capacity.admit(&sandbox.owner, footprint).await?;
+        let mut live =
+            engine.boot(Some(&sandbox.id), boot_spec, boot_spec.saved().as_ref(), !is_new).await?;
+        live.connect(&sandbox.gateway, false);
+        Ok(live)
+    }
+
+    /// Names a revived instance in the record, durably, or else destroys it. No call may get in
+    /// before this, or a crash would lose its work without a word.
+    pub(super) async fn record_instance(
+        &mut self,
+        live: Box<LiveInstance>,
+        change: impl Fn(&mut Record),
+    ) -> Result<Box<LiveInstance>> {
+        let name = live.instance.name().to_owned();
+        let committed = self.commit(Durability::Synced, |record| {
+            (record.instance, record.wake_on_start) = (Some(name.clone()), false);
+            change(record);
+        });
+        let installed = committed.await.map(|()| live);
+        self.engine.teardown.destroy_on_error(&name, installed).await
+    }
+
+    async fn create(
+        &mut self,
+        envs: Envs,
+        lifetime: Option<Duration>,
+        for_python: bool,
+    ) -> Result<()> {
+        let boot_spec = self.boot_spec()?;
+        if let Some(place) = boot_spec.artifacts.initial_envs.clone() {
+            initial_envs::write(place, &envs).await.map_err(|it| self.engine.storage.explain_if_disk_full(it))?;
+        }
+        let (live, phase) = self.first_instance(&boot_spec, envs, for_python).await?;
+        let name = self.live.insert(live).instance.name().to_owned();
+        self.mark_used();
+        let now = Timestamp::now();
+        self.commit(Durability::Unsynced, |record| {
+            (record.created_at, record.last_used) = (now, now);
+            record.deadline = lifetime.map(|lifetime| now + lifetime);
+            record.instance = Some(name.clone());
+        })
+        .await?;
+        self.lifecycle = Lifecycle::at_start(phase);
+        let (sandbox, owner) = (&self.sandbox.id, &self.sandbox.owner);
+        tracing::info!(sandbox, %owner, instance = name, "started");
+        Ok(())
+    }
+
+    /// A running instance of a sandbox that has crashed with no checkpoint of its own.
+    pub(super) async fn boot_from_start(&self, boot_spec: &BootSpec) -> Result<Box<LiveInstance>> {
+        let envs =
+            OptionFuture::from(boot_spec.artifacts.initial_envs.clone().map(initial_envs::read)).await;
+        if envs == Some(None) {
+            let lost =
+                "any envs that the sandbox was created with are lost; pass them with each call";
+            self.sandbox.add_notes(vec![lost.into()]);
+        }
+        let envs = envs.flatten().unwrap_or_default();
+        let for_python = envs.is_empty();
+        let (mut live, _) = self.first_instance(boot_spec, envs, for_python).await?;
+        let (name, resumed) = (live.instance.name().to_owned(), live.resume().await);
+        self.engine.teardown.destroy_on_error(&name, resumed.map(|()| live).map_err(Error::from)).await
+    }
+
+    /// An instance of the sandbox as it starts: its image or a copy of its snapshot, with its envs.
+    async fn first_instance(
+        &self,
+        boot_spec: &BootSpec,
+        envs: Envs,
+        for_python: bool,
+    ) -> Result<(Box<LiveInstance>, Phase)> {
+        let (mut live, mut phase) = match boot_spec.checkpoint {
+            Some(_) => (self.restore_instance(boot_spec, true).await?, Phase::Running),
+            None => {
+                let (mut live, phase) = self.take_or_boot(boot_spec, for_python).await?;
+                live.connect(&self.sandbox.gateway, true);
+                (live, phase)
+            }
+        };
+        if phase == Phase::Paused {
+            // What it took to get ready is not the owner's doing.
+            self.sandbox.record().cpu_seconds -= live.instance.meter.cpu_seconds();
+        }
+        let personalize = async {
+            if boot_spec.checkpoint.is_some() {
+                self.sandbox.add_notes(live.reseed().await);
+            }
+            if !envs.is_empty() {
+                live.resume().await?;
+                live.execute(&AgentRequest::Configure { envs }).await?;
+                phase = Phase::Running;
+            }
+            Ok(())
+        };
+        let (done, name) = (personalize.await, live.instance.name().to_owned());
+        self.engine.teardown.destroy_on_error(&name, done.map(|()| (live, phase))).await
+    }
+
+    /// An instance of the plan's image, by the quickest way that there is.
+    async fn take_or_boot(&self, boot_spec: &BootSpec, for_python: bool) -> Result<(Box<LiveInstance>, Phase)> {
+        let (engine, id) = (&self.engine, Some(&*self.sandbox.id));
+        let admit = || engine.capacity.admit(&self.sandbox.owner, Footprint::of_boot(None, true));
+        admit().await?;
+        let template = match engine.pool.take(boot_spec, &self.sandbox.owner) {
+            Start::Ready(live) => return Ok((live, Phase::Paused)),
+            Start::Template(template) => Some(template).filter(|_| for_python),
+            Start::Cold => None,
+        };
+        let _permit = engine.boots.acquire(&self.sandbox.owner).await;
+        // Others may have booted while this one waited.
+        admit().await?;
+        if let Some(template) = template {
+            match engine.boot(id, boot_spec, Some(&template), false).await {
+                Ok(live) => return Ok((live, Phase::Running)),
+                Err(error) => tracing::warn!("a template is unusable: {error}"),
+            }
+            engine.pool.reject(&template);
+        }
+        let live = engine.boot(id, boot_spec, None, false).await?;
+        let name = live.instance.name().to_owned();
+        let provisioned = engine.provision(&live).await;
+        engine.teardown.destroy_on_error(&name, provisioned.map(|()| (live, Phase::Running))).await
+    }
+
+    async fn recover(&mut self) -> Result<(), Exit> {
+        let record = self.sandbox.record().clone();
+        for (&port, &host_port) in &record.ports {
+            self.ports.insert(
+                port,
+                ports::listen(&self.engine.network, &self.sandbox, port, host_port, None),
+            );
+        }
+        let Some(name) = &record.instance else {
+            self.lifecycle.roll_back(record.initial.is_none());
+            if record.wake_on_start {
+                self.queue(SandboxRequest::Enter);
+            }
+            return Ok(());
+        };
+        // The time of last use is saved lazily, and must not make it look unused.
+        self.mark_used();
+        self.lifecycle = Lifecycle::new(Phase::Running);
+        self.autosave.schedule.work_ended(Instant::now());
+        let Some(live) = self.adopt(name).await else {
+            let cause = match self.engine.runtime.panic_of(name) {
+                Some(panic) => format!("gVisor died while no daemon ran ({panic})"),
+                None => "the host restarted, or gVisor died while no daemon ran".into(),
+            };
+            self.engine.teardown.destroy(name).await;
+            return self.on_crash(cause).await;
+        };
+        tracing::info!(sandbox = self.sandbox.id, "adopted");
+        let live = self.live.insert(live);
+        // The last daemon may have died in the middle of changing these.
+        let _ = live.instance.meter.resize(record.config.cpus, record.config.memory_mb);
+        if live.instance.is_stuck() {
+            self.queue_recovery();
+            return Ok(());
+        }
+        let greeted = async {
+            live.resume().await?;
+            anyhow::Ok(live.handshake(true).await?)
+        };
+        match greeted.await {
+            Ok(()) => Ok(()),
+            Err(error) => self.on_pause_error(error).await,
+        }
+    }
+
+    /// An instance that still has processes is not given up at the first failure.
+    async fn adopt(&self, name: &str) -> Option<Box<LiveInstance>> {
+        let (runtime, BootSpec { config, artifacts, .. }) = (&self.engine.runtime, self.boot_spec().ok()?);
+        for patience in [10, 100, 1000, 3000, 0].map(Duration::from_millis) {
+            match runtime.adopt(name, &artifacts.binaries, config.memory_mb).await {
+                Ok((instance, pipes)) => {
+                    // Its state matters more than its network, which its next waking brings back.
+                    let link =
+                        OptionFuture::from(config.linked.then(|| Link::build(instance.pid)));
+                    let link = link.await.transpose().inspect_err(|error| {
+                        tracing::error!(sandbox = self.sandbox.id, "{error:#}")
+                    });
+                    let mut live =
+                        LiveInstance::new(&self.engine, (instance, pipes), link.unwrap_or_default());
+                    live.connect(&self.sandbox.gateway, false);
+                    return Some(live);
+                }
+                Err(error) => tracing::warn!(sandbox = self.sandbox.id, "cannot adopt: {error:#}"),
+            }
+            if !runtime.has_processes(name) {
+                break;
+            }
+            tokio::time::sleep(patience).await;
+        }
+        None
+    }
+}

@@ -1,0 +1,52 @@
+//! The steps of any save: writing the checkpoint, and sealing it.
+
+
+use jiff::Timestamp;
+
+use crate::artifacts::ArtifactRef;
+use crate::engine::{Engine, Error, Result};
+use crate::engine::capacity::admission::Reservation;
+use crate::engine::sandbox::live_instance::LiveInstance;
+use crate::runtime::Unsealed;
+use crate::store::Checkpoint;
+use crate::wire::LiveJob;
+
+/// A checkpoint that gVisor has written.
+pub struct Draft {
+    files: Unsealed,
+    at: Timestamp,
+    jobs: Vec<LiveJob>,
+}
+
+impl Draft {
+    /// The instance is paused, and can run again once this returns.
+    pub async fn write(
+        engine: &Engine,
+        live: &mut LiveInstance,
+        jobs: Vec<LiveJob>,
+        _reservation: Reservation,
+    ) -> Result<Self> {
+        let at = Timestamp::now();
+        let written = live.instance.checkpoint(engine.runtime.new_checkpoint()).await;
+        let files = written.map_err(|error| engine.storage.explain_if_disk_full(error.into()))?;
+        if live.instance.has_exited() {
+            return Err(Error::internal(live.exit_cause()));
+        }
+        Ok(Self { files, at, jobs })
+    }
+
+    /// Blocks until it is safely on the disk.
+    pub fn seal(self) -> Result<(Checkpoint, ArtifactRef)> {
+        let sealed = self.files.seal()?;
+        let checkpoint = Checkpoint {
+            id: sealed.files.name.clone(),
+            at: self.at,
+            size: sealed.size,
+            hash: sealed.hash,
+            memory_bytes: sealed.memory_bytes,
+            disk_bytes: sealed.disk_bytes,
+            jobs: self.jobs,
+        };
+        Ok((checkpoint, sealed.files))
+    }
+}

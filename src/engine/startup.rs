@@ -1,0 +1,128 @@
+//! Opening the engine, which takes over from the last daemon, and closing it.
+
+use std::sync::Arc;
+
+use tokio::sync::OnceCell;
+use tokio_util::task::TaskTracker;
+
+use super::capacity::{Capacity, host_disk};
+use super::images::Images;
+use super::pool::{Pool, refill};
+use super::sandbox::registry::Registry;
+use super::sandbox::task::{self, Origin};
+use super::sandbox::{Command, Sandbox};
+use super::snapshots::Snapshots;
+use super::snapshots::table::{Snapshot, SnapshotTable};
+use super::snapshots::wake_probe::WakeProbe;
+use super::storage::Storage;
+use super::teardown::Teardown;
+use super::{Code, Engine, Fetches, Owner, Result, Settings, host_cpus, maintenance};
+use crate::network::Network;
+use crate::runtime::{MemoryInfo, Runtime};
+use crate::store::{Record, Store};
+use crate::util::quota::FairSemaphore;
+
+/// Idle sandboxes start to hibernate this long before all together would reach their cap.
+const MEMORY_MARGIN_MB: u64 = 256;
+
+impl Engine {
+    /// Assumes that the last daemon crashed: adopts what the records name, and removes the rest.
+    /// The records are read first: if they cannot be, nothing is touched.
+    pub async fn open(settings: Settings) -> anyhow::Result<Arc<Self>> {
+        let Settings { limits, hibernate_after, .. } = settings;
+        let state = settings.runtime.state.clone();
+        let network = Network::new(settings.network)?;
+        let store = Arc::new(Store::open(&state.join("records.db"))?);
+        let (records, snapshots) = (store.live()?, store.snapshots()?);
+        let owners = records.iter().map(|it| it.owner.parse()).collect::<Result<Vec<_>, _>>()?;
+        let instances = records.iter().filter_map(|record| record.instance.as_deref()).collect();
+
+        let runtime = Arc::new(Runtime::open(settings.runtime, &instances).await?);
+        let storage = Arc::new(Storage::open(&state, store.clone(), runtime.clone())?);
+        let teardown = Arc::new(Teardown::new(runtime.clone(), storage.clone()));
+        let pool = Arc::new(Pool::new(settings.pool, teardown.clone()));
+        let sandboxes = Arc::new(Registry::new(store, limits));
+        let table = Arc::new(SnapshotTable::default());
+        for record in snapshots {
+            let artifacts = storage.acquire(&record.config, Some(&record.checkpoint));
+            table.insert(Snapshot::new(record, artifacts));
+        }
+        let capacity =
+            Capacity::new(limits, runtime.clone(), sandboxes.clone(), table.clone(), pool.clone());
+        let (capacity, tasks) = (Arc::new(capacity), TaskTracker::new());
+        let engine = Arc::new(Self {
+            snapshots: Snapshots::new(table, storage.clone(), capacity.clone(), tasks.clone()),
+            images: Images::new(storage.clone(), pool.clone(), settings.default_image, limits),
+            fetches: Fetches::new(limits.download_mb),
+            sandboxes,
+            network,
+            storage,
+            capacity,
+            limits,
+            runtime,
+            pool,
+            teardown,
+            tasks,
+            boots: FairSemaphore::new(2 * host_cpus()),
+            saves: FairSemaphore::new(host_cpus()),
+            autosaves: settings.autosave.then(Default::default),
+            wake_probe: WakeProbe::new(state.join("wakes")),
+            hibernate_after,
+            closed: OnceCell::new(),
+        });
+        engine.recover(records.into_iter().zip(owners));
+
+        let default_free = MemoryInfo::of_host()?.reserve_mb() + MEMORY_MARGIN_MB;
+        let min_free_mb = settings.min_free_memory_mb.unwrap_or(default_free);
+        engine.tasks.spawn(refill::run(engine.clone(), min_free_mb));
+        tokio::spawn(host_disk::watch(engine.runtime.disk.clone(), engine.sandboxes.clone()));
+        maintenance::start(&engine, min_free_mb);
+        Ok(engine)
+    }
+
+    /// Hibernates every sandbox. One that cannot be saved is left paused, and named in the error.
+    pub async fn close(&self) -> Result<()> {
+        let close = || async {
+            let sandboxes = self.sandboxes.lock().close();
+            sandboxes.iter().for_each(|sandbox| sandbox.command(Command::Close));
+            self.pool.close();
+            self.tasks.close();
+            self.tasks.wait().await;
+            self.storage.collect_garbage().await;
+            self.runtime.close();
+            self.storage.store.flush().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+
+            let mut left = self.sandboxes.lock().all();
+            left.retain(|sandbox| sandbox.record().instance.is_some());
+            let ids: Vec<&str> = left.iter().take(20).map(|sandbox| &*sandbox.id).collect();
+            if ids.is_empty() {
+                return Ok(());
+            }
+            Err(Code::Unavailable.because(format!(
+                "{} sandboxes could not hibernate, and stay paused for the next daemon, which a \
+                 reboot would undo ({}); the daemon's log has the cause; mend that, then run \
+                 `cryobox doctor` and `cryobox stop`",
+                left.len(),
+                ids.join(", ")
+            )))
+        };
+        self.closed.get_or_init(close).await.clone()
+    }
+
+    /// Gives each recorded sandbox its task.
+    fn recover(self: &Arc<Self>, records: impl Iterator<Item = (Record, Owner)>) {
+        let mut tasks = Vec::new();
+        for (record, owner) in records {
+            let mut artifacts = self.storage.acquire(&record.config, record.checkpoint.as_ref());
+            let has_envs = record.initial.is_some_and(|initial| initial.has_envs);
+            artifacts.initial_envs = has_envs.then(|| self.storage.initial_envs.acquire(&record.id));
+            let (sandbox, commands) = Sandbox::new(&self.network, owner, record, artifacts, false);
+            self.sandboxes.lock().restore(sandbox.clone());
+            tasks.push((sandbox, commands));
+        }
+        // Only now is every artifact referenced, so only now may a task end and remove what it had.
+        for (sandbox, commands) in tasks {
+            self.tasks.spawn(task::run(self.clone(), sandbox, Origin::Recorded, commands));
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What is started ahead of need: a Python with the usual libraries imported, and a shell.
+//!
+//! Neither holds anything of the user's, so both go without a word whenever they could make a
+//! difference: when the variables change, when memory runs out, and before a save.
+
+use crate::guest::Result;
+use crate::guest::drivers::{Runner, self};
+use crate::wire::Language;
+use super::Jobs;
+use super::session::LanguageSession;
+
+impl Jobs {
+    pub fn warm(&mut self, python: bool, shell: bool) -> Result<()> {
+        let language = Language::PYTHON;
+        if let Some(Runner::Interpreter(driver)) = drivers::of(language).filter(|_| python) {
+            let new = || LanguageSession::new(language, driver);
+            self.sessions.entry(language).or_insert_with(new).warm_up(&self.launcher)?;
+        }
+        if shell {
+            self.spare_shell.want();
+        }
+        Ok(())
+    }
+
+    /// Starts a spare shell if one is wanted. Returns whether one was.
+    pub fn renew_shell(&mut self) -> bool {
+        self.spare_shell.renew(&self.launcher)
+    }
+
+    /// Something may have changed the files that an interpreter has loaded.
+    pub fn mark_stale(&mut self) {
+        self.sessions.values_mut().for_each(LanguageSession::mark_stale);
+    }
+
+    /// Ends all that was started ahead and has not been used.
+    pub fn discard_prestarted(&mut self) {
+        self.spare_shell.discard();
+        self.sessions.values_mut().for_each(LanguageSession::discard_unused);
+    }
+
+    pub fn has_prestarted(&self) -> bool {
+        self.spare_shell.exists() || self.has_unused_interpreter()
+    }
+
+    pub(super) fn has_unused_interpreter(&self) -> bool {
+        self.sessions.values().any(LanguageSession::is_unused)
+    }
+
+    pub(super) fn is_warming(&self) -> bool {
+        self.spare_shell.is_coming() || self.sessions.values().any(LanguageSession::is_warming_up)
+    }
+}

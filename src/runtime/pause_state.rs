@@ -1,0 +1,51 @@
+//! Whether an instance is paused, noted where the next daemon will find it.
+//!
+//! gVisor counts pauses, crashes on a resume that has none to undo, and does not tell its count.
+//! The note is one byte, and is never synced: whatever loses it ends the instance too.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum PauseState {
+    Running = b'r',
+    PausedBySocket = b's',
+    /// runsc's state file knows of this pause, so only runsc may undo it.
+    PausedByProgram = b'p',
+    /// A pause or resume was under way.
+    Unknown = b'?',
+}
+
+pub struct PauseStateFile {
+    file: File,
+    pause_state: PauseState,
+}
+
+impl PauseStateFile {
+    /// For an instance that has just finished booting. One without a note never did.
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let mut note = Self { file: File::create(path)?, pause_state: PauseState::Unknown };
+        note.set(PauseState::Running).map(|()| note)
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let (file, mut byte) = (File::options().read(true).write(true).open(path)?, [0]);
+        file.read_at(&mut byte, 0)?;
+        let known = [PauseState::Running, PauseState::PausedBySocket, PauseState::PausedByProgram];
+        let pause_state = known.into_iter().find(|&pause_state| [pause_state as u8] == byte);
+        Ok(Self { file, pause_state: pause_state.unwrap_or(PauseState::Unknown) })
+    }
+
+    pub fn get(&self) -> PauseState {
+        self.pause_state
+    }
+
+    pub fn set(&mut self, pause_state: PauseState) -> io::Result<()> {
+        self.pause_state = pause_state;
+        // A copy-on-write file system that is full refuses even this. An empty note says Unknown.
+        self.file.write_all_at(&[pause_state as u8], 0).or_else(|_| self.file.set_len(0))
+    }
+}

@@ -1,0 +1,138 @@
+//! Calls on what owners share: images, tokens, the host and the daemon itself.
+
+use std::io::Read;
+use std::time::Instant;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::audit::AuditEntry;
+use super::{Call, Check, Code, Filter, ImageInfo, Owner, Prune, Pruned, Result, doctor};
+use crate::engine::{Token, Versions, blocking};
+
+#[derive(Serialize, Deserialize)]
+pub struct TokenInfo {
+    pub name: String,
+    pub created_at: Timestamp,
+    pub sandboxes: usize,
+    pub snapshots: usize,
+    /// Only as it is made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+}
+
+impl Call {
+    /// `action` completes "only root and the daemon's own user may".
+    pub fn require_admin(&self, action: &str) -> Result<()> {
+        if [0, nix::unistd::geteuid().as_raw()].map(Owner::Uid).contains(&self.owner) {
+            return Ok(());
+        }
+        Err(Code::Forbidden
+            .because(format!("only root and the daemon's own user may {action}; use sudo")))
+    }
+
+    pub fn list_images(&self) -> Result<Vec<ImageInfo>> {
+        self.engine().images.list()
+    }
+
+    pub fn default_image(&self) -> Option<String> {
+        self.engine().images.default_name().ok()
+    }
+
+    pub async fn language_versions(&self, image: &ImageInfo) -> Versions {
+        image.versions(self.engine(), &self.owner).await
+    }
+
+    pub async fn import_image(
+        &self,
+        name: String,
+        tarball: impl Read + Send + 'static,
+    ) -> Result<ImageInfo> {
+        self.set_subject(&name);
+        self.require_admin("import images")?;
+        self.engine().images.import(name, tarball).await
+    }
+
+    pub async fn remove_image(&self, name: &str) -> Result<()> {
+        self.set_subject(name);
+        self.require_admin("remove images")?;
+        self.engine().images.remove(name).await
+    }
+
+    pub async fn create_token(&self, name: String, replace: bool) -> Result<TokenInfo> {
+        self.set_subject(&name);
+        self.require_admin("make tokens")?;
+        let (token, secret) = self.service.tokens.create(name, replace).await?;
+        Ok(TokenInfo { secret: Some(secret), ..self.describe_token(&token) })
+    }
+
+    pub async fn list_tokens(&self) -> Result<Vec<TokenInfo>> {
+        self.require_admin("list tokens")?;
+        Ok(self.service.tokens.all().await.iter().map(|it| self.describe_token(it)).collect())
+    }
+
+    /// Unless `kill` is set, what it owns stays.
+    pub async fn remove_token(&self, name: String, kill: bool) -> Result<TokenInfo> {
+        self.set_subject(&name);
+        self.require_admin("revoke tokens")?;
+        let token = self.service.tokens.remove(name).await?;
+        if kill {
+            self.remove_all_of(Owner::Token(token.name.clone())).await?;
+        }
+        Ok(self.describe_token(&token))
+    }
+
+    pub async fn prune(&self, prune: Prune) -> Result<Vec<Pruned>> {
+        if prune.all_owners {
+            self.require_admin("prune what others own")?;
+        }
+        let pruned = prune.run(self.engine(), &self.owner).await?;
+        self.add_affected(pruned.iter().filter(|_| !prune.dry_run).map(|it| &it.id));
+        Ok(pruned)
+    }
+
+    pub async fn doctor(&self) -> Vec<Check> {
+        doctor::run(self.engine(), &self.owner).await
+    }
+
+    /// Calls `stop_listening`, and then hibernates every sandbox.
+    pub async fn stop(&self, stop_listening: impl FnOnce()) -> Result<()> {
+        self.require_admin("stop the daemon")?;
+        stop_listening();
+        self.engine().close().await
+    }
+
+    /// Each sandbox's end is audited under its own owner.
+    async fn remove_all_of(&self, owner: Owner) -> Result<()> {
+        let (engine, began) = (self.engine(), Instant::now());
+        let sandboxes = engine.sandboxes.matching(&owner, &Filter::default());
+        for id in engine.sandboxes.kill(&sandboxes, "its token was removed").await? {
+            self.service.audit.write(AuditEntry {
+                owner: &owner,
+                action: "token rm",
+                sandbox: Some(&id),
+                subject: None,
+                outcome: "ok",
+                took: began.elapsed(),
+            });
+        }
+        engine.snapshots.delete_all_of(&owner).await?;
+        let downloads = self.service.downloads.clone();
+        blocking(move || {
+            downloads.remove_all_of(&owner);
+            Ok(())
+        })
+        .await
+    }
+
+    fn describe_token(&self, Token { name, created_at, .. }: &Token) -> TokenInfo {
+        let owner = Owner::Token(name.clone());
+        TokenInfo {
+            name: name.clone(),
+            created_at: *created_at,
+            sandboxes: self.engine().sandboxes.count_of(&owner),
+            snapshots: self.engine().snapshots.count_of(&owner),
+            secret: None,
+        }
+    }
+}

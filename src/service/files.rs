@@ -1,0 +1,41 @@
+//! Calls on files that need more than the sandbox. The others are methods of the lease.
+
+use std::fs::File;
+
+use jiff::Timestamp;
+
+use super::downloads::Partial;
+use super::pictures::Picture;
+use super::{Call, Code, Download, Lease, Result, Upload};
+use crate::engine::blocking;
+use crate::wire::Source;
+
+impl Call {
+    /// Something to upload, which is fetched under the sandbox's network policy as it is read.
+    pub fn fetch(&self, lease: &Lease, url: &str) -> Result<Upload> {
+        self.engine().fetches.prepare(lease, url)
+    }
+
+    /// Copies a file, or a zip of a folder, to the host, for the owner to read.
+    pub async fn download(&self, lease: &Lease, source: Source) -> Result<Download> {
+        let room = self.engine().capacity.download_allowance(&self.owner)?;
+        let file = self.service.downloads.start(&self.owner, room)?;
+        let append = |file: Partial, chunk: Vec<u8>| blocking(move || file.append(&chunk));
+        let (file, exported) = lease.pull(source, file, append, &self.cancel).await?;
+        file.finish(exported)
+    }
+
+    /// An earlier download, by the last two parts of its path, with its size.
+    pub fn open_download(&self, folder: &str, name: &str, expires: i64) -> Result<(File, u64)> {
+        self.set_subject(folder);
+        let opened = self.service.downloads.open_file(&self.owner, folder, name);
+        opened
+            .filter(|_| Timestamp::now().as_second() < expires)
+            .ok_or_else(|| Code::Ended.because("this download has expired; ask for the file again"))
+    }
+
+    /// The file as a valid PNG or JPEG of a modest size. The file itself is not changed.
+    pub async fn picture(&self, lease: &Lease, path: &str) -> Result<Picture> {
+        self.service.pictures.read(&self.owner, lease, path, &self.cancel).await
+    }
+}

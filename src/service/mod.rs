@@ -1,0 +1,88 @@
+//! What every API is built on.
+//!
+//! An API reaches the engine only through a [`Call`], which it gets only from [`Service::call`].
+//! So no call goes unaudited or uncounted, and none fails to report a crash.
+
+mod admin;
+mod audit;
+mod call;
+mod doctor;
+mod downloads;
+mod files;
+mod jobs;
+mod metrics;
+mod pictures;
+mod sandboxes;
+mod snapshots;
+mod tokens;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::engine::{Engine, PortReservation, Totals};
+use audit::AuditLog;
+use downloads::Downloads;
+use metrics::Metrics;
+use pictures::Pictures;
+use tokens::Tokens;
+
+pub use crate::engine::{
+    NetworkRequest, Code, Description, EndReason, Error, NO_LIFETIME, Filter, ImageInfo, Input, MIN_RESOURCES, Lease,
+    NewSandbox, NewSnapshot, Owner, Prune, Pruned, NoticeReader, Result, Run, RunOptions, SnapshotInfo,
+    State, Notices, Update, Upload, UploadKind,
+};
+pub use admin::TokenInfo;
+pub use call::{Call, Caller, Reply};
+pub use doctor::Check;
+pub use downloads::Download;
+pub use sandboxes::Creation;
+pub use tokens::Bearer;
+
+pub struct Settings {
+    pub downloads: PathBuf,
+    pub audit_log: PathBuf,
+}
+
+pub struct Service {
+    engine: Arc<Engine>,
+    tokens: Tokens,
+    downloads: Arc<Downloads>,
+    pictures: Pictures,
+    audit: AuditLog,
+    metrics: Metrics,
+}
+
+impl Service {
+    pub fn open(engine: Arc<Engine>, settings: Settings) -> anyhow::Result<Arc<Self>> {
+        let downloads = Arc::new(Downloads::open(settings.downloads, &engine)?);
+        tokio::spawn(downloads.clone().expire());
+        Ok(Arc::new(Self {
+            tokens: Tokens::load(engine.storage.store.clone())?,
+            downloads,
+            pictures: Pictures::default(),
+            audit: AuditLog::new(settings.audit_log),
+            metrics: Metrics::new(),
+            engine,
+        }))
+    }
+
+    /// The holder of the token with this secret.
+    pub async fn authenticate(&self, secret: &str) -> Option<Bearer> {
+        self.tokens.with_secret(secret).await
+    }
+
+    /// The holder of the token with this name, if they have signed `text`.
+    pub async fn verify_signature(&self, name: &str, text: &str, signature: &str) -> Option<Bearer> {
+        self.tokens.named(name).await.filter(|bearer| bearer.has_signed(text, signature))
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn metrics(&self) -> Result<String> {
+        self.metrics.encode(Totals::of(&self.engine)?)
+    }
+
+    /// Keeps sandboxes from connecting to a port on which an API listens.
+    pub fn reserve_port(&self, port: u16) -> PortReservation {
+        self.engine.network.reserve(port)
+    }
+}

@@ -1,0 +1,89 @@
+//! Calls that make, find, change and end sandboxes.
+
+use std::sync::Arc;
+
+use super::{Call, Description, Filter, Lease, NewSandbox, NoticeReader, Result, Update};
+use crate::engine::{Page, Sandbox};
+use crate::wire::Note;
+
+pub struct Creation {
+    pub sandbox: Description,
+    /// False if an existing one was reused.
+    pub created: bool,
+    pub notes: Vec<Note>,
+}
+
+impl Call {
+    pub async fn create(&self, new: NewSandbox) -> Result<Creation> {
+        new.from_snapshot.iter().for_each(|snapshot| self.set_subject(snapshot));
+        let (sandbox, created) = self.engine().create(&self.owner, new, &self.cancel).await?;
+        let id = &sandbox.record.id;
+        self.add_affected([id]);
+        // If it is reused, a rollback is for the next run to report as well.
+        let reader = if created { NoticeReader::Tool } else { NoticeReader::Unconfirmed };
+        let notices = self.engine().sandboxes.get(&self.owner, id).map(|it| it.take_notices(reader));
+        let mut notes = notices.unwrap_or_default().notes;
+        notes.extend(self.engine().unenforced_limits(&sandbox.record).into_iter().map(Note::from));
+        Ok(Creation { sandbox, created, notes })
+    }
+
+    /// Lends `work` a new sandbox, which is destroyed while the result is on its way.
+    pub async fn with_ephemeral<T, F: Future<Output = Result<T>>>(
+        &self,
+        new: NewSandbox,
+        work: impl FnOnce(Lease) -> F,
+    ) -> Result<T> {
+        self.engine().with_ephemeral(&self.owner, new, work).await
+    }
+
+    /// Wakes a sandbox, and keeps it running while the lease lives.
+    pub async fn enter(&self, id_or_name: &str) -> Result<Lease> {
+        self.find(id_or_name).await?.enter_or_rescue().await
+    }
+
+    /// Wakes nothing, and takes no notices.
+    pub async fn list(
+        &self,
+        id_or_name: Option<&str>,
+        filter: Filter,
+        cursor: Option<&str>,
+    ) -> Result<Page<Description>> {
+        let sandboxes = &self.engine().sandboxes;
+        let id = |name| sandboxes.get(&self.owner, name).map_or(name.into(), |it| it.id.clone());
+        self.add_affected(&id_or_name.map(id));
+        sandboxes.list(&self.owner, id_or_name, filter, cursor).await
+    }
+
+    pub async fn update(
+        &self,
+        id_or_name: &str,
+        update: Update,
+        hibernate: bool,
+    ) -> Result<(Description, Vec<Note>)> {
+        self.engine().update(&*self.find(id_or_name).await?, update, hibernate).await
+    }
+
+    /// Returns the port on the host, unless this closes it.
+    pub async fn expose(&self, id_or_name: &str, port: u16, open: bool) -> Result<Option<u16>> {
+        self.find(id_or_name).await?.expose(port, open).await
+    }
+
+    /// Later calls to the sandbox are told `cause`.
+    pub async fn kill(&self, id_or_name: &str, cause: &str) -> Result<Vec<String>> {
+        self.engine().sandboxes.kill(&[self.find(id_or_name).await?], cause).await
+    }
+
+    pub async fn kill_matching(&self, filter: &Filter, cause: &str) -> Result<Vec<String>> {
+        let sandboxes = &self.engine().sandboxes;
+        let killed = sandboxes.kill(&sandboxes.matching(&self.owner, filter), cause).await?;
+        self.add_affected(&killed);
+        Ok(killed)
+    }
+
+    /// Makes the sandbox this call's target.
+    pub(super) async fn find(&self, id_or_name: &str) -> Result<Arc<Sandbox>> {
+        let found = self.engine().sandboxes.find(&self.owner, id_or_name).await;
+        self.set_target(found.as_ref().map_or(id_or_name, |sandbox| &sandbox.id));
+        found
+    }
+}

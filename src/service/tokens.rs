@@ -1,0 +1,108 @@
+//! Bearer tokens. Each is an owner, and only its hash is kept.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use ring::hmac;
+
+use sha2::{Digest, Sha256};
+use tokio::sync::RwLock;
+
+use crate::engine::{Code, Owner, Result, Store, Token, blocking};
+
+const MAX_NAME: usize = 64;
+
+pub struct Tokens {
+    by_name: RwLock<BTreeMap<String, Token>>,
+    store: Arc<Store>,
+}
+
+/// The holder of a token.
+#[derive(Clone)]
+pub struct Bearer {
+    pub name: String,
+    key: hmac::Key,
+}
+
+impl Bearer {
+    fn of(token: &Token) -> Self {
+        Self {
+            name: token.name.clone(),
+            key: hmac::Key::new(hmac::HMAC_SHA256, token.key.as_bytes()),
+        }
+    }
+
+    pub fn owner(&self) -> Owner {
+        Owner::Token(self.name.clone())
+    }
+
+    pub fn sign(&self, text: &str) -> String {
+        hex::encode(hmac::sign(&self.key, text.as_bytes()))
+    }
+
+    pub(super) fn has_signed(&self, text: &str, signature: &str) -> bool {
+        hex::decode(signature)
+            .is_ok_and(|tag| hmac::verify(&self.key, text.as_bytes(), &tag).is_ok())
+    }
+}
+
+impl Tokens {
+    pub fn load(store: Arc<Store>) -> anyhow::Result<Self> {
+        let tokens = store.tokens()?.into_iter().map(|token| (token.name.clone(), token));
+        Ok(Self { by_name: RwLock::new(tokens.collect()), store })
+    }
+
+    /// Hashes are compared, so the time that this takes tells nothing of a secret.
+    pub async fn with_secret(&self, secret: &str) -> Option<Bearer> {
+        let hash = hash(secret);
+        self.by_name.read().await.values().find(|token| token.hash == hash).map(Bearer::of)
+    }
+
+    pub async fn named(&self, name: &str) -> Option<Bearer> {
+        self.by_name.read().await.get(name).map(Bearer::of)
+    }
+pub async fn all(&self) -> Vec<Token> {
+        self.by_name.read().await.values().cloned().collect()
+    }
+
+    /// Returns it with its secret.
+    pub async fn create(&self, name: String, replace: bool) -> Result<(Token, String)> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+        if !starts_well || name.len() > MAX_NAME || !name.chars().all(is_plain) {
+            return Err(Code::InvalidArgument.because(format!(
+                "a token's name has up to {MAX_NAME} letters, digits and ._-, and starts with a \
+                 letter or digit; choose another"
+            )));
+        }
+        let mut tokens = self.by_name.write().await;
+        if tokens.contains_key(&name) && !replace {
+            let taken =
+                format!("there is a token {name} already; choose another name, or pass --replace");
+            return Err(Code::Conflict.because(taken));
+        }
+        let random = || hex::encode(rand::random::<[u8; 32]>());
+        let secret = format!("cryo_{}", random());
+        let token =
+            Token { name, hash: hash(&secret), key: random(), created_at: Timestamp::now() };
+        let store = self.store.clone();
+        let token = blocking(move || Ok(store.save_token(&token).map(|()| token)?)).await?;
+        tokens.insert(token.name.clone(), token.clone());
+        Ok((token, secret))
+    }
+
+    pub async fn remove(&self, name: String) -> Result<Token> {
+        let (mut tokens, store) = (self.by_name.write().await, self.store.clone());
+        let token = tokens.get(&name).cloned().ok_or_else(|| {
+            Code::NotFound.because(format!("there is no token {name:?}; see `cryobox token ls`"))
+        })?;
+        blocking(move || Ok(store.remove_token(&name)?)).await?;
+        tokens.remove(&token.name);
+        Ok(token)
+    }
+}
+
+fn hash(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret))
+}

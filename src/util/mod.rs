@@ -1,0 +1,13 @@
+//! Small tools that know nothing of sandboxes. Any module may use them.
+
+pub mod allocator;
+pub mod clock;
+pub mod descriptors;
+pub mod json_limits;
+pub mod namespace;
+pub mod pidfd;
+pub mod proc;
+pub mod quota;
+#[cfg(test)]
+pub mod testing;
+pub mod tls;

@@ -1,0 +1,115 @@
+//! Shares of the daemon, so that what one party takes is never all that there is.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc};
+
+
+use parking_lot::{Mutex};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// The bytes of one owner's requests in progress and unread answers.
+pub const MAX_MESSAGES_MIB: usize = 512;
+
+/// A semaphore for each party.
+pub struct KeyedSemaphore<Key> {
+    each: usize,
+    known: Mutex<HashMap<Key, Arc<Semaphore>>>,
+}
+
+impl<Key: Clone + Eq + Hash> KeyedSemaphore<Key> {
+    pub fn new(each: usize) -> Self {
+        Self { each, known: Mutex::default() }
+    }
+
+    pub fn of(&self, key: &Key) -> Arc<Semaphore> {
+        let mut known = self.known.lock();
+        known.entry(key.clone()).or_insert_with(|| Semaphore::new(self.each).into()).clone()
+    }
+}
+
+/// Turns at something that only a few may do at once. No party has more in the line than can be
+/// served at once, so its backlog does not stand in front of the others.
+pub struct FairSemaphore<Key> {
+    own: KeyedSemaphore<Key>,
+    shared: Arc<Semaphore>,
+}
+
+/// The turn lasts until this is dropped.
+pub struct FairPermit {
+    _permits: [Option<OwnedSemaphorePermit>; 2],
+}
+
+impl<Key: Clone + Eq + Hash> FairSemaphore<Key> {
+    pub fn new(at_once: usize) -> Self {
+        Self { own: KeyedSemaphore::new(at_once), shared: Semaphore::new(at_once).into() }
+    }
+
+    pub async fn acquire(&self, key: &Key) -> FairPermit {
+        let own = self.own.of(key).acquire_owned().await.ok();
+        FairPermit { _permits: [self.shared.clone().acquire_owned().await.ok(), own] }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.shared.available_permits() == self.own.each
+    }
+}
+
+/// One party's room for messages, which is counted in whole KiB. So a short one always fits, and a
+/// party that has used up its room can still be told so.
+#[derive(Clone)]
+pub struct ByteBudget(Arc<Semaphore>);
+
+/// The room that one message takes, until this is dropped.
+#[derive(Default)]
+pub struct ByteReservation(Option<OwnedSemaphorePermit>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("your requests in progress and unread answers may hold {MAX_MESSAGES_MIB} MiB in all")]
+pub struct BudgetExceeded;
+
+impl Default for ByteBudget {
+    fn default() -> Self {
+        Self::of_mib(MAX_MESSAGES_MIB)
+    }
+}
+
+impl ByteBudget {
+    pub fn of_mib(size: usize) -> Self {
+        Self(Semaphore::new(size << 10).into())
+    }
+
+    pub fn take(&self, bytes: usize) -> Result<ByteReservation, BudgetExceeded> {
+        let mut space = ByteReservation::default();
+        self.grow(&mut space, bytes).map(|()| space)
+    }
+
+    /// Makes `space` hold `bytes` in all.
+    pub fn grow(&self, ByteReservation(held): &mut ByteReservation, bytes: usize) -> Result<(), BudgetExceeded> {
+        let more = (bytes >> 10).saturating_sub(held.as_ref().map_or(0, |it| it.num_permits()));
+        let more = self.0.clone().try_acquire_many_owned(more as u32).or(Err(BudgetExceeded))?;
+        match held {
+            Some(held) => held.merge(more),
+            None => *held = Some(more),
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn one_keys_backlog_does_not_stand_before_another() {
+        let semaphore = FairSemaphore::new(1);
+        let first = semaphore.acquire(&"hog").await;
+        let mut queue: Vec<_> = [&"hog", &"hog", &"other"].map(|it| semaphore.acquire(it).boxed()).into();
+        assert!(queue.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
+        drop(first);
+        let served: Vec<_> = queue.iter_mut().map(|waiter| waiter.now_or_never()).collect();
+        assert_eq!(served.iter().position(Option::is_some), Some(2));
+    }
+}

@@ -1,0 +1,63 @@
+//! What a guest agent says of itself when a session opens.
+//!
+//! A checkpoint keeps its guest agent for ever, and a guest agent ignores fields that it does not
+//! know. So whatever is added to the protocol gets a [`Feature`], unless ignoring it is harmless,
+//! and the daemon refuses a request whose feature the guest agent has not listed.
+
+use serde::{Deserialize, Serialize};
+
+use super::AgentRequest;
+
+/// Rises only if frames or greetings themselves change.
+pub const VERSION: u32 = 2;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: u32,
+    #[serde(default)]
+    pub features: Vec<Feature>,
+}
+
+/// Something that not every released guest agent can do.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Feature {
+    Reseed,
+    FileMemory,
+    /// Reports have their `signal` set.
+    ExitSignal,
+    /// Of a later cryobox, whose checkpoint this daemon has been given.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Hello {
+    /// Of this program's guest agent.
+    pub fn ours() -> Self {
+        let features = vec![Feature::Reseed, Feature::FileMemory, Feature::ExitSignal];
+        Self { version: VERSION, features }
+    }
+}
+
+impl Feature {
+    /// Completes "its guest agent cannot".
+    pub fn ability(self) -> &'static str {
+        match self {
+            Self::Reseed => "reseed random numbers",
+            Self::FileMemory => "measure the memory that files take",
+            Self::ExitSignal => "report the signal that ended a job",
+            Self::Unknown => "do this",
+        }
+    }
+}
+
+impl AgentRequest {
+    /// What a guest agent must have listed to be sent this.
+    pub fn required_feature(&self) -> Option<Feature> {
+        match self {
+            Self::Reseed => Some(Feature::Reseed),
+            Self::FileMemory => Some(Feature::FileMemory),
+            _ => None,
+        }
+    }
+}
