@@ -16,6 +16,7 @@ mod crashes;
 mod examples;
 mod failing_hosts;
 mod files;
+mod guides;
 mod hibernation;
 mod host_disk;
 mod hostile_agent;
