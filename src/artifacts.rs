@@ -9,8 +9,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex};
-
+use parking_lot::Mutex;
 
 pub type ArtifactRef = Arc<Artifact>;
 

@@ -1,8 +1,8 @@
 //! The bodies of the fuzz targets, which `scripts/fuzz.sh` runs. Each takes any bytes, and panics
 //! if a parser breaks one of its rules.
 
-pub use crate::image::fuzz::unpack;
 pub use crate::api::mcp::fuzz::arguments;
+pub use crate::image::fuzz::unpack;
 pub use crate::network::fuzz::{dns, rules, sniff};
 pub use crate::wire::fuzz::frames;
 

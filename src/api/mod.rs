@@ -24,7 +24,8 @@ use wording::Wording;
 const MAX_REQUEST_BYTES: usize = 96 << 20;
 
 /// A path, and the API that answers requests for it.
-pub type HttpEndpoint = (&'static str, fn(HttpClient, Parts, Bytes) -> BoxFuture<'static, Response>);
+pub type HttpEndpoint =
+    (&'static str, fn(HttpClient, Parts, Bytes) -> BoxFuture<'static, Response>);
 
 /// The sender of an HTTP request, whose token, Host and Origin have been checked.
 pub struct HttpClient {

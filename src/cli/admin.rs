@@ -5,12 +5,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use nix::unistd::Pid;
 
-use crate::api::control::ControlRequest;
-use crate::daemon::Layout;
-use crate::api::control::{Check, Code, Error};
-use crate::util::pidfd::Pidfd;
+use super::client::{self, Client};
 use super::print;
-use super::client::{Client, self};
+use crate::api::control::ControlRequest;
+use crate::api::control::{Check, Code, Error};
+use crate::daemon::Layout;
+use crate::util::pidfd::Pidfd;
 
 pub async fn doctor(client: &Client) -> Result<ExitCode> {
     let examined = client.ask::<Vec<Check>>(&ControlRequest::Doctor, None).await;
@@ -26,7 +26,8 @@ pub async fn doctor(client: &Client) -> Result<ExitCode> {
     {
         healthy &= check.finding.is_ok();
         let good = if check.warning { "warn" } else { "ok" };
-        let (verdict, text) = check.finding.map_or_else(|note| ("FAIL", note.text), |text| (good, text));
+        let (verdict, text) =
+            check.finding.map_or_else(|note| ("FAIL", note.text), |text| (good, text));
         print(&format!("{verdict:4}  {:8} {text}\n", check.subject))?;
     }
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -37,7 +38,8 @@ pub async fn stop(client: &Client) -> Result<()> {
     let pid = connection.socket.peer_cred()?.pid().map(Pid::from_raw);
     let daemon = pid.and_then(|pid| Pidfd::open(pid).ok());
     connection.send(&ControlRequest::Stop, &[], None).await?;
-    let answer = client::next(&connection).await.and_then(|event| client::result::<()>(event.message));
+    let answer =
+        client::next(&connection).await.and_then(|event| client::result::<()>(event.message));
     let refused = answer.as_ref().is_err_and(|error| error.code == Code::Forbidden);
     if let Some(daemon) = daemon.filter(|_| !refused) {
         daemon.exited().await;

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::mcp::tools;
 use super::client::Client;
 use super::share::Shares;
+use crate::api::mcp::tools;
 
 pub async fn call(client: &Client, tool: &str, json: String, shares: Shares) -> Result<()> {
     tools::find(tool)?;

@@ -9,12 +9,12 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::control::{Event, Connection, Received, ClientMessage, ControlRequest};
-use crate::api::mcp::tools::{Answer, Object};
-use crate::daemon::{Layout, Options};
-use crate::api::control::{Code, Error, Result};
 use super::launch;
 use super::share::Shares;
+use crate::api::control::{ClientMessage, Connection, ControlRequest, Event, Received};
+use crate::api::control::{Code, Error, Result};
+use crate::api::mcp::tools::{Answer, Object};
+use crate::daemon::{Layout, Options};
 
 const DELIVERIES: usize = 5;
 

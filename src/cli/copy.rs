@@ -7,11 +7,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::api::control::{Event, ControlRequest};
+use super::client::{self, Client};
+use super::{progress, share, warn};
+use crate::api::control::{ControlRequest, Event};
 use crate::api::mcp::tools::LocalSource;
 use crate::wire::Exported;
-use super::{progress, warn, share};
-use super::client::{Client, self};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -93,8 +93,9 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
 }
 
 async fn receive(client: &Client, sandbox: &str, path: &str, mut file: File) -> Result<Exported> {
-    let connection =
-        client.send(&ControlRequest::CopyOut { sandbox: sandbox.into(), path: path.into() }, None).await?;
+    let connection = client
+        .send(&ControlRequest::CopyOut { sandbox: sandbox.into(), path: path.into() }, None)
+        .await?;
     let bar = progress::bar("copying", None);
     loop {
         let received = client::next(&connection).await?;

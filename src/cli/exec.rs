@@ -4,17 +4,16 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use rustix::termios::tcgetwinsize;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
-use crate::api::control::{Exec, Connection, ClientMessage, ControlRequest};
-use crate::wire::{Command, Envs, TerminalSize};
-use super::{run, variable};
 use super::client::Client;
+use super::{run, variable};
+use crate::api::control::{ClientMessage, Connection, ControlRequest, Exec};
+use crate::wire::{Command, Envs, TerminalSize};
 
 const INPUT_BYTES: usize = 256 << 10;
 const SHELL: &str = "[ -x \"$SHELL\" ] || SHELL=sh; exec \"$SHELL\"";
@@ -65,8 +64,9 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<ExitCode> {
         keep_stdin: interactive,
         ..Command::default()
     };
-    let connection =
-        client.send(&ControlRequest::Exec(Exec { sandbox: target.sandbox, command, envs }), None).await?;
+    let connection = client
+        .send(&ControlRequest::Exec(Exec { sandbox: target.sandbox, command, envs }), None)
+        .await?;
 
     let (input_taken, raw) = (Notify::new(), (tty && interactive).then(RawMode::enter).flatten());
     let followed = super::until_interrupted(async {

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
 
-use crate::api::control::ControlRequest;
-use crate::api::control::ImageInfo;
-use crate::image::{layout, self};
-use super::{print, progress, pull};
 use super::client::Client;
 use super::table::table;
+use super::{print, progress, pull};
+use crate::api::control::ControlRequest;
+use crate::api::control::ImageInfo;
+use crate::image::{self, layout};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use crate::api::control::Connection;
-use crate::daemon::{AlreadyRunning, Layout, Options};
-use crate::api::control::Result;
-use super::{EXIT_ALREADY_RUNNING, systemd};
 use super::client::{connect, unavailable};
+use super::{EXIT_ALREADY_RUNNING, systemd};
+use crate::api::control::Connection;
+use crate::api::control::Result;
+use crate::daemon::{AlreadyRunning, Layout, Options};
 
 const LIMIT: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(3);

@@ -1,11 +1,11 @@
 //! The commands. Those that people type, but for `serve`, are clients of the daemon.
 
 mod admin;
+mod arguments;
 mod call;
 mod client;
 mod copy;
 mod exec;
-mod arguments;
 mod images;
 mod launch;
 mod progress;
@@ -30,11 +30,11 @@ use clap::{CommandFactory, Parser};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use crate::guest;
 use crate::api::mcp;
-use crate::daemon::{AlreadyRunning, Options, self};
-use client::Client;
+use crate::daemon::{self, AlreadyRunning, Options};
+use crate::guest;
 use arguments::{Cli, Command, pair, variable};
+use client::Client;
 use share::Shares;
 
 /// What `serve` exits with when another daemon has the state folder.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
-use crate::api::control::ControlRequest;
-use crate::api::control::{Prune, Pruned};
-use super::{print, warn};
 use super::client::Client;
 use super::table::{span, table};
+use super::{print, warn};
+use crate::api::control::ControlRequest;
+use crate::api::control::{Prune, Pruned};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -17,8 +17,8 @@ use oci_spec::image::{Descriptor, MediaType};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use crate::image::layout::{Document, self};
 use super::progress;
+use crate::image::layout::{self, Document};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const PAUSES_MS: [u64; 4] = [200, 1000, 3000, 8000];

@@ -17,12 +17,12 @@ use tokio::net::unix::pipe;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::mcp::{Backend, self};
-use crate::api::mcp::tools::{Answer, ToolEntry, Object};
-use crate::api::control::Result;
-use crate::util::quota::ByteBudget;
 use super::client::Client;
 use super::share::Shares;
+use crate::api::control::Result;
+use crate::api::mcp::tools::{Answer, Object, ToolEntry};
+use crate::api::mcp::{self, Backend};
+use crate::util::quota::ByteBudget;
 
 /// How long the last messages of a client that has gone, such as a cancellation, have to reach the
 /// daemon.

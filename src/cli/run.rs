@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
-use crate::api::control::{Event, Connection, ControlRequest, RunOnce};
+use super::client::{self, Client};
+use crate::api::control::{Connection, ControlRequest, Event, RunOnce};
 use crate::wire::{Language, Report, Status};
-use super::client::{Client, self};
 
 const EXIT_TIMEOUT: u8 = 124;
 const EXIT_KILLED: u8 = 137;

@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{pair, print, warn, variable};
 use super::client::Client;
 use super::table::{span, table};
+use super::{pair, print, variable, warn};
 
 /// The fields are the tool's arguments.
 #[derive(clap::Args, Serialize)]

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use url::Url;
 use walkdir::WalkDir;
 
-use crate::api::mcp::tools::LocalSource;
 use crate::api::control::{Code, Error, Result};
+use crate::api::mcp::tools::LocalSource;
 
 #[derive(Clone)]
 pub struct Shares(Arc<[PathBuf]>);

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::geteuid;
 
-use crate::api::control::Connection;
-use crate::daemon::{Layout, Options};
-use crate::api::control::Result;
 use super::client::{connect, unavailable};
+use crate::api::control::Connection;
+use crate::api::control::Result;
+use crate::daemon::{Layout, Options};
 
 /// For a service that is stopping or starting. MCP clients give up after a minute.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(50);

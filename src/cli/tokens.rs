@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use crate::api::control::ControlRequest;
-use crate::api::control::TokenInfo;
-use super::{print, warn};
 use super::client::Client;
 use super::table::table;
+use super::{print, warn};
+use crate::api::control::ControlRequest;
+use crate::api::control::TokenInfo;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -55,7 +55,8 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             print(&table(["NAME", "CREATED", "SANDBOXES"], tokens.into_iter().map(row)))
         }
         Command::Rm { name, kill } => {
-            let token: TokenInfo = client.ask(&ControlRequest::RemoveToken { name, kill }, None).await?;
+            let token: TokenInfo =
+                client.ask(&ControlRequest::RemoveToken { name, kill }, None).await?;
             describe_owned(
                 &token,
                 "stay, for a new token of that name or `cryobox prune --all-owners`",

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use toml::de::DeTable;
 
 use crate::api::http;
-use crate::engine::{MIN_RESOURCES, Limits, NetworkSettings, PoolSettings, check_envs};
+use crate::engine::{Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, check_envs};
 use crate::wire::NetworkMode;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -94,12 +94,14 @@ impl Config {
 
     /// The first key whose value cannot be used, and the rule that it breaks.
     fn first_invalid(&self, as_root: bool) -> Option<(&'static str, String)> {
-        self.out_of_range().or_else(|| self.inconsistent(as_root).map(|(key, rule)| (key, rule.into())))
+        self.out_of_range()
+            .or_else(|| self.inconsistent(as_root).map(|(key, rule)| (key, rule.into())))
     }
 
     fn out_of_range(&self) -> Option<(&'static str, String)> {
         let (limits, size) = (&self.limits, |size: Option<u64>| size.map(|size| size as f64));
-        let (memory, disk, any) = (MIN_RESOURCES.memory_mb as f64, MIN_RESOURCES.disk_mb as f64, f64::INFINITY);
+        let (memory, disk, any) =
+            (MIN_RESOURCES.memory_mb as f64, MIN_RESOURCES.disk_mb as f64, f64::INFINITY);
         let ranges = [
             ("hibernate_after", Some(self.hibernate_after), 0.0, TEN_YEARS),
             ("pool_size", Some(self.pool_size as f64), 0.0, 1000.0),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, access, geteuid};
 
-use super::scope::{SYSTEM_CONFIG, self};
+use super::scope::{self, SYSTEM_CONFIG};
 
 const MAX_SOCKET_PATH: usize = 107;
 

@@ -16,7 +16,7 @@ use nix::unistd::Gid;
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::engine::{Code, Error, Owner};
-use crate::util::quota::{KeyedSemaphore, ByteBudget};
+use crate::util::quota::{ByteBudget, KeyedSemaphore};
 
 /// For each user, so that one cannot use up the daemon's descriptors.
 const MAX_CONNECTIONS: usize = 2048;
@@ -57,7 +57,8 @@ impl Listener {
         handle: impl Fn(UnixStream, Owner, ByteBudget) -> F,
         refusal: fn(&Error) -> Vec<u8>,
     ) {
-        let (slots, mut budgets) = (KeyedSemaphore::new(MAX_CONNECTIONS), HashMap::<_, ByteBudget>::new());
+        let (slots, mut budgets) =
+            (KeyedSemaphore::new(MAX_CONNECTIONS), HashMap::<_, ByteBudget>::new());
         let refusal = refusal(&Code::Unavailable.because(format!(
             "you have {MAX_CONNECTIONS} connections to this socket; close some, and try again"
         )));
@@ -76,7 +77,8 @@ impl Listener {
                 let _ = stream.into_std().and_then(|mut stream| stream.write(&refusal));
                 continue;
             };
-            let connection = handle(stream, Owner::Uid(uid), budgets.entry(uid).or_default().clone());
+            let connection =
+                handle(stream, Owner::Uid(uid), budgets.entry(uid).or_default().clone());
             tokio::spawn(async move { drop((connection.await, slot)) });
         }
     }

@@ -9,7 +9,6 @@ mod scope;
 
 use std::fs::{self, File, TryLockError};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,17 +17,17 @@ use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::time::TimeValLike;
 use sd_notify::NotifyState;
-
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{HttpEndpoint, control, http, mcp};
-use crate::engine::{Engine, RuntimeSettings, self};
-use crate::service::{Service, self};
-pub use crate::engine::{confine_helper, link_helper};
+use crate::engine::{self, Engine, RuntimeSettings};
+use crate::service::{self, Service};
 use config::Config;
-pub use layout::Layout;
 use listener::Listener;
+
+pub use crate::engine::{confine_helper, link_helper};
+pub use layout::Layout;
 
 /// How long calls that the shutdown has ended get to deliver their answers.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(50);
@@ -95,12 +94,16 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
         mcp::refusal,
     );
     let serve_control = control.serve(
-        |stream, owner, budget| control::serve(stream, budget, service.clone(), owner, stop.clone()),
+        |stream, owner, budget| {
+            control::serve(stream, budget, service.clone(), owner, stop.clone())
+        },
         control::refusal,
     );
     tokio::spawn(log::rotate_periodically(layout.log()));
     tokio::spawn(trim_periodically());
-    let serve_http = OptionFuture::from(http_listener.map(|http_listener| http::serve(http_listener, service.clone(), http_settings, HTTP_APIS)));
+    let serve_http = OptionFuture::from(http_listener.map(|http_listener| {
+        http::serve(http_listener, service.clone(), http_settings, HTTP_APIS)
+    }));
     stop.run_until_cancelled(async { tokio::join!(serve_mcp, serve_control, serve_http) }).await;
 
     tracing::info!("stopping");
@@ -142,7 +145,8 @@ fn stop_on_signals() -> Result<CancellationToken> {
 
 fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<engine::Settings> {
     // runsc refuses paths that pass through a link.
-    let (state, run_dir) = (layout.private().canonicalize()?, layout.instances_dir().canonicalize()?);
+    let (state, run_dir) =
+        (layout.private().canonicalize()?, layout.instances_dir().canonicalize()?);
     Ok(engine::Settings {
         runtime: RuntimeSettings { state, run_dir, runsc, directfs: config.directfs },
         hibernate_after: config.hibernate_after(),

@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{image, runtime};
 use crate::store::{Record, Store};
 use crate::util::json_limits::JsonLimitExceeded;
 use crate::util::quota::BudgetExceeded;
 use crate::wire::{Note, Refusal, RefusalKind, Remedy};
+use crate::{image, runtime};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

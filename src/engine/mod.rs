@@ -54,7 +54,7 @@ pub use agent::jobs::{Run, RunOptions};
 pub use agent::lease::Lease;
 pub use capacity::admission::MIN_FREE_MB;
 pub use capacity::download_usage::{DownloadCharge, DownloadUsage};
-pub use capacity::limits::{MIN_RESOURCES, Limits, check_envs};
+pub use capacity::limits::{Limits, MIN_RESOURCES, check_envs};
 pub use error::{Code, Error, Result};
 pub use host::{HostReport, Totals};
 pub use ids::Owner;

@@ -3,8 +3,8 @@
 
 use std::ops::Bound;
 
-use super::{Code, Result};
 use super::ids::Kind;
+use super::{Code, Result};
 
 const SIZE: usize = 50;
 

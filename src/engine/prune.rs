@@ -7,10 +7,10 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::store::SnapshotRecord;
-use super::{Engine, Owner, Result, State};
 use super::sandbox::{Command, Sandbox};
 use super::snapshots::table::Snapshot;
+use super::{Engine, Owner, Result, State};
+use crate::store::SnapshotRecord;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Prune {
@@ -50,7 +50,8 @@ impl Prune {
         };
         let sandboxes = join_all(sandboxes.iter().map(end)).await;
 
-        let is_stale = |Snapshot { record, .. }: &Snapshot| is_stale(&record.owner, record.last_used);
+        let is_stale =
+            |Snapshot { record, .. }: &Snapshot| is_stale(&record.owner, record.last_used);
         let (snapshots, of) = (&engine.snapshots, |it: &Arc<Snapshot>| of_snapshot(&it.record));
         let listed: Vec<_> = match self.dry_run {
             true => snapshots.table.select(is_stale).iter().map(of).collect(),
@@ -84,7 +85,9 @@ fn of_sandbox(sandbox: &Sandbox) -> Pruned {
     }
 }
 
-fn of_snapshot(SnapshotRecord { id, name, owner, last_used, checkpoint, .. }: &SnapshotRecord) -> Pruned {
+fn of_snapshot(
+    SnapshotRecord { id, name, owner, last_used, checkpoint, .. }: &SnapshotRecord,
+) -> Pruned {
     let (id, name, owner) = (id.clone(), name.clone(), owner.clone());
     Pruned { id, name, owner, last_used: *last_used, size: checkpoint.size }
 }

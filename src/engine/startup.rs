@@ -115,7 +115,8 @@ impl Engine {
         for (record, owner) in records {
             let mut artifacts = self.storage.acquire(&record.config, record.checkpoint.as_ref());
             let has_envs = record.initial.is_some_and(|initial| initial.has_envs);
-            artifacts.initial_envs = has_envs.then(|| self.storage.initial_envs.acquire(&record.id));
+            artifacts.initial_envs =
+                has_envs.then(|| self.storage.initial_envs.acquire(&record.id));
             let (sandbox, commands) = Sandbox::new(&self.network, owner, record, artifacts, false);
             self.sandboxes.lock().restore(sandbox.clone());
             tasks.push((sandbox, commands));

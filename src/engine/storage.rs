@@ -9,7 +9,7 @@ use super::capacity::host_disk::OPEN_ABOVE_MB;
 use super::{Code, Error, HostDisk, Result, blocking};
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 use crate::image::ImageStore;
-use crate::runtime::{RuntimeBinaries, RunscOptions, Runtime};
+use crate::runtime::{RunscOptions, Runtime, RuntimeBinaries};
 use crate::store::{Checkpoint, SandboxConfig, Store};
 
 const TOMBSTONE_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -49,12 +49,17 @@ impl Storage {
         &self.runtime.disk
     }
 
-    pub(super) fn acquire(&self, config: &SandboxConfig, checkpoint: Option<&Checkpoint>) -> Artifacts {
+    pub(super) fn acquire(
+        &self,
+        config: &SandboxConfig,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Artifacts {
         let (runsc, options) = (&config.runsc.digest, runsc_options(config));
         Artifacts {
             image: self.images.acquire(&config.image_digest),
             binaries: self.runtime.acquire_binaries(runsc, &config.agent_digest, options),
-            checkpoint: checkpoint.map(|checkpoint| self.runtime.acquire_checkpoint(&checkpoint.id)),
+            checkpoint: checkpoint
+                .map(|checkpoint| self.runtime.acquire_checkpoint(&checkpoint.id)),
             initial_envs: None,
         }
     }

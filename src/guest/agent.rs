@@ -6,15 +6,15 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::wire::{Hello, AgentRequest};
-use super::{Result, clock, provisioning, tunnel};
 use super::cgroup::CgroupRoot;
-use super::channel::{ReplyTo, Inbox, Incoming, Outbox};
-use super::files::{Files, self};
-use super::jobs::{Jobs, Waiters, WaitFor};
+use super::channel::{Inbox, Incoming, Outbox, ReplyTo};
+use super::files::{self, Files};
+use super::jobs::{Jobs, WaitFor, Waiters};
 use super::namespace::Namespace;
 use super::spawn::next_exit;
 use super::workers::Workers;
+use super::{Result, clock, provisioning, tunnel};
+use crate::wire::{AgentRequest, Hello};
 
 pub struct GuestAgent {
     outbox: Outbox,
@@ -95,12 +95,14 @@ impl GuestAgent {
     }
 
     fn accept(&mut self, incoming: Incoming) {
-        let thaws = matches!(incoming.request, Ok((AgentRequest::Hello { .. } | AgentRequest::Thaw, _)));
+        let thaws =
+            matches!(incoming.request, Ok((AgentRequest::Hello { .. } | AgentRequest::Thaw, _)));
         if let Some(put_off) = self.frozen.as_mut().filter(|_| !thaws) {
             return put_off.push(incoming);
         }
         let Incoming { reply_to, request } = incoming;
-        if let Err(refusal) = request.and_then(|(request, body)| self.handle(reply_to, request, body))
+        if let Err(refusal) =
+            request.and_then(|(request, body)| self.handle(reply_to, request, body))
         {
             self.outbox.refuse(reply_to, refusal);
         }
@@ -165,18 +167,30 @@ impl GuestAgent {
     }
 
     /// The requests about jobs and files.
-    fn handle_work(&mut self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
+    fn handle_work(
+        &mut self,
+        reply_to: ReplyTo,
+        request: AgentRequest,
+        body: Vec<u8>,
+    ) -> Result<()> {
         match request {
             AgentRequest::Run { job, view } => {
                 let id = job.id.clone();
                 self.jobs.start(job)?;
                 self.outbox.set_busy(true);
-                self.waiters.add(reply_to, id, view.wait_ms, WaitFor::Report { cursor: None, view });
+                self.waiters.add(
+                    reply_to,
+                    id,
+                    view.wait_ms,
+                    WaitFor::Report { cursor: None, view },
+                );
             }
             AgentRequest::Read { job, cursor, view } => {
                 self.waiters.add(reply_to, job, view.wait_ms, WaitFor::Report { cursor, view });
             }
-            AgentRequest::Drain { job, wait_ms } => self.waiters.add(reply_to, job, wait_ms, WaitFor::Output),
+            AgentRequest::Drain { job, wait_ms } => {
+                self.waiters.add(reply_to, job, wait_ms, WaitFor::Output)
+            }
             AgentRequest::JobControl { job, control } => {
                 let wait_ms = self.jobs.control(&job, control)?;
                 self.waiters.add(reply_to, job, wait_ms, WaitFor::Status);

@@ -7,8 +7,8 @@ use caps::{CapSet, Capability};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 
-use crate::wire::{GATEWAY, HOME, HOSTNAME, TMP_PLACEHOLDER};
 use super::cgroup::CgroupRoot;
+use crate::wire::{GATEWAY, HOME, HOSTNAME, TMP_PLACEHOLDER};
 
 pub fn prepare() -> anyhow::Result<CgroupRoot> {
     set_umask();

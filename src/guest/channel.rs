@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
-use std::sync::{Arc};
+use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 
-use crate::wire::{Refusal, RefusalKind, AgentRequest, RequestId, message};
-use crate::wire::frame::{Decoder, Frame, Header, self};
 use super::Result;
+use crate::wire::frame::{self, Decoder, Frame, Header};
+use crate::wire::{AgentRequest, Refusal, RefusalKind, RequestId, message};
 
 /// Who is waiting for an answer.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,9 +1,9 @@
 //! The one clock by which all jobs are timed.
 
-use std::sync::{LazyLock};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 
 use crate::util::clock::Clock;
 

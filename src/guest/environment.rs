@@ -4,8 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::wire::{Envs, HOME, ImageConfig, RefusalKind};
 use super::Result;
+use crate::wire::{Envs, HOME, ImageConfig, RefusalKind};
 
 /// While nobody is at a terminal, nothing may prompt.
 pub const UNATTENDED: &[(&str, &str)] =

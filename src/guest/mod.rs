@@ -6,16 +6,16 @@
 
 mod agent;
 mod boot;
+mod cgroup;
+mod channel;
 mod clock;
 mod drivers;
 mod environment;
 mod files;
-mod provisioning;
-mod cgroup;
 mod jobs;
-mod channel;
 mod namespace;
 mod pipe;
+mod provisioning;
 mod spawn;
 mod tunnel;
 mod workers;
@@ -29,8 +29,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::wire::{Refusal, RefusalKind, Remedy};
 use agent::GuestAgent;
-use files::Files;
 use channel::{Inbox, Incoming, Outbox};
+use files::Files;
 use namespace::Namespace;
 use workers::Workers;
 

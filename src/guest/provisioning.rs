@@ -6,8 +6,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::wire::Envs;
 use super::{Result, environment, refuse};
+use crate::wire::Envs;
 
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// From here, `update-ca-certificates` keeps them in the bundle.

@@ -16,8 +16,8 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
-use crate::wire::Envs;
 use super::cgroup::Cgroup;
+use crate::wire::Envs;
 
 pub struct Program<'a> {
     pub path: &'a Path,

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
 
-use crate::wire::{GATEWAY, GUEST, RefusalKind, TUNNEL_PORT};
 use super::Result;
+use crate::wire::{GATEWAY, GUEST, RefusalKind, TUNNEL_PORT};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(20);
 

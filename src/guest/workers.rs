@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
-use super::channel::{ReplyTo, Outbox};
+use super::channel::{Outbox, ReplyTo};
 
 type Task = Box<dyn FnOnce() + Send>;
 

@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Error, ImageStore, unpack};
-use super::layout::{Document, self};
+use super::layout::{self, Document};
 use super::root::Root;
+use super::{Error, ImageStore, unpack};
 
 const MAX_BYTES: u64 = 1 << 20;
 const BLOCK: usize = 512;

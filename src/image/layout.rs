@@ -8,10 +8,10 @@ use oci_spec::image::{Arch, Descriptor, DigestAlgorithm, Os, Platform};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use crate::wire::ImageConfig;
-use super::{Error, Result};
 use super::root::{MAX_JSON_BYTES, Root};
 use super::unpack::{Unpacked, unpack_layer};
+use super::{Error, Result};
+use crate::wire::ImageConfig;
 
 pub const MARKER: &str = "oci-layout";
 pub const INDEX: &str = "index.json";

@@ -23,7 +23,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use crate::artifacts::{ArtifactRef, ArtifactStore};
-use crate::wire::{AGENT_DIR, Language, ImageConfig, TMP_PLACEHOLDER};
+use crate::wire::{AGENT_DIR, ImageConfig, Language, TMP_PLACEHOLDER};
 use root::Root;
 
 const MAX_NAME: usize = 250;
@@ -75,7 +75,11 @@ impl ImageStore {
         for debris in fs::read_dir(folder.join("staging"))? {
             fs::remove_dir_all(debris?.path())?;
         }
-        Ok(Self { roots: ArtifactStore::open(&folder.join("roots"))?, folder, naming: Mutex::default() })
+        Ok(Self {
+            roots: ArtifactStore::open(&folder.join("roots"))?,
+            folder,
+            naming: Mutex::default(),
+        })
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Image>> {

@@ -9,9 +9,9 @@ use flate2::bufread::MultiGzDecoder;
 use sha2::{Digest, Sha256};
 use tar::EntryType;
 
-use super::{Error, Result};
 use super::root::{Attributes, Root, TooDeep};
 use super::whiteout::Whiteouts;
+use super::{Error, Result};
 
 const MAX_ENTRIES: u64 = 2_000_000;
 /// The `tar` crate holds a long name or an extended header in memory.

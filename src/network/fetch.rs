@@ -70,7 +70,9 @@ impl Gateway {
         match response.status().as_u16() {
             200..300 => check_size(response.content_length().unwrap_or(0), max_bytes)?,
             code @ (404 | 410) => {
-                return Err(Failure::NotFound(format!("the server answered {code}; check the URL")));
+                return Err(Failure::NotFound(format!(
+                    "the server answered {code}; check the URL"
+                )));
             }
             code => return Err(failed(format_args!("the server answered {code}"))),
         }
@@ -99,9 +101,9 @@ impl Gateway {
                 return Ok((response, host));
             };
             let next = url.join(&String::from_utf8_lossy(location.as_bytes())).ok();
-            url = next
-                .filter(|url| matches!(url.scheme(), "http" | "https"))
-                .ok_or_else(|| failed("a redirect leads to something that is not an http(s) URL"))?;
+            url = next.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
+                failed("a redirect leads to something that is not an http(s) URL")
+            })?;
         }
         Err(failed("too many redirects"))
     }
@@ -178,7 +180,6 @@ impl Failure {
 
 /// Trusts what the host does, and the operator's own certificates.
 fn tls_config(extra: &str) -> ClientConfig {
-    
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(extra.as_bytes()).flatten());

@@ -5,12 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use simple_dns::Packet;
 
-use crate::wire::NetworkMode;
-use super::{Policy, Rule};
 use super::dns::Query;
 use super::policy::PolicyCheck;
 use super::rule::normal_name;
 use super::sniff::Sniffer;
+use super::{Policy, Rule};
+use crate::wire::NetworkMode;
 
 /// A query gets a reply that is readable, is its own, and fits in a plain datagram.
 pub fn dns(data: &[u8]) {
@@ -60,7 +60,8 @@ pub fn rules(data: &[u8]) {
     };
     let (port, names) = (443, Vec::from_iter(normal_name(host)));
     let public = SocketAddr::from(([93, 0, 0, 1], port));
-    if check.check_claim(host, public).is_ok() && host.trim_matches(['[', ']']).parse::<IpAddr>().is_err()
+    if check.check_claim(host, public).is_ok()
+        && host.trim_matches(['[', ']']).parse::<IpAddr>().is_err()
     {
         assert_eq!(check.lookup(&names[0]), Ok(()));
     }

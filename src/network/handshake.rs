@@ -6,16 +6,16 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddrV4;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc};
 use std::time::Duration;
 
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::syn::{Syn, PacketSockets};
+use super::syn::{PacketSockets, Syn};
 
 /// A guest that has not completed a handshake by then has given up, or is paused.
 const COMPLETION_LIMIT: Duration = Duration::from_secs(5);

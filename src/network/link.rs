@@ -19,12 +19,12 @@ use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::util::{descriptors, namespace};
-use crate::wire::GATEWAY;
-use super::{Gateway, dns, redirect, relay, veth};
 use super::gateway::MAX_CONNECTIONS;
 use super::handshake::Handshakes;
 use super::syn::PacketSockets;
+use super::{Gateway, dns, redirect, relay, veth};
+use crate::util::{descriptors, namespace};
+use crate::wire::GATEWAY;
 
 const HELPER_LIMIT: Duration = Duration::from_secs(60);
 /// With the limit on connections, this bounds what a guest can make the kernel hold.
@@ -114,7 +114,8 @@ pub fn helper(sentry: Option<i32>) -> Result<()> {
     setsockopt(&tcp, sockopt::SndBuf, &SOCKET_BUFFER_BYTES)?;
     setsockopt(&tcp, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES)?;
     rustix::net::listen(&tcp, MAX_CONNECTIONS as i32)?;
-    let packets = PacketSockets::open(veth::Ends::find()?, &tcp).context("opening packet sockets")?;
+    let packets =
+        PacketSockets::open(veth::Ends::find()?, &tcp).context("opening packet sockets")?;
     for pair in [[tcp.as_fd(), udp.as_fd()], packets.each_ref().map(AsFd::as_fd)] {
         descriptors::send(io::stderr(), &[IoSlice::new(b"!")], &pair)?;
     }

@@ -28,13 +28,14 @@ mod veth;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
 use crate::util::quota::KeyedSemaphore;
+
 pub use fetch::{Failure, Fetched};
 pub use gateway::{Gateway, Tunnel};
 pub use link::{Link, helper};

@@ -5,8 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex};
-
+use parking_lot::Mutex;
 
 /// A guest that has more to send does so within this.
 const QUIET_PERIOD: Duration = Duration::from_millis(50);

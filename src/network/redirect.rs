@@ -17,9 +17,9 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProto
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use crate::wire::GATEWAY;
-use super::{dns, netlink};
 use super::veth::Ends;
+use super::{dns, netlink};
+use crate::wire::GATEWAY;
 
 /// Where the gateway listens, by TCP and by UDP.
 pub const PORT: u16 = 15001;

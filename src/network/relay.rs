@@ -20,11 +20,11 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::wire::{GATEWAY, TUNNEL_PORT};
-use super::{Gateway, Tunnel, dns, origin};
 use super::gateway::ConnectionGuard;
 use super::handshake::{Handshake, Handshakes};
 use super::sniff::Sniffer;
+use super::{Gateway, Tunnel, dns, origin};
+use crate::wire::{GATEWAY, TUNNEL_PORT};
 
 /// Held only from a read until the write that follows, so an idle connection has none.
 const BUFFER_BYTES: usize = 128 << 10;
@@ -70,7 +70,11 @@ async fn accept(listener: &TcpListener, handshakes: &Arc<Handshakes>) -> Option<
     prepare(&guest);
     let to = getsockopt(&guest, sockopt::OriginalDst).ok()?;
     let address = Ipv4Addr::from_bits(u32::from_be(to.sin_addr.s_addr));
-    handshakes.match_connection(guest, from.port(), SocketAddrV4::new(address, u16::from_be(to.sin_port)))
+    handshakes.match_connection(
+        guest,
+        from.port(),
+        SocketAddrV4::new(address, u16::from_be(to.sin_port)),
+    )
 }
 
 /// The pass outlives the guest's end, so whoever waits for it knows that the guest has been told.
@@ -100,7 +104,8 @@ async fn read_token(mut guest: TcpStream) -> Option<(u64, TcpStream)> {
 async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     let (gateway, to) = (&guard.gateway, handshake.destination.into());
     let label = guard.authorize(to).await?;
-    let dialled = timeout(DIAL_LIMIT, dial(to, gateway.connection_count() > MAX_LARGE_BUFFERS)).await;
+    let dialled =
+        timeout(DIAL_LIMIT, dial(to, gateway.connection_count() > MAX_LARGE_BUFFERS)).await;
     let note = |error: io::Error| {
         gateway.note(format!("the host could not connect to {label}: {}", error.kind()));
     };

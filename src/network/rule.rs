@@ -133,8 +133,6 @@ impl fmt::Display for Rule {
     }
 }
 
-
-
 #[cfg(test)]
 mod tests {
     use super::*;

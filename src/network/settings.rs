@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use crate::wire::NetworkMode;
 use super::Rule;
+use crate::wire::NetworkMode;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 

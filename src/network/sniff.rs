@@ -214,13 +214,7 @@ mod tests {
 
     #[test]
     fn a_tls_hello_gives_its_server_name() {
-        let provider = crate::util::tls::provider();
-        let builder = rustls::ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions();
-        let mut config = builder
-            .unwrap()
-            .with_root_certificates(rustls::RootCertStore::empty())
-            .with_no_client_auth();
+        let mut config = crate::util::tls::client_config(rustls::RootCertStore::empty());
         config.max_fragment_size = Some(64);
         for (server, named) in [("a.example", &["a.example"][..]), ("203.0.113.1", &[])] {
             let mut client =

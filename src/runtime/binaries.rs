@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::artifacts::{ArtifactRef, ArtifactStore};
+use super::runsc::{self, RunscInfo};
 use super::{Runtime, agent, blocking, checkpoint, is_root};
-use super::runsc::{RunscInfo, self};
+use crate::artifacts::{ArtifactRef, ArtifactStore};
 
 const RUNSC: &str = "runsc";
 /// Newer versions of runsc keep parts of themselves in this folder, beside the program.
@@ -77,7 +77,8 @@ fn install_runsc(store: &ArtifactStore, original: &Path) -> io::Result<ArtifactR
         return store.install(&name, |to| std::os::unix::fs::symlink(original, to.join(RUNSC)));
     }
     let program = original.canonicalize()?;
-    let parts = fs::read_dir(program.with_file_name(RUNSC_SIDECARS)).into_iter().flatten().flatten();
+    let parts =
+        fs::read_dir(program.with_file_name(RUNSC_SIDECARS)).into_iter().flatten().flatten();
     let mut files: Vec<(PathBuf, PathBuf)> = parts
         .map(|part| (Path::new(RUNSC_SIDECARS).join(part.file_name()), part.path()))
         .filter(|(_, path)| path.is_file())

@@ -11,15 +11,17 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::artifacts::ArtifactRef;
-use crate::util::pidfd::Pidfd;
-use super::{CheckpointFiles, Instance, RuntimeBinaries, Pipes, Priority, Resources, Runtime, blocking, spec};
-use super::confine::{Confinement, self};
-use super::disk::{Disk, self};
+use super::confine::{self, Confinement};
+use super::disk::{self, Disk};
 use super::meter::{extra_to_restore_mb, hard_limit_mb};
 use super::paths::InstancePaths;
 use super::pause_state::PauseStateFile;
 use super::runsc::Runsc;
+use super::{
+    CheckpointFiles, Instance, Pipes, Priority, Resources, Runtime, RuntimeBinaries, blocking, spec,
+};
+use crate::artifacts::ArtifactRef;
+use crate::util::pidfd::Pidfd;
 
 /// All that is fixed when an instance is created.
 #[derive(Clone)]
@@ -61,7 +63,8 @@ impl InstanceSpec {
 impl PartialEq for InstanceSpec {
     fn eq(&self, other: &Self) -> bool {
         (self.resources, self.spare_disk_bytes) == (other.resources, other.spare_disk_bytes)
-            && (&self.binaries.runsc.name, self.binaries.options) == (&other.binaries.runsc.name, other.binaries.options)
+            && (&self.binaries.runsc.name, self.binaries.options)
+                == (&other.binaries.runsc.name, other.binaries.options)
             && self.spec == other.spec
     }
 }
@@ -103,7 +106,8 @@ impl CreatedContainer {
             None => runsc.start(&disk).await?,
         }
         disk.trim().await?;
-        let (state_file, pipes) = (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
+        let (state_file, pipes) =
+            (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
         let instance = Instance::find(runsc, state_file, memory_mb)?;
         checkpoint.inspect(|checkpoint| instance.meter.after_restore(checkpoint.memory_bytes));
         Ok((instance, pipes))
@@ -112,30 +116,56 @@ impl CreatedContainer {
 
 impl Runtime {
     /// After an error, here or later, the caller must [`destroy`](Self::destroy) the name.
-    pub async fn create(&self, name: &str, instance_spec: &InstanceSpec, priority: Priority) -> Result<CreatedContainer> {
+    pub async fn create(
+        &self,
+        name: &str,
+        instance_spec: &InstanceSpec,
+        priority: Priority,
+    ) -> Result<CreatedContainer> {
         self.prepare().await?;
         let paths = self.paths(name);
         fs::create_dir(&paths.folder).context("creating the sandbox's folder")?;
         fs::write(paths.spec(), instance_spec.spec.to_string()).context("writing the OCI spec")?;
         let confinement = self.prepare_confinement(paths.clone(), instance_spec, priority);
-        let (disk, confinement) = tokio::join!(Disk::create(&paths, instance_spec, &self.reaper), confinement);
+        let (disk, confinement) =
+            tokio::join!(Disk::create(&paths, instance_spec, &self.reaper), confinement);
         let disk = disk.context("making the sandbox's disk")?;
 
         let (stdin, stdout) = paths.make_fifos()?;
         let version_flags = self.version_flags.of(&instance_spec.binaries, &self.reaper).await?;
-        let runsc = Runsc { paths, binaries: instance_spec.binaries.clone(), reaper: self.reaper.clone(), version_flags };
+        let runsc = Runsc {
+            paths,
+            binaries: instance_spec.binaries.clone(),
+            reaper: self.reaper.clone(),
+            version_flags,
+        };
         runsc.create(&confinement?, &disk, stdin, stdout).await?;
         let pid = runsc.paths.sentry()?;
         let sentry = Pidfd::open(pid).context("gVisor has died")?;
-        Ok(CreatedContainer { pid, sentry, runsc, disk, memory_mb: instance_spec.resources.memory_mb })
+        Ok(CreatedContainer {
+            pid,
+            sentry,
+            runsc,
+            disk,
+            memory_mb: instance_spec.resources.memory_mb,
+        })
     }
 
     /// Takes over an instance that an earlier daemon booted, as that daemon left it.
-    pub async fn adopt(&self, name: &str, binaries: &RuntimeBinaries, memory_mb: u64) -> Result<(Instance, Pipes)> {
+    pub async fn adopt(
+        &self,
+        name: &str,
+        binaries: &RuntimeBinaries,
+        memory_mb: u64,
+    ) -> Result<(Instance, Pipes)> {
         let paths = self.paths(name);
         let (state_file, pipes) = (PauseStateFile::open(&paths.pause_state())?, paths.pipes()?);
-        let runsc =
-            Runsc { paths, binaries: binaries.clone(), reaper: self.reaper.clone(), version_flags: Vec::new() };
+        let runsc = Runsc {
+            paths,
+            binaries: binaries.clone(),
+            reaper: self.reaper.clone(),
+            version_flags: Vec::new(),
+        };
         let instance = Instance::find(runsc, state_file, memory_mb)?;
         instance.finish_writing().await?;
         Ok((instance, pipes))

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use twox_hash::XxHash3_128;
 
-use crate::artifacts::{ArtifactRef, self};
 use super::Usage;
+use crate::artifacts::{self, ArtifactRef};
 
 const SPEC: &str = "config.json";
 

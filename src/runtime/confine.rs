@@ -21,8 +21,8 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::util::namespace;
 use super::Resources;
+use crate::util::namespace;
 
 /// All that runsc looks for on cgroup v1.
 const CONTROLLERS: &str = "blkio cpu cpuacct cpuset devices freezer hugetlb memory net_cls \
@@ -52,7 +52,8 @@ impl Confinement {
 
     fn enter(&self) -> Result<()> {
         for procs_file in &self.cgroup_procs {
-            fs::write(procs_file, "0").with_context(|| format!("joining the cgroup by {procs_file:?}"))?;
+            fs::write(procs_file, "0")
+                .with_context(|| format!("joining the cgroup by {procs_file:?}"))?;
         }
         match self.linked {
             Some(sentry) => namespace::become_root_over(Pid::from_raw(sentry))?,
@@ -94,14 +95,18 @@ pub fn confine(confinement: &str, program: OsString, arguments: Vec<OsString>) -
             .context(format!("running {program:?}"))
     });
     let entry = serde_json::json!({"level": "error", "msg": format!("{error:#}")});
-    let log =
-        confinement.log.and_then(|log| fs::File::options().append(true).create(true).open(log).ok());
+    let log = confinement
+        .log
+        .and_then(|log| fs::File::options().append(true).create(true).open(log).ok());
     let _ = log.map(|mut log| writeln!(log, "{entry}"));
     error
 }
 
 /// Writes what looks like the root of cgroup v1, with these limits.
-pub fn write_fake_cgroup(folder: &Path, Resources { cpus, memory_mb, .. }: Resources) -> Result<()> {
+pub fn write_fake_cgroup(
+    folder: &Path,
+    Resources { cpus, memory_mb, .. }: Resources,
+) -> Result<()> {
     let host_cpus = nix::sched::sched_getaffinity(Pid::from_raw(0))?;
     let host_cpus =
         (0..nix::sched::CpuSet::count()).filter(|&cpu| host_cpus.is_set(cpu) == Ok(true));

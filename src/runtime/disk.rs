@@ -26,9 +26,9 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen,
 };
 
-use super::{InstanceSpec, Resources, SYSTEM_PATH, blocking, is_root};
 use super::paths::InstancePaths;
 use super::process::Reaper;
+use super::{InstanceSpec, Resources, SYSTEM_PATH, blocking, is_root};
 
 pub const BLOCK_BYTES: u32 = 4096;
 const LOOP_CONTROL: &str = "/dev/loop-control";
@@ -55,11 +55,17 @@ impl Disk {
         Ok(())
     }
 
-    pub async fn create(paths: &InstancePaths, instance_spec: &InstanceSpec, reaper: &Reaper) -> Result<Self> {
-        let (limit, spare_bytes) = (instance_spec.resources.disk_mb << 20, instance_spec.spare_disk_bytes);
+    pub async fn create(
+        paths: &InstancePaths,
+        instance_spec: &InstanceSpec,
+        reaper: &Reaper,
+    ) -> Result<Self> {
+        let (limit, spare_bytes) =
+            (instance_spec.resources.disk_mb << 20, instance_spec.spare_disk_bytes);
         if !is_root() {
             // runsc runs in the bundle, whose real path may hold what the flag cannot.
-            let size = instance_spec.binaries.options.sized_overlay.then(|| format!(",size={limit}"));
+            let size =
+                instance_spec.binaries.options.sized_overlay.then(|| format!(",size={limit}"));
             let medium = format!("dir=/proc/self/cwd{}", size.unwrap_or_default());
             return Ok(Self { medium, root: None, spare_bytes: 0 });
         }

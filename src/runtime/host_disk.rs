@@ -12,7 +12,6 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use procfs::{Current, Meminfo};
 
-
 #[derive(Clone)]
 pub struct HostDisk {
     checkpoints: PathBuf,

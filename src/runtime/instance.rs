@@ -15,14 +15,14 @@ use nix::unistd::Pid;
 use tokio::net::unix::pipe;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::artifacts::ArtifactRef;
-use crate::util::pidfd::Pidfd;
-use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking, process};
 use super::control::{COLLECT_GARBAGE, ControlSocket, PAUSE, RESUME};
 use super::meter::Meter;
 use super::overhead::NEGLIGIBLE_BYTES;
-use super::pause_state::{PauseStateFile, PauseState};
+use super::pause_state::{PauseState, PauseStateFile};
 use super::runsc::{Runsc, transfer_timeout};
+use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking, process};
+use crate::artifacts::ArtifactRef;
+use crate::util::pidfd::Pidfd;
 
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// What is left of the overhead once it has not fallen for this long is not garbage.
@@ -114,7 +114,9 @@ impl Instance {
         if pause_state == PauseState::Running {
             return Ok(());
         }
-        if let (PauseState::PausedBySocket, PauseMethod::Untried) = (pause_state, &self.pause_method) {
+        if let (PauseState::PausedBySocket, PauseMethod::Untried) =
+            (pause_state, &self.pause_method)
+        {
             let control = ControlSocket::connect(self.runsc.paths.sockets()).await;
             self.pause_method = PauseMethod::Socket(control.context("the control socket is gone")?);
         }

@@ -8,7 +8,6 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use procfs::{Current, Meminfo};
 
-
 static ENCLOSING_CGROUPS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
 pub struct MemoryInfo {

@@ -2,22 +2,22 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc};
 use std::time::Duration;
 
-use parking_lot::{Mutex};
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 
-use crate::util::pidfd::Pidfd;
-use super::process;
 use super::backing::Backing;
 use super::cgroup::{Cgroup, Priority};
 use super::overhead::Overhead;
 use super::paths::InstancePaths;
 use super::proc_tracking::ProcStats;
+use super::process;
+use crate::util::pidfd::Pidfd;
 
 /// A kill cannot stop a system call that is under way, and one call can fill 2 GiB of memory. So
 /// the host's hard limit lies this far above the user's, which can then be enforced more gently.
@@ -211,7 +211,10 @@ impl Meter {
         }
     }
 
-    fn hard_limit_mb(&self, ExtraHeadroom { double_headroom, for_overhead_mb }: ExtraHeadroom) -> u64 {
+    fn hard_limit_mb(
+        &self,
+        ExtraHeadroom { double_headroom, for_overhead_mb }: ExtraHeadroom,
+    ) -> u64 {
         hard_limit_mb(self.memory_limit() >> 20)
             + u64::from(double_headroom) * HEADROOM_MB
             + for_overhead_mb

@@ -7,6 +7,7 @@
 
 mod agent;
 mod backing;
+mod binaries;
 mod boot;
 mod cgroup;
 mod checkpoint;
@@ -15,18 +16,17 @@ mod control;
 mod disk;
 mod host_disk;
 mod instance;
-mod binaries;
-mod proc_tracking;
 mod memory;
 mod meter;
 mod overhead;
 mod panic;
 mod paths;
+mod pause_state;
+mod proc_tracking;
 mod process;
 mod runsc;
 mod seccomp;
 mod spec;
-mod pause_state;
 
 use std::collections::HashSet;
 use std::fs;
@@ -37,22 +37,22 @@ use anyhow::{Context, Result};
 use tokio::sync::OnceCell;
 
 use crate::artifacts::{ArtifactRef, ArtifactStore};
-pub use boot::{CreatedContainer, InstanceSpec};
 use cgroup::{Cgroup, CgroupTree};
+use disk::Disk;
+use paths::InstancePaths;
+use process::Reaper;
+use runsc::VersionFlags;
+
+pub use binaries::{Host, RunscOptions, RuntimeBinaries};
+pub use boot::{CreatedContainer, InstanceSpec};
 pub use cgroup::{Priority, Resources, version as cgroup_version};
 pub use checkpoint::{CheckpointFiles, Damaged, Unsealed};
 pub use confine::confine;
-use disk::Disk;
 pub use host_disk::{HostDisk, is_disk_full};
 pub use instance::{Instance, Rescuer};
-pub use binaries::{Host, RuntimeBinaries, RunscOptions};
 pub use memory::MemoryInfo;
 pub use meter::{Meter, Usage};
 pub use paths::Pipes;
-use paths::InstancePaths;
-
-use process::Reaper;
-use runsc::VersionFlags;
 
 const CHECKPOINTS: &str = "checkpoints";
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -91,7 +91,8 @@ impl Runtime {
             fs::create_dir_all(&folder).with_context(|| format!("creating {folder:?}"))?;
         }
         let store = |name| ArtifactStore::open(&settings.state.join(name));
-        let (earlier, checkpoints) = (CgroupTree::load_saved(&settings.run_dir), store(CHECKPOINTS)?);
+        let (earlier, checkpoints) =
+            (CgroupTree::load_saved(&settings.run_dir), store(CHECKPOINTS)?);
         let cgroups = CgroupTree::claim(&settings.state).map(Arc::new);
         let runtime = Self {
             parent_cgroup: cgroups.as_ref().map(|tree| tree.load("")),
@@ -134,8 +135,17 @@ impl Runtime {
     }
 
     /// The kit with these digests, which stays on the disk while the result lives.
-    pub fn acquire_binaries(&self, runsc: &str, agent: &str, options: RunscOptions) -> RuntimeBinaries {
-        RuntimeBinaries { runsc: self.runscs.acquire(runsc), agent: self.agents.acquire(agent), options }
+    pub fn acquire_binaries(
+        &self,
+        runsc: &str,
+        agent: &str,
+        options: RunscOptions,
+    ) -> RuntimeBinaries {
+        RuntimeBinaries {
+            runsc: self.runscs.acquire(runsc),
+            agent: self.agents.acquire(agent),
+            options,
+        }
     }
 
     pub fn acquire_checkpoint(&self, id: &str) -> ArtifactRef {
@@ -194,7 +204,10 @@ impl Runtime {
 
     /// Whether an instance on this kit keeps its outside connections through a checkpoint.
     pub async fn saves_without_cutting(&self, binaries: &RuntimeBinaries) -> bool {
-        self.version_flags.of(binaries, &self.reaper).await.is_ok_and(|it| runsc::keeps_connections(&it))
+        self.version_flags
+            .of(binaries, &self.reaper)
+            .await
+            .is_ok_and(|it| runsc::keeps_connections(&it))
     }
 
     /// Removes every trace of an instance. Safe to repeat, and on one that is half made.

@@ -1,6 +1,6 @@
 //! What gVisor's kernel said as it died.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 
 use super::paths::InstancePaths;

@@ -9,8 +9,8 @@ use nix::sys::stat::Mode;
 use nix::unistd::Pid;
 use tokio::net::unix::pipe;
 
-use super::{ignore_missing, proc_tracking};
 use super::cgroup::{Cgroup, CgroupTree};
+use super::{ignore_missing, proc_tracking};
 
 const FIFO_BYTES: i32 = 1 << 20;
 const TO_AGENT: &str = "in";
@@ -115,7 +115,8 @@ impl InstancePaths {
         let files = state.into_iter().chain(self.sockets()).chain(ours);
         // Outside our own folders, it may be that we can neither find nor remove a socket.
         let files = files.filter(|file| file.symlink_metadata().is_ok());
-        let removals: Vec<_> = files.map(|file| ignore_missing(fs::remove_file(&file), &file)).collect();
+        let removals: Vec<_> =
+            files.map(|file| ignore_missing(fs::remove_file(&file), &file)).collect();
         removals.into_iter().collect()
     }
 

@@ -9,10 +9,10 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use procfs::process::Process;
 
+use super::paths::InstancePaths;
+use super::process;
 use crate::util::pidfd::Pidfd;
 use crate::util::proc::cpu_time;
-use super::process;
-use super::paths::InstancePaths;
 
 const KILL_LIMIT: Duration = Duration::from_secs(20);
 
@@ -20,7 +20,10 @@ const KILL_LIMIT: Duration = Duration::from_secs(20);
 /// The rest live in the kernel's PID namespace, and die with it.
 pub fn members(paths: &InstancePaths) -> Vec<Pid> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-    processes.map(|process| Pid::from_raw(process.pid)).filter(|&pid| is_member(pid, paths)).collect()
+    processes
+        .map(|process| Pid::from_raw(process.pid))
+        .filter(|&pid| is_member(pid, paths))
+        .collect()
 }
 
 pub fn kill(paths: &InstancePaths) -> Result<()> {

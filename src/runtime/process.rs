@@ -2,24 +2,19 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
-use std::sync::{Arc};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-
-use parking_lot::{Mutex, MutexGuard};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use parking_lot::{Mutex, MutexGuard};
 use procfs::process::Process;
-use rustix::process::{PidfdFlags, WaitOptions, pidfd_open, pidfd_send_signal, wait};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 

@@ -9,16 +9,16 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use parking_lot::{Mutex};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use parking_lot::Mutex;
 
-use super::{CheckpointFiles, RuntimeBinaries, SYSTEM_PATH};
 use super::binaries::RUNSC_SIDECARS;
-use super::confine::{Confinement, self};
+use super::confine::{self, Confinement};
 use super::disk::Disk;
 use super::paths::InstancePaths;
 use super::process::Reaper;
+use super::{CheckpointFiles, RuntimeBinaries, SYSTEM_PATH};
 
 const LIMIT: Duration = Duration::from_secs(60);
 /// A checkpoint or restore that is slower than this has hung.
@@ -73,8 +73,11 @@ impl Runsc {
         stdin: File,
         stdout: File,
     ) -> Result<()> {
-        let mut command =
-            self.with_flags(confinement.command(&self.binaries.runsc_program())?, Some(disk), "create");
+        let mut command = self.with_flags(
+            confinement.command(&self.binaries.runsc_program())?,
+            Some(disk),
+            "create",
+        );
         command.arg("--bundle").arg(&self.paths.folder);
         command.arg("--pid-file").arg(self.paths.pid_file());
         command.arg(&self.paths.name).stdin(stdin).stdout(stdout);
@@ -127,8 +130,8 @@ impl Runsc {
         let mut command = Command::new(self.binaries.runsc_program());
         if self.binaries.options.linked {
             let (linked, log) = (Some(self.paths.sentry()?.as_raw()), Some(self.paths.log()));
-            command =
-                Confinement { linked, log, ..Confinement::default() }.command(&self.binaries.runsc_program())?;
+            command = Confinement { linked, log, ..Confinement::default() }
+                .command(&self.binaries.runsc_program())?;
         }
         Ok(self.with_flags(command, Some(disk), verb))
     }
@@ -139,10 +142,13 @@ impl Runsc {
         };
         let mut command = detached(command);
         command.current_dir(&self.paths.folder);
-        if !self.binaries.options.directfs && self.binaries.runsc.path.join(RUNSC_SIDECARS).exists() {
+        if !self.binaries.options.directfs && self.binaries.runsc.path.join(RUNSC_SIDECARS).exists()
+        {
             // runsc then starts its parts as nobody, who cannot reach them by their real path.
             let parts = Path::new("/proc/self/cwd").join(RUNSC_SIDECARS);
-            command.current_dir(&self.binaries.runsc.path).env("GVISOR_SIDECAR_BINARIES_DIR", parts);
+            command
+                .current_dir(&self.binaries.runsc.path)
+                .env("GVISOR_SIDECAR_BINARIES_DIR", parts);
         }
         command
             .arg(with_path("--root=", &self.paths.runsc_root()))
@@ -212,7 +218,12 @@ pub async fn find(named: Option<&Path>, reaper: &Reaper) -> Result<RunscInfo> {
         bail!("{program:?} is too old or is not runsc: it has no --{flag}; {REMEDY}");
     }
     let version = version.lines().next().unwrap_or_default().into();
-    Ok(RunscInfo { path: program, version, sizes_overlays: flags.contains("size={size}"), version_flags })
+    Ok(RunscInfo {
+        path: program,
+        version,
+        sizes_overlays: flags.contains("size={size}"),
+        version_flags,
+    })
 }
 
 async fn ask(program: &Path, argument: &str, reaper: &Reaper) -> Result<String> {

@@ -12,8 +12,8 @@ use oci_spec::runtime::{
 };
 use serde_json::{Value, json};
 
+use super::{Resources, RuntimeBinaries, agent, seccomp};
 use crate::wire::{AGENT_DIR, HOSTNAME};
-use super::{RuntimeBinaries, Resources, agent, seccomp};
 
 /// How many processes and threads a guest may have. gVisor has no priorities, so the agent's share
 /// of a saturated sandbox falls with this number.

@@ -8,8 +8,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use parking_lot::{Mutex};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::engine::Owner;
@@ -71,5 +71,3 @@ impl AuditLog {
         Ok(())
     }
 }
-
-

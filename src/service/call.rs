@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::audit::AuditEntry;
-use super::{Code, Owner, NoticeReader, Result, Service, Notices};
+use super::{Code, NoticeReader, Notices, Owner, Result, Service};
 use crate::engine::Engine;
 use crate::wire::Status;
 
@@ -70,7 +70,8 @@ impl Service {
         }
 
         // Nobody reads a cancelled call's result, and a program may not read an error's words.
-        let is_unread = call.cancel.is_cancelled() || result.is_err() && reader == NoticeReader::Tool;
+        let is_unread =
+            call.cancel.is_cancelled() || result.is_err() && reader == NoticeReader::Tool;
         let reader = if is_unread { NoticeReader::Unconfirmed } else { reader };
         let target = facts.target.and_then(|id| self.engine.sandboxes.get(&call.owner, &id));
         let notices = target.map(|sandbox| sandbox.take_notices(reader)).unwrap_or_default();

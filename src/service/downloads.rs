@@ -4,12 +4,11 @@
 //! change. The file itself belongs to the owner, and nobody else can read it. A token's
 //! belongs to the daemon's user, and has a link beside it that names the token.
 
-
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
@@ -17,7 +16,9 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
-use crate::engine::{Code, DownloadCharge, DownloadUsage, Engine, Error, HostDisk, MIN_FREE_MB, Owner, Result};
+use crate::engine::{
+    Code, DownloadCharge, DownloadUsage, Engine, Error, HostDisk, MIN_FREE_MB, Owner, Result,
+};
 use crate::wire::{Exported, Note};
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
@@ -95,8 +96,6 @@ impl Downloads {
             expires_at,
         })
     }
-
-    
 
     pub fn remove_all_of(&self, owner: &Owner) {
         for (folder, ..) in self.all().filter(|(_, whose, _)| whose == owner) {

@@ -1,18 +1,29 @@
 //! Calls that run code, and follow it as a job. The job's status is the call's outcome.
 
 use super::{Call, Lease, Result, Run, RunOptions};
-use crate::wire::{JobControl, Cursor, Report, Status, ReportOptions, JobKind};
+use crate::wire::{Cursor, JobControl, JobKind, Report, ReportOptions, Status};
 
 impl Call {
     /// Reports on the job when it ends or the view's wait is over. Cancelling ends it.
-    pub async fn run(&self, lease: &Lease, work: JobKind, options: RunOptions, view: ReportOptions) -> Result<Run> {
+    pub async fn run(
+        &self,
+        lease: &Lease,
+        work: JobKind,
+        options: RunOptions,
+        view: ReportOptions,
+    ) -> Result<Run> {
         let run = lease.run(&self.engine().images, work, options, Some(view), &self.cancel).await?;
         self.set_status(run.report.status);
         Ok(run)
     }
 
     /// Starts a job whose output is all kept for [`Self::drain`], which must be called to the end.
-    pub async fn run_piped(&self, lease: &Lease, work: JobKind, options: RunOptions) -> Result<String> {
+    pub async fn run_piped(
+        &self,
+        lease: &Lease,
+        work: JobKind,
+        options: RunOptions,
+    ) -> Result<String> {
         Ok(lease.run(&self.engine().images, work, options, None, &self.cancel).await?.job)
     }
 
@@ -36,7 +47,12 @@ impl Call {
         Ok(run)
     }
 
-    pub async fn control_job(&self, lease: &Lease, job: String, control: JobControl) -> Result<Status> {
+    pub async fn control_job(
+        &self,
+        lease: &Lease,
+        job: String,
+        control: JobControl,
+    ) -> Result<Status> {
         lease.control_job(job, control).await.inspect(|&status| self.set_status(status))
     }
 }

@@ -31,7 +31,7 @@ impl Metrics {
         labels.push(("outcome", outcome.into()));
         self.calls.get_or_create(&labels).inc();
     }
-/// In the OpenMetrics text format.
+    /// In the OpenMetrics text format.
     pub fn encode(&self, totals: Totals) -> Result<String> {
         let states = Family::<Labels, Gauge>::default();
         for (state, count) in totals.sandboxes {

@@ -27,9 +27,9 @@ use pictures::Pictures;
 use tokens::Tokens;
 
 pub use crate::engine::{
-    NetworkRequest, Code, Description, EndReason, Error, NO_LIFETIME, Filter, ImageInfo, Input, MIN_RESOURCES, Lease,
-    NewSandbox, NewSnapshot, Owner, Prune, Pruned, NoticeReader, Result, Run, RunOptions, SnapshotInfo,
-    State, Notices, Update, Upload, UploadKind,
+    Code, Description, EndReason, Error, Filter, ImageInfo, Input, Lease, MIN_RESOURCES,
+    NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot, NoticeReader, Notices, Owner, Prune,
+    Pruned, Result, Run, RunOptions, SnapshotInfo, State, Update, Upload, UploadKind,
 };
 pub use admin::TokenInfo;
 pub use call::{Call, Caller, Reply};
@@ -72,7 +72,12 @@ impl Service {
     }
 
     /// The holder of the token with this name, if they have signed `text`.
-    pub async fn verify_signature(&self, name: &str, text: &str, signature: &str) -> Option<Bearer> {
+    pub async fn verify_signature(
+        &self,
+        name: &str,
+        text: &str,
+        signature: &str,
+    ) -> Option<Bearer> {
         self.tokens.named(name).await.filter(|bearer| bearer.has_signed(text, signature))
     }
 

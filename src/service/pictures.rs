@@ -8,7 +8,7 @@ use image::{DynamicImage, ImageFormat, ImageReader, ImageResult, Limits};
 use tokio_util::sync::CancellationToken;
 
 use crate::engine::{Code, Lease, Owner, Result, blocking};
-use crate::util::quota::{KeyedSemaphore, FairSemaphore};
+use crate::util::quota::{FairSemaphore, KeyedSemaphore};
 
 const MAX_FILE_BYTES: usize = 32 << 20;
 const MAX_DECODED_BYTES: u64 = 256 << 20;

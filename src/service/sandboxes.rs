@@ -21,7 +21,8 @@ impl Call {
         self.add_affected([id]);
         // If it is reused, a rollback is for the next run to report as well.
         let reader = if created { NoticeReader::Tool } else { NoticeReader::Unconfirmed };
-        let notices = self.engine().sandboxes.get(&self.owner, id).map(|it| it.take_notices(reader));
+        let notices =
+            self.engine().sandboxes.get(&self.owner, id).map(|it| it.take_notices(reader));
         let mut notes = notices.unwrap_or_default().notes;
         notes.extend(self.engine().unenforced_limits(&sandbox.record).into_iter().map(Note::from));
         Ok(Creation { sandbox, created, notes })

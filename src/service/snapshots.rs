@@ -19,7 +19,11 @@ impl Call {
         self.engine().snapshots.list(&self.owner, cursor)
     }
 
-    pub async fn set_snapshot_lifetime(&self, snapshot: &str, seconds: f64) -> Result<SnapshotInfo> {
+    pub async fn set_snapshot_lifetime(
+        &self,
+        snapshot: &str,
+        seconds: f64,
+    ) -> Result<SnapshotInfo> {
         self.set_subject(snapshot);
         let snapshot = self.engine().snapshots.set_lifetime(&self.owner, snapshot, seconds).await?;
         self.set_subject(&snapshot.record.id);

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use ring::hmac;
-
 use sha2::{Digest, Sha256};
 use tokio::sync::RwLock;
 
@@ -62,7 +61,7 @@ impl Tokens {
     pub async fn named(&self, name: &str) -> Option<Bearer> {
         self.by_name.read().await.get(name).map(Bearer::of)
     }
-pub async fn all(&self) -> Vec<Token> {
+    pub async fn all(&self) -> Vec<Token> {
         self.by_name.read().await.values().cloned().collect()
     }
 

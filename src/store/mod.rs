@@ -11,10 +11,9 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-
-use parking_lot::{Mutex, MutexGuard};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 

@@ -57,7 +57,9 @@ impl JsonScanner {
     }
 
     pub fn check(&self) -> Result<(), JsonLimitExceeded> {
-        (self.values <= MAX_VALUES && self.deepest <= MAX_DEPTH).then_some(()).ok_or(JsonLimitExceeded)
+        (self.values <= MAX_VALUES && self.deepest <= MAX_DEPTH)
+            .then_some(())
+            .ok_or(JsonLimitExceeded)
     }
 
     /// The id, if the top level is readable as far as that.

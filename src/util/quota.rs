@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc};
+use std::sync::Arc;
 
-
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The bytes of one owner's requests in progress and unread answers.
@@ -85,7 +84,11 @@ impl ByteBudget {
     }
 
     /// Makes `space` hold `bytes` in all.
-    pub fn grow(&self, ByteReservation(held): &mut ByteReservation, bytes: usize) -> Result<(), BudgetExceeded> {
+    pub fn grow(
+        &self,
+        ByteReservation(held): &mut ByteReservation,
+        bytes: usize,
+    ) -> Result<(), BudgetExceeded> {
         let more = (bytes >> 10).saturating_sub(held.as_ref().map_or(0, |it| it.num_permits()));
         let more = self.0.clone().try_acquire_many_owned(more as u32).or(Err(BudgetExceeded))?;
         match held {
@@ -106,7 +109,8 @@ mod tests {
     async fn one_keys_backlog_does_not_stand_before_another() {
         let semaphore = FairSemaphore::new(1);
         let first = semaphore.acquire(&"hog").await;
-        let mut queue: Vec<_> = [&"hog", &"hog", &"other"].map(|it| semaphore.acquire(it).boxed()).into();
+        let mut queue: Vec<_> =
+            [&"hog", &"hog", &"other"].map(|it| semaphore.acquire(it).boxed()).into();
         assert!(queue.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
         drop(first);
         let served: Vec<_> = queue.iter_mut().map(|waiter| waiter.now_or_never()).collect();

@@ -1,7 +1,7 @@
 //! What must hold of frames and messages, whatever the bytes.
 
-use super::{Drained, Exported, Listing, LiveJob, Refusal, Report, AgentRequest, message};
-use super::frame::{Decoder, Header, self};
+use super::frame::{self, Decoder, Header};
+use super::{AgentRequest, Drained, Exported, Listing, LiveJob, Refusal, Report, message};
 
 pub fn frames(data: &[u8]) {
     let Some((&step, data)) = data.split_first() else { return };

@@ -13,12 +13,12 @@ pub mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod greeting;
+mod image_config;
+mod jobs;
 mod language;
 pub mod message;
 mod network;
 mod remedy;
-mod image_config;
-mod jobs;
 
 use std::collections::BTreeMap;
 
@@ -26,13 +26,11 @@ use serde::{Deserialize, Serialize};
 
 pub use files::*;
 pub use greeting::{Feature, Hello, VERSION};
-pub use language::Language;
-pub use remedy::{Note, Remedy};
-pub use network::*;
 pub use image_config::ImageConfig;
 pub use jobs::*;
-
-
+pub use language::Language;
+pub use network::*;
+pub use remedy::{Note, Remedy};
 
 /// Where the agent's own files are mounted in the guest.
 pub const AGENT_DIR: &str = "/.cryobox";
@@ -141,8 +139,6 @@ impl AgentRequest {
         }
     }
 }
-
-
 
 /// Why the agent did not do what was asked.
 #[derive(Debug, Serialize, Deserialize)]

@@ -12,8 +12,8 @@ use tokio::sync::Mutex;
 
 use crate::api;
 use crate::service::Error;
-use crate::util::{descriptors, json_limits};
 use crate::util::quota::{ByteBudget, ByteReservation};
+use crate::util::{descriptors, json_limits};
 use crate::wire::message;
 
 const READ_BYTES: usize = 1 << 20;

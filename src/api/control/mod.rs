@@ -12,13 +12,13 @@ mod streams;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::wire::{Command, Envs, TerminalSize};
 use super::mcp::tools::Object;
-pub use connection::{Connection, Received, refusal};
-pub use session::serve;
+use crate::wire::{Command, Envs, TerminalSize};
 
 pub use crate::api::mcp::tools::LocalSource;
 pub use crate::service::{Check, Code, Error, ImageInfo, Prune, Pruned, Result, TokenInfo};
+pub use connection::{Connection, Received, refusal};
+pub use session::serve;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -13,11 +13,13 @@ use tokio::net::UnixStream;
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
+use super::{ClientMessage, Connection, ControlRequest, Event, Received};
+use crate::api::mcp::tools::{self, LocalFiles, LocalSource, ToolClient};
 use crate::api::{Wording, notices};
-use crate::api::mcp::tools::{LocalFiles, LocalSource, ToolClient, self};
-use crate::service::{Call, Caller, Check, Code, Error, Input, Owner, NoticeReader, Reply, Result, Service};
+use crate::service::{
+    Call, Caller, Check, Code, Error, Input, NoticeReader, Owner, Reply, Result, Service,
+};
 use crate::util::quota::ByteBudget;
-use super::{Event, Connection, Received, ClientMessage, ControlRequest};
 
 type Opened = Result<(LocalSource, File)>;
 
@@ -119,7 +121,12 @@ impl Session<'_> {
         Ok(value)
     }
 
-    async fn dispatch(&self, call: &Call, request: ControlRequest, file: Option<File>) -> Result<Value> {
+    async fn dispatch(
+        &self,
+        call: &Call,
+        request: ControlRequest,
+        file: Option<File>,
+    ) -> Result<Value> {
         match request {
             ControlRequest::Call { .. } => Err(Error::internal("a tool makes its own call")),
             ControlRequest::Run(run) => json(self.run(call, run).await?),
@@ -127,7 +134,9 @@ impl Session<'_> {
             ControlRequest::CopyIn { sandbox, path, name, source } => {
                 json(self.copy_in(call, &sandbox, (path, name), source, regular(file)?).await?)
             }
-            ControlRequest::CopyOut { sandbox, path } => json(self.copy_out(call, &sandbox, path).await?),
+            ControlRequest::CopyOut { sandbox, path } => {
+                json(self.copy_out(call, &sandbox, path).await?)
+            }
             ControlRequest::Prune(prune) => json(call.prune(prune).await?),
             ControlRequest::Doctor => {
                 let worded = |check: Check| Check {
@@ -142,9 +151,13 @@ impl Session<'_> {
                 json(call.import_image(name, file.ok_or_else(no_file)?).await?)
             }
             ControlRequest::RemoveImage { name } => json(call.remove_image(&name).await?),
-            ControlRequest::CreateToken { name, replace } => json(call.create_token(name, replace).await?),
+            ControlRequest::CreateToken { name, replace } => {
+                json(call.create_token(name, replace).await?)
+            }
             ControlRequest::ListTokens => json(call.list_tokens().await?),
-            ControlRequest::RemoveToken { name, kill } => json(call.remove_token(name, kill).await?),
+            ControlRequest::RemoveToken { name, kill } => {
+                json(call.remove_token(name, kill).await?)
+            }
             ControlRequest::Stop => json(call.stop(|| self.stop.cancel()).await?),
         }
     }

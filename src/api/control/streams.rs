@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::fs::File;
 use std::path::Path;
 
-use crate::api::Wording;
-use crate::api::mcp::tools::{LocalSource, self};
-use crate::service::{Call, Code, Lease, NewSandbox, Result, RunOptions, Upload, UploadKind};
-use crate::wire::{Cell, Exported, FileKind, Note, Report, Source, Status, Stored, JobKind};
-use super::{Event, Exec, RunOnce};
 use super::session::{Session, gone};
+use super::{Event, Exec, RunOnce};
+use crate::api::Wording;
+use crate::api::mcp::tools::{self, LocalSource};
+use crate::service::{Call, Code, Lease, NewSandbox, Result, RunOptions, Upload, UploadKind};
+use crate::wire::{Cell, Exported, FileKind, JobKind, Note, Report, Source, Status, Stored};
 
 /// What a shell exits with for a program that is not there.
 const EXIT_NO_PROGRAM: i32 = 127;
@@ -37,7 +37,12 @@ impl Session<'_> {
         let job = match call.run_piped(&lease, work, options).await {
             Err(error) if error.code == Code::NotFound && error.remedy.is_none() => {
                 let (exit_code, notes) = (Some(EXIT_NO_PROGRAM), vec![error.into_note()]);
-                return Ok(Report { status: Status::Failed, exit_code, notes, ..Report::default() });
+                return Ok(Report {
+                    status: Status::Failed,
+                    exit_code,
+                    notes,
+                    ..Report::default()
+                });
             }
             started => started?,
         };
@@ -57,7 +62,9 @@ impl Session<'_> {
         report
     }
 
-    pub async fn copy_in(&self, call: &Call,
+    pub async fn copy_in(
+        &self,
+        call: &Call,
         sandbox: &str,
         (mut path, name): (String, Option<String>),
         source: LocalSource,

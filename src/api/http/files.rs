@@ -8,17 +8,18 @@ use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
 use futures_util::StreamExt;
-
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::json;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{Wording, notices};
-use crate::service::{Bearer, Call, Caller, Code, Download, Error, NoticeReader, Reply, Upload, UploadKind};
 use super::HttpState;
-use super::guard::{HttpError, self};
+use super::guard::{self, HttpError};
+use crate::api::{Wording, notices};
+use crate::service::{
+    Bearer, Call, Caller, Code, Download, Error, NoticeReader, Reply, Upload, UploadKind,
+};
 
 /// An upload holds one of the daemon's threads for as long as its sender takes.
 const UPLOAD_COST: u32 = 32;
@@ -111,7 +112,11 @@ pub async fn download(
 
 /// These routes are used by programs such as curl, whose output a model may never see.
 fn caller(bearer: &Bearer) -> Caller {
-    Caller { owner: bearer.owner(), reader: NoticeReader::Unconfirmed, cancel: CancellationToken::new() }
+    Caller {
+        owner: bearer.owner(),
+        reader: NoticeReader::Unconfirmed,
+        cancel: CancellationToken::new(),
+    }
 }
 
 fn signed_text(folder: &str, name: &str, expires: i64) -> String {

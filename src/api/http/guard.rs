@@ -12,13 +12,17 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::{HttpState, TIMEOUT};
 use crate::api::Wording;
 use crate::service::{Bearer, Code, Error};
-use super::{TIMEOUT, HttpState};
 
 impl HttpState {
     /// Takes from what a token's requests in progress may weigh. One weighs 1 and its size in MiB.
-    pub fn reserve(&self, bearer: &Bearer, allowance: u32) -> Result<OwnedSemaphorePermit, HttpError> {
+    pub fn reserve(
+        &self,
+        bearer: &Bearer,
+        allowance: u32,
+    ) -> Result<OwnedSemaphorePermit, HttpError> {
         self.allowances.of(&bearer.name).try_acquire_many_owned(allowance).map_err(|_| {
             let text = "this token has too many requests in progress; wait for some to end";
             HttpError(StatusCode::TOO_MANY_REQUESTS, Code::Unavailable.because(text))
@@ -75,7 +79,10 @@ pub async fn check_host_and_origin(
 impl FromRequestParts<Arc<HttpState>> for Bearer {
     type Rejection = HttpError;
 
-    async fn from_request_parts(head: &mut Parts, state: &Arc<HttpState>) -> Result<Self, HttpError> {
+    async fn from_request_parts(
+        head: &mut Parts,
+        state: &Arc<HttpState>,
+    ) -> Result<Self, HttpError> {
         let given = text(&head.headers, header::AUTHORIZATION).and_then(|it| it.split_once(' '));
         let secret =
             given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).unwrap_or_default().1;

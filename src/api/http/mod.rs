@@ -21,9 +21,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::service::Service;
-use crate::util::quota::{MAX_MESSAGES_MIB, KeyedSemaphore};
 use super::HttpEndpoint;
+use crate::service::Service;
+use crate::util::quota::{KeyedSemaphore, MAX_MESSAGES_MIB};
+
 pub use settings::Settings;
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -49,7 +50,12 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     Ok(listener)
 }
 
-pub async fn serve(listener: TcpListener, service: Arc<Service>, settings: Settings, endpoints: &[HttpEndpoint]) {
+pub async fn serve(
+    listener: TcpListener,
+    service: Arc<Service>,
+    settings: Settings,
+    endpoints: &[HttpEndpoint],
+) {
     let _reserved = listener.local_addr().map(|address| service.reserve_port(address.port()));
     let state = HttpState { service, settings, allowances: KeyedSemaphore::new(MAX_MESSAGES_MIB) };
     let router = routes::all(state.into(), endpoints);

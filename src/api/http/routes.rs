@@ -10,11 +10,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, put};
 use futures_util::StreamExt;
 
-
-use crate::api::{HttpClient, HttpEndpoint, self};
-use crate::service::{Bearer, Code};
+use super::guard::{self, HttpError};
 use super::{HttpState, files};
-use super::guard::{HttpError, self};
+use crate::api::{self, HttpClient, HttpEndpoint};
+use crate::service::{Bearer, Code};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -25,7 +24,9 @@ pub fn all(state: Arc<HttpState>, endpoints: &[HttpEndpoint]) -> Router {
         let route = any(move |state, bearer, request| forward(endpoint, state, bearer, request));
         router.route(&format!("{}/", endpoint.0), route.clone()).route(endpoint.0, route)
     };
-    endpoints.iter().fold(Router::new(), mount)
+    endpoints
+        .iter()
+        .fold(Router::new(), mount)
         .route("/metrics", get(metrics))
         .route("/sandboxes/{sandbox}/files", put(files::upload).post(files::upload))
         .route("/downloads/{folder}/{name}", get(files::download))
@@ -36,7 +37,10 @@ pub fn all(state: Arc<HttpState>, endpoints: &[HttpEndpoint]) -> Router {
         .with_state(state)
 }
 
-async fn metrics(State(state): State<Arc<HttpState>>, _: Bearer) -> Result<impl IntoResponse, HttpError> {
+async fn metrics(
+    State(state): State<Arc<HttpState>>,
+    _: Bearer,
+) -> Result<impl IntoResponse, HttpError> {
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], state.service.metrics()?))
 }
 

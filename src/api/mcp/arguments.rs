@@ -5,9 +5,9 @@
 
 use serde_json::Value;
 
+use super::schema::Object;
 use crate::service::{Code, Error, Result};
 use crate::util::json_limits;
-use super::schema::Object;
 
 /// Arguments for which an empty string, or zero, is a value like any other.
 const EMPTY_IS_REAL: &[&str] = &["code", "content", "new_text", "stdin", "wait"];

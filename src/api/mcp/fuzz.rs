@@ -3,10 +3,10 @@
 use futures_util::FutureExt;
 use rmcp::model::{ClientRequest, JsonRpcMessage};
 
+use super::line::Line;
+use super::tools::{self, Object, ToolEntry};
 use crate::service::Code;
 use crate::util::quota::ByteBudget;
-use super::line::Line;
-use super::tools::{ToolEntry, Object, self};
 
 /// Takes lines of JSON-RPC, and also a byte that picks a tool, followed by its arguments.
 pub fn arguments(data: &[u8]) {

@@ -10,13 +10,14 @@ use rmcp::transport::streamable_http_server::session::never::NeverSessionManager
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use tokio_util::sync::CancellationToken;
 
+use super::server::{Backend, Server};
+use super::tools::{Answer, Object, ToolClient, ToolEntry};
 use crate::api::{HttpClient, HttpEndpoint, MAX_REQUEST_BYTES};
 use crate::service::{Error, Result};
 use crate::util::json_limits;
-use super::server::{Backend, Server};
-use super::tools::{Answer, ToolEntry, Object, ToolClient};
 
-pub const ENDPOINT: HttpEndpoint = ("/mcp", |client, head, body| Box::pin(answer(client, head, body)));
+pub const ENDPOINT: HttpEndpoint =
+    ("/mcp", |client, head, body| Box::pin(answer(client, head, body)));
 
 async fn answer(client: HttpClient, head: Parts, body: Bytes) -> Response {
     if let Err(excess) = json_limits::check(&body) {

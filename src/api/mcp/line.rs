@@ -8,7 +8,6 @@ use crate::service::Error;
 use crate::util::json_limits::JsonScanner;
 use crate::util::quota::{ByteBudget, ByteReservation};
 
-
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Default)]
@@ -23,7 +22,10 @@ pub struct Line {
 
 impl Line {
     /// None at the end of the input.
-    pub async fn read(input: &mut (impl AsyncBufRead + Unpin), budget: &ByteBudget) -> Option<Self> {
+    pub async fn read(
+        input: &mut (impl AsyncBufRead + Unpin),
+        budget: &ByteBudget,
+    ) -> Option<Self> {
         let mut line = Self::default();
         loop {
             let bytes = input.fill_buf().await.ok()?;
@@ -70,8 +72,6 @@ impl Line {
         }
     }
 }
-
-
 
 fn explain(error: serde_json::Error) -> ErrorData {
     if error.is_data() {

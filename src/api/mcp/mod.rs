@@ -12,7 +12,6 @@ pub mod socket;
 pub mod tools;
 mod transport;
 
-
 pub use reference::markdown as reference;
 pub use server::{Backend, serve};
 pub use transport::refusal;

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::tools;
 use super::schema::Object;
+use super::tools;
 
 const HEADING: &str = "# Tools\n\n\
     <!-- Generated from the tool table: cryobox tool-reference > docs/tools.md -->\n\n\

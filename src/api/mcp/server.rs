@@ -13,12 +13,12 @@ use rmcp::{RoleServer, ServerHandler, ServiceExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::schema::Object;
+use super::tools::{self, Answer, ResourceLink, ToolEntry};
+use super::transport::{Admission, LineTransport};
 use crate::api::Wording;
 use crate::service::{Code, Error, Result};
 use crate::util::quota::ByteBudget;
-use super::schema::Object;
-use super::tools::{Answer, ToolEntry, ResourceLink, self};
-use super::transport::{Admission, LineTransport};
 
 const INSTRUCTIONS: &str = "\
     Runs code in isolated Linux sandboxes on the user's own machine. For a single snippet use \
@@ -128,8 +128,9 @@ impl<B: Backend> ServerHandler for Server<B> {
         unless_answered.map(DropGuard::disarm);
         let answer = joined.unwrap_or_else(|_| Err(Error::internal("the tool panicked")));
         // Text only: some clients check an error's structured content against the schema.
-        let as_text =
-            |error| CallToolResult::error(vec![ContentBlock::text(Wording::Tools.error(error).to_string())]);
+        let as_text = |error| {
+            CallToolResult::error(vec![ContentBlock::text(Wording::Tools.error(error).to_string())])
+        };
         // Clients from before there were links refuse a result that has one.
         let knows_links = context.protocol_version().is_none_or(|it| it.as_str() >= "2025-06-18");
         let result =
@@ -199,7 +200,12 @@ mod tests {
     struct Panicking;
 
     impl Backend for Panicking {
-        async fn call(&self, _: &'static ToolEntry, _: Object, _: CancellationToken) -> Result<Answer> {
+        async fn call(
+            &self,
+            _: &'static ToolEntry,
+            _: Object,
+            _: CancellationToken,
+        ) -> Result<Answer> {
             panic!("a bug in a tool");
         }
     }

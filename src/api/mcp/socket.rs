@@ -6,7 +6,7 @@ use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
 use super::server::{self, Backend};
-use super::tools::{Answer, ToolEntry, Object, ToolClient};
+use super::tools::{Answer, Object, ToolClient, ToolEntry};
 use crate::service::{Owner, Result, Service};
 use crate::util::quota::ByteBudget;
 

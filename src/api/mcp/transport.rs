@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc};
+use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use rmcp::RoleServer;
@@ -20,9 +20,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+use super::line::Line;
 use crate::service::Error;
 use crate::util::quota::{ByteBudget, ByteReservation};
-use super::line::Line;
 
 /// Requests in progress on one connection. Beyond this, they are refused.
 const MAX_REQUESTS: usize = 256;
@@ -164,8 +164,10 @@ impl Replies {
                     )
                 } else {
                     let token = CancellationToken::new();
-                    let admission =
-                        Admission { cancel: token.clone(), _taken: (slot.clone(), reservation).into() };
+                    let admission = Admission {
+                        cancel: token.clone(),
+                        _taken: (slot.clone(), reservation).into(),
+                    };
                     request.request.extensions_mut().insert(admission);
                     in_progress.insert(request.id.clone(), (token, slot));
                     return Some(message);

@@ -5,7 +5,7 @@
 //! asked for is read slowly, once there has been much of it.
 
 use std::collections::hash_map::{Entry, HashMap};
-use std::sync::{Arc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -18,10 +18,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::engine::{Code, Error, Result};
 use crate::runtime::Pipes;
-use crate::util::json_limits;
 use crate::util::clock::Clock;
-use crate::wire::{Feature, Hello, Refusal, AgentRequest, RequestId, message, self};
-use crate::wire::frame::{Decoder, Frame, Header, self};
+use crate::util::json_limits;
+use crate::wire::frame::{self, Decoder, Frame, Header};
+use crate::wire::{self, AgentRequest, Feature, Hello, Refusal, RequestId, message};
 
 /// How long the agent may take over anything, beyond a wait that it was asked for.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
@@ -133,7 +133,12 @@ impl Channel {
     }
 
     /// Returns once the request is on its way, ahead of any that is sent later.
-    pub async fn send(&self, request: &AgentRequest, body: &[u8], wait: Duration) -> Result<PendingRequest<'_>> {
+    pub async fn send(
+        &self,
+        request: &AgentRequest,
+        body: &[u8],
+        wait: Duration,
+    ) -> Result<PendingRequest<'_>> {
         if let Some(missing) = request.required_feature().filter(|&it| !self.supports(it)) {
             return Err(too_old(missing));
         }
@@ -146,7 +151,8 @@ impl Channel {
             requests.open.insert(id, Awaited { so_far: Vec::new(), max_bytes, reply });
             id
         };
-        let pending = PendingRequest { channel: self, id, receiver, deadline: self.now() + wait + TIMEOUT };
+        let pending =
+            PendingRequest { channel: self, id, receiver, deadline: self.now() + wait + TIMEOUT };
         for (payload, more) in frame::split(&message::encode(request, body)) {
             let bytes =
                 frame::encode(Header { session: self.session, id, more, busy: false }, payload);

@@ -37,7 +37,8 @@ impl Fetches {
         let max_mb = self.max_mb.min(lease.sandbox.record().config.disk_mb);
         let gateway = lease.sandbox.gateway.clone();
         let slots = self.slots.of(&lease.sandbox.owner);
-        let data = Box::new(LazyFetch { gateway, slots, url, max_bytes: max_mb << 20, fetched: None });
+        let data =
+            Box::new(LazyFetch { gateway, slots, url, max_bytes: max_mb << 20, fetched: None });
         Ok(Upload { kind: UploadKind::File { name, executable: false }, data })
     }
 }

@@ -6,11 +6,14 @@ use futures_util::FutureExt;
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::{Code, Error, Lease, Result, blocking};
-use crate::engine::capacity::limits;
-use crate::network::Failure;
-use crate::wire::{CHUNK_BYTES, Edit, Exported, LineRange, Lines, Listing, Remedy, AgentRequest, RequestId, Source, Stored, Target};
 use super::channel::TIMEOUT;
+use crate::engine::capacity::limits;
+use crate::engine::{Code, Error, Lease, Result, blocking};
+use crate::network::Failure;
+use crate::wire::{
+    AgentRequest, CHUNK_BYTES, Edit, Exported, LineRange, Lines, Listing, Remedy, RequestId,
+    Source, Stored, Target,
+};
 
 pub struct Upload {
     pub kind: UploadKind,
@@ -39,7 +42,13 @@ impl Lease {
     /// Returns None for a picture.
     pub async fn read_lines(&self, range: LineRange) -> Result<Option<Lines>> {
         check_path("path", &range.path)?;
-        Ok(self.channel.send(&AgentRequest::ReadLines(range), &[], TIMEOUT).await?.answer().await?.0)
+        Ok(self
+            .channel
+            .send(&AgentRequest::ReadLines(range), &[], TIMEOUT)
+            .await?
+            .answer()
+            .await?
+            .0)
     }
 
     /// Returns the number of replacements.
@@ -92,7 +101,8 @@ impl Lease {
                         return Err(Error::internal("the sandbox sent a short chunk"));
                     }
                     // The next chunk travels while this one is written.
-                    call = self.channel.send(&AgentRequest::Pull { transfer }, &[], TIMEOUT).await?;
+                    call =
+                        self.channel.send(&AgentRequest::Pull { transfer }, &[], TIMEOUT).await?;
                 }
                 sink = append(sink, chunk).await?;
                 if let Some(exported) = exported {
@@ -190,5 +200,3 @@ fn read_chunk((mut data, mut hasher): Hashing) -> Result<(Hashing, Vec<u8>)> {
     hasher.update(&chunk);
     Ok(((data, hasher), chunk))
 }
-
-

@@ -6,12 +6,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::{Error, Lease, Result, ids};
+use super::channel::PendingRequest;
+use super::files;
 use crate::engine::capacity::{limits, oom};
 use crate::engine::images::Images;
-use crate::wire::{Command, JobControl, Cursor, Drained, Envs, Feature, FileMemory, GRACE_MS, NewJob, Note, Refusal, RefusalKind, Remedy, Report, AgentRequest, Status, ReportOptions, JobKind};
-use super::files;
-use super::channel::PendingRequest;
+use crate::engine::{Error, Lease, Result, ids};
+use crate::wire::{
+    AgentRequest, Command, Cursor, Drained, Envs, Feature, FileMemory, GRACE_MS, JobControl,
+    JobKind, NewJob, Note, Refusal, RefusalKind, Remedy, Report, ReportOptions, Status,
+};
 
 const EXPIRY_WARNING_SECS: i64 = 60;
 const DRAIN_WAIT: Duration = Duration::from_secs(60);
@@ -85,7 +88,8 @@ impl Lease {
         let job =
             NewJob { id: id.clone(), work, envs: options.envs, timeout_ms, piped: view.is_none() };
         let view = view.unwrap_or(ReportOptions::raw(0, 0));
-        let mut call = self.agent()?.send(&AgentRequest::Run { job, view }, &[], wait(view)).await?;
+        let mut call =
+            self.agent()?.send(&AgentRequest::Run { job, view }, &[], wait(view)).await?;
 
         let answer = cancel.run_until_cancelled(call.answer_or_refusal()).await;
         if cancel.is_cancelled() {
@@ -132,7 +136,8 @@ impl Lease {
         job: &str,
         cancel: &CancellationToken,
     ) -> Result<([Vec<u8>; 2], Option<Report>)> {
-        let request = AgentRequest::Drain { job: job.into(), wait_ms: DRAIN_WAIT.as_millis() as u64 };
+        let request =
+            AgentRequest::Drain { job: job.into(), wait_ms: DRAIN_WAIT.as_millis() as u64 };
         let call = self.channel.send(&request, &[], DRAIN_WAIT).await?;
         let (drained, mut stdout): (Drained, _) = self.answer_or_abandon(call, cancel).await?;
         let stderr = stdout.split_off(drained.stdout_len.min(stdout.len()));
@@ -192,7 +197,8 @@ impl Lease {
         }
         let limit = self.sandbox.record().config.memory_mb;
         // Without the figures, the advice is only less exact.
-        let files = self.channel.ask::<FileMemory>(&AgentRequest::FileMemory).await.unwrap_or_default();
+        let files =
+            self.channel.ask::<FileMemory>(&AgentRequest::FileMemory).await.unwrap_or_default();
         let advice = match files.bytes >> 20 {
             megabytes if megabytes >= limit / 4 => format!(
                 "Files take about {megabytes} MiB of that, mostly in {:.300}: there are about {}, \

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::engine::{Code, Lease, Result};
-use crate::wire::{Remedy, AgentRequest};
 use super::channel::Channel;
 use super::lease::LeaseKind;
+use crate::engine::{Code, Lease, Result};
+use crate::wire::{AgentRequest, Remedy};
 
 const MAX_RESCUES: usize = 16;
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -42,7 +42,8 @@ impl Rescues {
 impl Lease {
     /// Gives a doubtful agent a moment to show that it lives, or else does without it.
     pub(in crate::engine) async fn or_rescue(mut self) -> Result<Self> {
-        let LeaseKind::Unresponsive(rescuer) = std::mem::replace(&mut self.kind, LeaseKind::Full) else {
+        let LeaseKind::Unresponsive(rescuer) = std::mem::replace(&mut self.kind, LeaseKind::Full)
+        else {
             return Ok(self);
         };
         let ping = tokio::time::timeout(PING_TIMEOUT, self.channel.ask::<()>(&AgentRequest::Thaw));
@@ -68,10 +69,12 @@ impl Lease {
     /// The channel, for anything but files.
     pub(in crate::engine) fn agent(&self) -> Result<&Channel> {
         match self.kind {
-            LeaseKind::FilesOnly => Err(Code::Unavailable.because(
-                "the sandbox's agent does not answer, so nothing can run there now; its files \
+            LeaseKind::FilesOnly => Err(Code::Unavailable
+                .because(
+                    "the sandbox's agent does not answer, so nothing can run there now; its files \
                  can still be reached",
-            ).with(Remedy::ReplaceSandbox)),
+                )
+                .with(Remedy::ReplaceSandbox)),
             _ => Ok(&self.channel),
         }
     }

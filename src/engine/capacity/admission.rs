@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::engine::{Code, Owner, Result};
+use super::Capacity;
 use crate::engine::sandbox::Sandbox;
 use crate::engine::sandbox::lifecycle::RequiredState;
+use crate::engine::{Code, Owner, Result};
 use crate::runtime::{MemoryInfo, Meter, Usage};
 use crate::store::Checkpoint;
 use crate::wire::Remedy;
-use super::Capacity;
 
 /// With less than this free, a boot would endanger the sandboxes that there are.
 pub const MIN_FREE_MB: u64 = 256;

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::engine::{Result, blocking, host_cpus};
 use crate::engine::sandbox::registry::Registry;
+use crate::engine::{Result, blocking, host_cpus};
 use crate::runtime::HostDisk;
 
 const CLOSE_BELOW_MB: u64 = 128;
@@ -73,7 +73,8 @@ impl Watch {
         } else if self.reserve.is_none() && free_mb > TAKE_RESERVE_ABOVE_MB {
             self.reserve = disk.preallocate(RESERVE_MB).ok();
         }
-        if free_mb < WRITE_BACK_BELOW_MB && self.writing_back.as_ref().is_none_or(|it| it.is_finished())
+        if free_mb < WRITE_BACK_BELOW_MB
+            && self.writing_back.as_ref().is_none_or(|it| it.is_finished())
         {
             let meters: Vec<_> = meters.iter().map(Arc::downgrade).collect();
             self.writing_back = Some(spawn_blocking(move || {

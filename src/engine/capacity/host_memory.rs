@@ -5,18 +5,18 @@
 //! is not enough, the job that has grown fastest is killed.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc};
 use std::time::Duration;
 
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::engine::{Result, host_cpus};
-use crate::engine::agent::channel::Channel;
-use crate::runtime::{MemoryInfo, Meter};
-use crate::wire::{Pressure, AgentRequest};
 use super::Capacity;
+use crate::engine::agent::channel::Channel;
+use crate::engine::{Result, host_cpus};
+use crate::runtime::{MemoryInfo, Meter};
+use crate::wire::{AgentRequest, Pressure};
 
 /// Less than this is not growth, and its killing would free nothing worth having.
 const GROWTH_BYTES: u64 = 16 << 20;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::engine::{Code, Error, Result, host_cpus};
 use crate::engine::ids::Kind;
+use crate::engine::{Code, Error, Result, host_cpus};
 use crate::runtime::{MemoryInfo, Resources};
 use crate::wire::{Envs, Remedy};
 

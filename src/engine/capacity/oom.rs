@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::engine::host_cpus;
-use crate::engine::agent::channel::Channel;
-use crate::runtime::Meter;
-use crate::wire::{Pressure, AgentRequest};
 use super::Capacity;
 use super::host_memory::Growth;
+use crate::engine::agent::channel::Channel;
+use crate::engine::host_cpus;
+use crate::runtime::Meter;
+use crate::wire::{AgentRequest, Pressure};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_millis(100);
@@ -49,7 +49,8 @@ pub async fn watch(
         let of_host = capacity.guard_host_memory((&meter, used), &channel, &growth).await;
         // Every core could be allocating for some sandbox.
         let left = (limit - used).min(of_host / host_cpus() as u64);
-        pause = Duration::from_secs_f64(left as f64 / BYTES_PER_SECOND).clamp(MIN_INTERVAL, MAX_INTERVAL);
+        pause = Duration::from_secs_f64(left as f64 / BYTES_PER_SECOND)
+            .clamp(MIN_INTERVAL, MAX_INTERVAL);
     }
 }
 

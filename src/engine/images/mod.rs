@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::image::Image;
-use crate::wire::Language;
-use super::{Code, Error, Limits, Result, blocking};
 use super::pool::Pool;
 use super::storage::Storage;
+use super::{Code, Error, Limits, Result, blocking};
+use crate::image::Image;
+use crate::wire::Language;
+
 pub use versions::Versions;
 
 /// Without a `default_image`, the first of these that is installed.
@@ -57,7 +58,9 @@ impl Images {
     }
 
     pub fn list(&self) -> Result<Vec<ImageInfo>> {
-        Ok(self.storage.images
+        Ok(self
+            .storage
+            .images
             .list()?
             .into_iter()
             .map(|(name, image)| ImageInfo::new(name, &image))
@@ -69,7 +72,8 @@ impl Images {
     }
 
     /// Sandboxes on an earlier image of this name keep it.
-    pub async fn import(&self,
+    pub async fn import(
+        &self,
         name: String,
         tarball: impl Read + Send + 'static,
     ) -> Result<ImageInfo> {
@@ -145,8 +149,14 @@ impl Images {
     }
 
     fn no_image(&self, name: &str) -> Error {
-        let names: Vec<String> =
-            self.storage.images.list().unwrap_or_default().into_iter().map(|(name, _)| name).collect();
+        let names: Vec<String> = self
+            .storage
+            .images
+            .list()
+            .unwrap_or_default()
+            .into_iter()
+            .map(|(name, _)| name)
+            .collect();
         Code::NotFound.because(format!(
             "there is no image {:?}; use one of {names:?}, or install it with \
              `cryobox setup NAME` or `cryobox image pull`",

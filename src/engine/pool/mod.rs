@@ -22,13 +22,13 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::Owner;
+use super::sandbox::boot::{BootSpec, CreatedInstance};
+use super::sandbox::live_instance::LiveInstance;
+use super::teardown::Teardown;
 use crate::runtime::{CheckpointFiles, HostDisk, InstanceSpec};
 use crate::store::SandboxConfig;
 use crate::wire::NetworkMode;
-use super::Owner;
-use super::sandbox::boot::{CreatedInstance, BootSpec};
-use super::sandbox::live_instance::LiveInstance;
-use super::teardown::Teardown;
 
 /// Beside the default one: for one owner, and for all.
 const MAX_OWNERS_SHAPES: usize = 3;
@@ -180,7 +180,8 @@ impl Inventory {
         let is_open = |shape: &Shape| {
             owner.is_none() || shape.owner.as_ref().is_none_or(|it| Some(it) == owner)
         };
-        let place = self.shapes.iter().rposition(|shape| is_open(shape) && shape.matches(boot_spec));
+        let place =
+            self.shapes.iter().rposition(|shape| is_open(shape) && shape.matches(boot_spec));
         let (known, wanted_at) = (place.map(|place| self.shapes.remove(place)), Instant::now());
         let shape = known.unwrap_or_else(|| Shape {
             id: rand::random(),
@@ -198,9 +199,14 @@ impl Inventory {
     }
 
     fn want_spare(&mut self, instance_spec: &InstanceSpec) -> &mut SpareInstance {
-        let known = self.spares.extract_if(.., |spare| spare.instance_spec == *instance_spec).next();
+        let known =
+            self.spares.extract_if(.., |spare| spare.instance_spec == *instance_spec).next();
         let created = known.and_then(|spare| spare.instance);
-        self.spares.push_mut(SpareInstance { instance_spec: instance_spec.clone(), wanted_at: Instant::now(), instance: created })
+        self.spares.push_mut(SpareInstance {
+            instance_spec: instance_spec.clone(),
+            wanted_at: Instant::now(),
+            instance: created,
+        })
     }
 
     /// Scraps what has died, is no longer in demand, or is too much.
@@ -209,7 +215,9 @@ impl Inventory {
             let dead = shape.ready.extract_if(.., |live| live.instance.has_exited());
             self.to_destroy.extend(dead.map(|live| live.instance.name().into()));
         }
-        let dead = |spare: &mut SpareInstance| spare.instance.take_if(|created| created.container.has_exited());
+        let dead = |spare: &mut SpareInstance| {
+            spare.instance.take_if(|created| created.container.has_exited())
+        };
         self.to_destroy
             .extend(self.spares.iter_mut().filter_map(dead).map(|it| it.container.name().into()));
 

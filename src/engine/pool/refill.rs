@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::engine::{Engine, Error, Result, State, blocking};
-use crate::engine::sandbox::registry;
+use super::{MIN_HEADROOM_MB, Pool, Shape, starts_python};
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::live_instance::LiveInstance;
-use crate::runtime::{CheckpointFiles, MemoryInfo, InstanceSpec, Priority};
+use crate::engine::sandbox::registry;
+use crate::engine::{Engine, Error, Result, State, blocking};
+use crate::runtime::{CheckpointFiles, InstanceSpec, MemoryInfo, Priority};
 use crate::wire::AgentRequest;
-use super::{Pool, MIN_HEADROOM_MB, Shape, starts_python};
 
 /// After a taking, the taker's first calls have the CPUs to themselves for between these two.
 const MIN_DELAY: Duration = Duration::from_millis(30);
@@ -64,8 +64,6 @@ impl Refill {
         self.engine.storage.collect_garbage().await;
     }
 
-    
-
     /// A shape that fails is put off. A spare that fails means that nothing would work.
     async fn attempt(&self, step: RefillStep) {
         let id = match &step {
@@ -85,8 +83,6 @@ impl Refill {
             shape.retry_at = Instant::now() + TICK;
         }
     }
-
-    
 
     async fn pause_between_steps(&self, was_idle: bool) {
         if was_idle {
@@ -113,8 +109,6 @@ impl Refill {
         }
     }
 
-    
-
     /// On a host that is not ready, callers are told why.
     async fn want_default(&self) {
         let Ok(boot_spec) = self.engine.default_boot_spec().await else { return };
@@ -133,10 +127,13 @@ impl Refill {
             RefillStep::SpareInstance(instance_spec) => {
                 let created = self.engine.create_instance(None, &instance_spec).await?;
                 let name = created.container.name().to_owned();
-                self.engine.teardown.destroy_on_error(&name, created.container.suspend().map_err(Error::from))
+                self.engine
+                    .teardown
+                    .destroy_on_error(&name, created.container.suspend().map_err(Error::from))
                     .await?;
                 let inventory = &mut *self.engine.pool.inventory();
-                match inventory.spares.iter_mut().find(|spare| spare.instance_spec == instance_spec) {
+                match inventory.spares.iter_mut().find(|spare| spare.instance_spec == instance_spec)
+                {
                     Some(spare) => spare.instance = Some(created),
                     None => inventory.to_destroy.push(name),
                 }
@@ -152,7 +149,10 @@ impl Refill {
             }
             RefillStep::Ready(id, boot_spec, template) => {
                 let made = self.make_ready(&boot_spec, template.as_ref(), true).await;
-                template.iter().filter(|_| made.is_err()).for_each(|it| self.engine.pool.reject(it));
+                template
+                    .iter()
+                    .filter(|_| made.is_err())
+                    .for_each(|it| self.engine.pool.reject(it));
                 self.engine.pool.add(id, made?, None);
             }
         }

@@ -3,15 +3,15 @@
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 
-use crate::image;
-use crate::engine::{Code, Engine, Error, Result, blocking, ids};
-use crate::engine::storage::Artifacts;
-use crate::network::{Provisioning, Link};
-use crate::runtime::{CreatedContainer, Damaged, InstanceSpec, Priority, Resources, self};
-use crate::store::{Checkpoint, SandboxConfig};
-use crate::wire::AgentRequest;
 use super::Sandbox;
 use super::live_instance::LiveInstance;
+use crate::engine::storage::Artifacts;
+use crate::engine::{Code, Engine, Error, Result, blocking, ids};
+use crate::image;
+use crate::network::{Link, Provisioning};
+use crate::runtime::{self, CreatedContainer, Damaged, InstanceSpec, Priority, Resources};
+use crate::store::{Checkpoint, SandboxConfig};
+use crate::wire::AgentRequest;
 
 /// What to make an instance of.
 #[derive(Clone)]
@@ -31,7 +31,12 @@ impl BootSpec {
     pub fn instance_spec(&self, from: Option<&runtime::CheckpointFiles>) -> Result<InstanceSpec> {
         let SandboxConfig { cpus, memory_mb, disk_mb, .. } = self.config;
         let (image, resources) = (&self.artifacts.image, Resources { cpus, memory_mb, disk_mb });
-        Ok(InstanceSpec::new((image, &image::root_of(image)), &self.artifacts.binaries, resources, from)?)
+        Ok(InstanceSpec::new(
+            (image, &image::root_of(image)),
+            &self.artifacts.binaries,
+            resources,
+            from,
+        )?)
     }
 }
 
@@ -40,7 +45,11 @@ impl Sandbox {
     pub fn boot_spec(&self) -> Result<BootSpec> {
         let artifacts = self.artifacts().clone().ok_or_else(|| self.exit_error())?;
         let record = self.record();
-        Ok(BootSpec { config: record.config.clone(), checkpoint: record.checkpoint.clone(), artifacts })
+        Ok(BootSpec {
+            config: record.config.clone(),
+            checkpoint: record.checkpoint.clone(),
+            artifacts,
+        })
     }
 }
 
@@ -95,12 +104,17 @@ impl Engine {
         }
     }
 
-    pub(in crate::engine) async fn create_instance(&self, claimant: Option<&str>, instance_spec: &InstanceSpec) -> Result<CreatedInstance> {
+    pub(in crate::engine) async fn create_instance(
+        &self,
+        claimant: Option<&str>,
+        instance_spec: &InstanceSpec,
+    ) -> Result<CreatedInstance> {
         let name = ids::instance(claimant);
         let priority = if claimant.is_some() { Priority::Normal } else { Priority::Low };
         let made = async {
             let container = self.runtime.create(&name, instance_spec, priority).await?;
-            let link = OptionFuture::from(instance_spec.is_linked().then(|| Link::build(container.pid)));
+            let link =
+                OptionFuture::from(instance_spec.is_linked().then(|| Link::build(container.pid)));
             Ok(CreatedInstance { link: link.await.transpose()?, container })
         };
         self.teardown.destroy_on_error(&name, made.await).await
@@ -115,8 +129,6 @@ impl Engine {
         let envs = self.network.settings.envs.clone();
         if envs.is_empty() { Ok(()) } else { live.execute(&AgentRequest::Configure { envs }).await }
     }
-
-    
 }
 
 fn damaged(damaged: Damaged) -> Error {

@@ -8,17 +8,17 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::{NetworkRequest, Code, Description, Engine, Lease, Owner, Result};
-use crate::engine::capacity::host_memory;
-use crate::engine::capacity::limits::{at_most, self};
-use crate::engine::ids::Kind;
-use crate::engine::storage::{Artifacts, self};
-use crate::runtime::MemoryInfo;
-use crate::store::{Checkpoint, EndReason, Initial, SandboxConfig, Record, RunscRecord};
-use crate::wire::{Envs, Language, NetworkMode};
-use super::{Command, Sandbox};
 use super::boot::BootSpec;
-use super::task::{Origin, self};
+use super::task::{self, Origin};
+use super::{Command, Sandbox};
+use crate::engine::capacity::host_memory;
+use crate::engine::capacity::limits::{self, at_most};
+use crate::engine::ids::Kind;
+use crate::engine::storage::{self, Artifacts};
+use crate::engine::{Code, Description, Engine, Lease, NetworkRequest, Owner, Result};
+use crate::runtime::MemoryInfo;
+use crate::store::{Checkpoint, EndReason, Initial, Record, RunscRecord, SandboxConfig};
+use crate::wire::{Envs, Language, NetworkMode};
 
 const DEFAULT_CPUS: f64 = 2.0;
 const DEFAULT_MEMORY_MB: u64 = 2048;
@@ -70,8 +70,10 @@ impl Engine {
 
     /// The limits of this sandbox that the host cannot enforce.
     pub fn unenforced_limits(&self, record: &Record) -> Vec<String> {
-        let mut unenforced_limits = self.runtime.unenforced_limits(storage::runsc_options(&record.config));
-        let has_no_link = !record.config.linked && self.network.settings.ceiling != NetworkMode::None;
+        let mut unenforced_limits =
+            self.runtime.unenforced_limits(storage::runsc_options(&record.config));
+        let has_no_link =
+            !record.config.linked && self.network.settings.ceiling != NetworkMode::None;
         unenforced_limits.extend(has_no_link.then(|| "this sandbox can have no network; its snapshot had none, or `cryobox doctor` says why".into()));
         unenforced_limits
     }
@@ -89,7 +91,10 @@ impl Engine {
         struct EndOnDrop(Arc<Sandbox>);
         impl Drop for EndOnDrop {
             fn drop(&mut self) {
-                self.0.command_once_sent(Command::End(EndReason::Killed, "its one call was over".into()));
+                self.0.command_once_sent(Command::End(
+                    EndReason::Killed,
+                    "its one call was over".into(),
+                ));
             }
         }
         let (sandbox, _) = self.start(owner, new, true).await?;
@@ -118,7 +123,8 @@ impl Engine {
         }
         let ((config, checkpoint, mut artifacts), id) = (source?, Kind::Sandbox.new_id());
         let has_envs = !new.envs.is_empty();
-        artifacts.initial_envs = (has_envs && !ephemeral).then(|| self.storage.initial_envs.acquire(&id));
+        artifacts.initial_envs =
+            (has_envs && !ephemeral).then(|| self.storage.initial_envs.acquire(&id));
         let record = Record {
             config: self.resized(config, &new)?,
             id,
@@ -179,7 +185,8 @@ impl Engine {
             memory_mb: default_memory_mb()?.min(most.memory_mb),
             disk_mb: DEFAULT_DISK_MB.min(most.disk_mb),
             network: policy.mode,
-            allow_hosts: policy.entries(), linked,
+            allow_hosts: policy.entries(),
+            linked,
         };
         Ok((
             config,

@@ -5,7 +5,7 @@
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 
-use crate::artifacts::{ArtifactRef, self};
+use crate::artifacts::{self, ArtifactRef};
 use crate::engine::{Error, Result, blocking};
 use crate::wire::Envs;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::engine::{Code, Limits, Result};
 use crate::engine::capacity::limits::at_most;
+use crate::engine::{Code, Limits, Result};
 
 /// The `max_alive_time` that stands for no limit. Zero cannot, since models send it as filler.
 pub const NO_LIFETIME: f64 = -1.0;

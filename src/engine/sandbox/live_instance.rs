@@ -6,13 +6,13 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::engine::{Engine, Error, Result};
 use crate::engine::agent::channel::{Channel, Health};
-use crate::engine::capacity::{Capacity, oom};
 use crate::engine::capacity::host_memory::Growth;
+use crate::engine::capacity::{Capacity, oom};
+use crate::engine::{Engine, Error, Result};
 use crate::network::{Gateway, Link};
 use crate::runtime::{Instance, Pipes};
-use crate::wire::{LiveJob, MAX_LIVE_JOBS, Note, AgentRequest};
+use crate::wire::{AgentRequest, LiveJob, MAX_LIVE_JOBS, Note};
 
 /// An agent that takes longer to freeze is saved as it is, since its files still count.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,7 +44,9 @@ impl LiveInstance {
             channel,
             health,
             memory_watch: None,
-            growth, capacity, frozen: false,
+            growth,
+            capacity,
+            frozen: false,
             link,
         })
     }

@@ -15,27 +15,27 @@ pub mod registry;
 pub mod task;
 pub mod update;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
 use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
-use crate::network::{Gateway, Network};
-use crate::runtime::{Meter, Usage};
-use crate::store::{EndReason, Record};
-use crate::wire::{LiveJob, AgentRequest};
-use super::{Error, Lease, Limits, Owner, Result, Update};
 use super::agent::rescue::Rescues;
 use super::capacity::host_memory::Growth;
-use lifecycle::RequiredState;
-use notices::PendingNotices;
 use super::snapshots::Saved;
 use super::snapshots::table::Snapshot;
 use super::storage::Artifacts;
+use super::{Error, Lease, Limits, Owner, Result, Update};
+use crate::network::{Gateway, Network};
+use crate::runtime::{Meter, Usage};
+use crate::store::{EndReason, Record};
+use crate::wire::{AgentRequest, LiveJob};
+use lifecycle::RequiredState;
+use notices::PendingNotices;
 
 /// One sandbox that is slow to answer must not spoil a listing of many.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -160,8 +160,11 @@ impl Sandbox {
         ephemeral: bool,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Command>) {
         let (commands, queue) = mpsc::unbounded_channel();
-        let gateway =
-            Gateway::new(network.clone(), owner.to_string(), network_policy::policy(&record.config));
+        let gateway = Gateway::new(
+            network.clone(),
+            owner.to_string(),
+            network_policy::policy(&record.config),
+        );
         let sandbox = Self {
             id: record.id.clone(),
             owner,
@@ -296,7 +299,10 @@ impl Sandbox {
         Description { record, state, jobs, usage: Some(usage), expires_at: self.expires_at(limits) }
     }
 
-    pub(in crate::engine) async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
+    pub(in crate::engine) async fn request<T>(
+        &self,
+        command: impl FnOnce(Reply<T>) -> Command,
+    ) -> Result<T> {
         let (sender, answer) = oneshot::channel();
         self.command(command(sender));
         answer.await.unwrap_or_else(|_| Err(self.exit_error()))

@@ -26,7 +26,9 @@ impl NetworkRequest {
         let hosts = self.allow_hosts.as_deref();
         let policy = match (self.network, hosts) {
             (None, None) => return Ok(present),
-            (Some(NetworkMode::Allowlist), None) => Policy { mode: NetworkMode::Allowlist, ..present },
+            (Some(NetworkMode::Allowlist), None) => {
+                Policy { mode: NetworkMode::Allowlist, ..present }
+            }
             (None | Some(NetworkMode::Allowlist), Some(hosts)) => {
                 Policy { mode: NetworkMode::Allowlist, rules: rules(hosts)? }
             }
@@ -38,8 +40,11 @@ impl NetworkRequest {
             }
         };
         if policy.mode > ceiling {
-            let most =
-                if ceiling == NetworkMode::None { "no network" } else { "only hosts on its own list" };
+            let most = if ceiling == NetworkMode::None {
+                "no network"
+            } else {
+                "only hosts on its own list"
+            };
             return Err(Code::Forbidden
                 .because(format!("this host's operator allows {most}; leave network out")));
         }
@@ -69,7 +74,10 @@ pub fn unlinked() -> Error {
 impl NetworkRequest {
     /// The policy of a sandbox from an image, and whether it has a link. It has one wherever
     /// possible, so that its policy can be widened later.
-    pub(in crate::engine) async fn initial_policy(&self, network: &Network) -> Result<(Policy, bool)> {
+    pub(in crate::engine) async fn initial_policy(
+        &self,
+        network: &Network,
+    ) -> Result<(Policy, bool)> {
         let settings = &network.settings;
         let widest = Policy { mode: settings.ceiling, rules: settings.allow_hosts.clone() };
         let policy = self.apply(widest, settings.ceiling)?;
@@ -78,7 +86,9 @@ impl NetworkRequest {
         }
         match network.check_host().await {
             Ok(()) => Ok((policy, true)),
-            Err(_) if self.apply(Policy::default(), settings.ceiling)?.mode == NetworkMode::None => {
+            Err(_)
+                if self.apply(Policy::default(), settings.ceiling)?.mode == NetworkMode::None =>
+            {
                 Ok((Policy::default(), false))
             }
             Err(error) => Err(Code::Unavailable.because(format!("{error:#}"))),
@@ -86,7 +96,11 @@ impl NetworkRequest {
     }
 
     /// The policy that results for a sandbox that exists, or for its copy.
-    pub(in crate::engine) fn next_policy(&self, config: &SandboxConfig, network: &Network) -> Result<Policy> {
+    pub(in crate::engine) fn next_policy(
+        &self,
+        config: &SandboxConfig,
+        network: &Network,
+    ) -> Result<Policy> {
         let next = self.apply(policy(config), network.settings.ceiling)?;
         if config.linked || next.mode == NetworkMode::None { Ok(next) } else { Err(unlinked()) }
     }

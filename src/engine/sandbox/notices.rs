@@ -2,9 +2,9 @@
 
 use jiff::Timestamp;
 
+use super::{Command, Sandbox};
 use crate::store::Rollback;
 use crate::wire::{Note, Remedy};
-use super::{Command, Sandbox};
 
 /// Who gets a result. A notice is delivered once to each kind of reader, since a
 /// person at a terminal and a model may be working in the same one.
@@ -57,8 +57,6 @@ impl Notices {
         Self { rollback, damaged_at, notes }
     }
 }
-
-
 
 impl Sandbox {
     /// Has the next result say this.
@@ -129,7 +127,8 @@ impl Sandbox {
             }
             NoticeReader::Unconfirmed => {}
         }
-        if reader != NoticeReader::Unconfirmed && (notices.rollback.is_some() || notices.damaged_at.is_some())
+        if reader != NoticeReader::Unconfirmed
+            && (notices.rollback.is_some() || notices.damaged_at.is_some())
         {
             record.rollback_for_terminal = None;
             self.command(Command::Record);

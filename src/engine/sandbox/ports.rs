@@ -13,11 +13,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::engine::{Code, Engine, Error, Owner, Result};
+use super::{Sandbox, SandboxRequest};
 use crate::engine::agent::lease::CountGuard;
+use crate::engine::{Code, Engine, Error, Owner, Result};
 use crate::network::{Audience, Network, uid_of_peer};
-use crate::wire::{Remedy, AgentRequest};
-use super::{SandboxRequest, Sandbox};
+use crate::wire::{AgentRequest, Remedy};
 
 pub const MAX_PORTS: usize = 32;
 const MAX_CONNECTIONS: usize = 128;
@@ -45,14 +45,17 @@ pub fn bind_free(engine: &Engine, owner: &Owner) -> Result<(u16, TcpListener)> {
     let start = rand::random_range(HOST_PORTS);
     let candidates = (start..HOST_PORTS.end).chain(HOST_PORTS.start..start);
     let bound = candidates.filter(is_unreserved).find_map(|port| Some((port, bind(port).ok()?)));
-    bound.ok_or_else(|| Code::Unavailable.because("the host has no port free").with(Remedy::ClosePort))
+    bound.ok_or_else(|| {
+        Code::Unavailable.because("the host has no port free").with(Remedy::ClosePort)
+    })
 }
 
 /// An owner may have three quarters of the ports that the others have left. So one who is alone has
 /// thousands, and it takes many greedy ones to leave none.
 fn check_share(own: usize, unreserved: usize) -> Result<()> {
     if own > 0 && own >= 3 * unreserved {
-        let message = format!("your sandboxes expose {own} ports, which is your share of the host's");
+        let message =
+            format!("your sandboxes expose {own} ports, which is your share of the host's");
         return Err(Code::LimitExceeded.because(message).with(Remedy::ClosePort));
     }
     Ok(())

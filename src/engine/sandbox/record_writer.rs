@@ -42,7 +42,10 @@ impl RecordWriter<'_> {
     }
 
     /// Makes it the sandbox's own, and only then lets go of the one before.
-    pub async fn commit_checkpoint(&self, (checkpoint, files): (Checkpoint, ArtifactRef)) -> Result<()> {
+    pub async fn commit_checkpoint(
+        &self,
+        (checkpoint, files): (Checkpoint, ArtifactRef),
+    ) -> Result<()> {
         let committed = self.commit(Durability::Synced, |record| {
             (record.checkpoint, record.initial) = (Some(checkpoint.clone()), None);
         });

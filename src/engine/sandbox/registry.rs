@@ -2,18 +2,18 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc};
 
 use futures_util::future::join_all;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::engine::{Code, Description, Error, Limits, Owner, Page, Result, State, blocking};
+use super::{Command, Sandbox};
 use crate::engine::ids::Kind;
-use crate::engine::page::{Ids, self};
+use crate::engine::page::{self, Ids};
+use crate::engine::{Code, Description, Error, Limits, Owner, Page, Result, State, blocking};
 use crate::store::{EndReason, Record, Store};
 use crate::wire::Remedy;
-use super::{Command, Sandbox};
 
 /// All conditions must hold.
 #[derive(Default)]
@@ -92,7 +92,8 @@ impl Registry {
                 _ => Page::of(index.select(owner, ids, &filter), id_of),
             }
         };
-        let described = join_all(items.iter().map(|sandbox| sandbox.describe_quickly(&self.limits))).await;
+        let described =
+            join_all(items.iter().map(|sandbox| sandbox.describe_quickly(&self.limits))).await;
         let mut sandboxes: Vec<Description> = described.into_iter().flatten().collect();
         if let Some(id) = id.filter(|id| sandboxes.is_empty() && Kind::Sandbox.has_id(id)) {
             let ended = self.tombstone(owner, id).await?;

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::engine::{NetworkRequest, Code, Description, Engine, Result, State};
-use crate::engine::capacity::limits::at_most;
-use crate::wire::Note;
-use super::{SandboxRequest, Sandbox};
 use super::lifecycle::RequiredState;
+use super::{Sandbox, SandboxRequest};
+use crate::engine::capacity::limits::at_most;
+use crate::engine::{Code, Description, Engine, NetworkRequest, Result, State};
+use crate::wire::Note;
 
 #[derive(Default)]
 pub struct Update {

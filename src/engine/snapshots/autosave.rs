@@ -1,9 +1,9 @@
 //! When a sandbox that has changed is saved unasked, and how much of the host that may take.
 
-use std::sync::{Arc};
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::engine::{Owner, host_cpus};
@@ -97,9 +97,12 @@ impl Schedule {
 
     pub fn due(&self) -> Option<Instant> {
         let changed_at = self.changed_at?;
-        let (until_quiet, max_unsaved_age) = (QUIET_PERIOD.max(10 * self.length), self.max_unsaved_age());
-        let (overdue, latest) = (changed_at + max_unsaved_age * 2 / 3, changed_at + max_unsaved_age);
-        let when_quiet = self.quiet_since.map(|at| if at < overdue { at + until_quiet } else { at });
+        let (until_quiet, max_unsaved_age) =
+            (QUIET_PERIOD.max(10 * self.length), self.max_unsaved_age());
+        let (overdue, latest) =
+            (changed_at + max_unsaved_age * 2 / 3, changed_at + max_unsaved_age);
+        let when_quiet =
+            self.quiet_since.map(|at| if at < overdue { at + until_quiet } else { at });
         Some(when_quiet.unwrap_or(latest).min(latest).max(self.limit.next))
     }
 

@@ -1,12 +1,11 @@
 //! The steps of any save: writing the checkpoint, and sealing it.
 
-
 use jiff::Timestamp;
 
 use crate::artifacts::ArtifactRef;
-use crate::engine::{Engine, Error, Result};
 use crate::engine::capacity::admission::Reservation;
 use crate::engine::sandbox::live_instance::LiveInstance;
+use crate::engine::{Engine, Error, Result};
 use crate::runtime::Unsealed;
 use crate::store::Checkpoint;
 use crate::wire::LiveJob;

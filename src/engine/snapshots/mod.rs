@@ -17,7 +17,7 @@ use tokio_util::task::TaskTracker;
 
 use super::capacity::{Capacity, limits};
 use super::ids::Kind;
-use super::sandbox::{SandboxRequest, Sandbox};
+use super::sandbox::{Sandbox, SandboxRequest};
 use super::storage::{Artifacts, Storage};
 use super::{Code, Description, Limits, Owner, Page, Result, blocking, page};
 use crate::store::{Checkpoint, SandboxConfig, SnapshotRecord, Store};
@@ -159,7 +159,8 @@ impl Snapshots {
         unwanted: impl Fn(&Snapshot) -> bool,
     ) -> Result<Vec<SnapshotRecord>> {
         let writing = self.writing.lock().await;
-        let found: Vec<_> = self.table.select(unwanted).iter().map(|it| it.record.clone()).collect();
+        let found: Vec<_> =
+            self.table.select(unwanted).iter().map(|it| it.record.clone()).collect();
         if !found.is_empty() {
             self.exchange(found.iter().map(|record| record.id.clone()).collect(), None).await?;
             drop(writing);

@@ -12,11 +12,13 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::engine::{Code, Engine, Error, Result, blocking, ids};
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::live_instance::LiveInstance;
+use crate::engine::{Code, Engine, Error, Result, blocking, ids};
 use crate::runtime::CheckpointFiles;
-use crate::wire::{Command, JobControl, NewJob, Report, AgentRequest, Status, ReportOptions, JobKind};
+use crate::wire::{
+    AgentRequest, Command, JobControl, JobKind, NewJob, Report, ReportOptions, Status,
+};
 
 /// A failure is believed for this long.
 const BACKOFF: Duration = Duration::from_secs(600);
@@ -101,45 +103,49 @@ impl WakeProbe {
             }
         }
     }
-
-    }
+}
 
 /// Gives the id of a shell that waits in the checkpoint, unless the image has none.
 async fn save(engine: &Engine, boot_spec: &BootSpec) -> Result<(CheckpointFiles, Option<String>)> {
-        let mut live = engine.boot(None, boot_spec, None, false).await?;
-        let saved = async {
-            let job = start_shell(&live).await.ok();
-            live.freeze().await;
-            live.pause().await?;
-            let written = live.instance.checkpoint(engine.runtime.new_checkpoint()).await?;
-            Ok((blocking(move || Ok(written.seal()?)).await?, job))
-        };
-        let saved = saved.await;
-        discard(engine, live).await;
-        saved
-    }
+    let mut live = engine.boot(None, boot_spec, None, false).await?;
+    let saved = async {
+        let job = start_shell(&live).await.ok();
+        live.freeze().await;
+        live.pause().await?;
+        let written = live.instance.checkpoint(engine.runtime.new_checkpoint()).await?;
+        Ok((blocking(move || Ok(written.seal()?)).await?, job))
+    };
+    let saved = saved.await;
+    discard(engine, live).await;
+    saved
+}
 
-    async fn wake(engine: &Engine, boot_spec: &BootSpec, saved: &CheckpointFiles, job: Option<String>) -> Result<()> {
-        let live = engine.boot(None, boot_spec, Some(saved), false).await?;
-        let answered = async {
-            let Some(job) = job else { return Ok(()) };
-            let control = JobControl { stdin: Some("6\n".into()), close_stdin: true, signal: None };
-            live.channel.ask::<Status>(&AgentRequest::JobControl { job: job.clone(), control }).await?;
-            let report =
-                report(&live, AgentRequest::Read { job, cursor: None, view: view(WAIT) }).await?;
-            if report.status == Status::Ok && report.stdout.ends_with("42\n") {
-                return Ok(());
-            }
-            let how = report.error.unwrap_or_else(|| format!("{:?}", report.status));
-            Err(Error::internal(format_args!("a process did not survive: {how:.200}")))
-        };
-        let answered = live.during(answered).await;
-        let answered = answered.unwrap_or_else(|| Err(Error::internal(live.exit_cause())));
-        discard(engine, live).await;
-        answered
-    }
+async fn wake(
+    engine: &Engine,
+    boot_spec: &BootSpec,
+    saved: &CheckpointFiles,
+    job: Option<String>,
+) -> Result<()> {
+    let live = engine.boot(None, boot_spec, Some(saved), false).await?;
+    let answered = async {
+        let Some(job) = job else { return Ok(()) };
+        let control = JobControl { stdin: Some("6\n".into()), close_stdin: true, signal: None };
+        live.channel.ask::<Status>(&AgentRequest::JobControl { job: job.clone(), control }).await?;
+        let report =
+            report(&live, AgentRequest::Read { job, cursor: None, view: view(WAIT) }).await?;
+        if report.status == Status::Ok && report.stdout.ends_with("42\n") {
+            return Ok(());
+        }
+        let how = report.error.unwrap_or_else(|| format!("{:?}", report.status));
+        Err(Error::internal(format_args!("a process did not survive: {how:.200}")))
+    };
+    let answered = live.during(answered).await;
+    let answered = answered.unwrap_or_else(|| Err(Error::internal(live.exit_cause())));
+    discard(engine, live).await;
+    answered
+}
 
-    async fn discard(engine: &Engine, live: Box<LiveInstance>) {
+async fn discard(engine: &Engine, live: Box<LiveInstance>) {
     let name = live.instance.name().to_owned();
     drop(live);
     engine.teardown.destroy(&name).await;
@@ -158,7 +164,8 @@ async fn start_shell(live: &LiveInstance) -> Result<String> {
         if !latest.stdout.is_empty() {
             return Ok(id);
         }
-        latest = report(live, AgentRequest::Read { job: id.clone(), cursor: None, view: step }).await?;
+        latest =
+            report(live, AgentRequest::Read { job: id.clone(), cursor: None, view: step }).await?;
     }
     Err(Error::internal("the image's shell does not run"))
 }

@@ -11,8 +11,8 @@ use jiff::tz::TimeZone;
 use zip::write::SimpleFileOptions;
 use zip::{DateTime, ZipWriter};
 
-use crate::wire::Note;
 use super::get::copy;
+use crate::wire::Note;
 
 /// Zips `paths`, which are under `root`. Returns notes on what was left out or renamed.
 pub fn write(
@@ -25,7 +25,8 @@ pub fn write(
     let mut taken = HashSet::new();
     let mut skipped =
         PathCounter::new("left out of the zip, as special files or links that lead out of it");
-    let mut renamed = PathCounter::new("renamed in the zip, for characters that are unsafe in a name");
+    let mut renamed =
+        PathCounter::new("renamed in the zip, for characters that are unsafe in a name");
     for path in paths {
         let (meta, path) = match path.and_then(|path| Ok((path.symlink_metadata()?, path))) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

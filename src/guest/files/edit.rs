@@ -3,12 +3,12 @@
 use std::io::Read;
 use std::path::Path;
 
-use parking_lot::{Mutex};
 use memchr::memmem;
+use parking_lot::Mutex;
 
+use super::{put, read};
 use crate::guest::{Result, environment, refuse};
 use crate::wire::{Edit, Refusal, RefusalKind, Remedy};
-use super::{put, read};
 
 const MAX_BYTES: usize = 16 << 20;
 const LINES_NAMED: usize = 10;
@@ -47,10 +47,9 @@ pub fn apply(edit: &Edit) -> Result<usize> {
 
 fn check_size(bytes: usize) -> Result<()> {
     if bytes > MAX_BYTES {
-        return Err(RefusalKind::Limit.because(format!(
-            "only files of up to {} MiB can be edited",
-            MAX_BYTES >> 20
-        )).with(Remedy::EditWithCommand));
+        return Err(RefusalKind::Limit
+            .because(format!("only files of up to {} MiB can be edited", MAX_BYTES >> 20))
+            .with(Remedy::EditWithCommand));
     }
     Ok(())
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, SystemTime};
 
 use walkdir::{DirEntry, WalkDir};
 
+use super::archive;
 use crate::guest::{Result, environment, refuse};
 use crate::wire::{CHUNK_BYTES, Exported, RefusalKind, Source};
-use super::archive;
 
 /// What tools write for themselves, and nobody means by "the files that my code made".
 const TOOL_FILES: &[&str] =

@@ -12,16 +12,16 @@ mod read;
 mod transfer;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc};
 use std::time::SystemTime;
 
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 
-use crate::wire::{Edit, HOME, RefusalKind, AgentRequest, RequestId, Source, Target};
-use super::{Result, environment};
-use super::channel::{ReplyTo, Outbox};
+use super::channel::{Outbox, ReplyTo};
 use super::workers::Workers;
+use super::{Result, environment};
+use crate::wire::{AgentRequest, Edit, HOME, RefusalKind, RequestId, Source, Target};
 use transfer::{DownloadWriter, TransferStep, UploadReader};
 
 type Transfers = Arc<Mutex<HashMap<RequestId, Sender<TransferStep>>>>;
@@ -51,7 +51,9 @@ impl Files {
                 self.answer(reply_to, move || Ok(memory::estimate(booted)))
             }
             AgentRequest::Put { target, more } => self.put(reply_to, target, body, more),
-            AgentRequest::Push { transfer, more } => self.advance(reply_to, transfer, body, more)?,
+            AgentRequest::Push { transfer, more } => {
+                self.advance(reply_to, transfer, body, more)?
+            }
             AgentRequest::Get { source } => self.get(reply_to, source),
             AgentRequest::Pull { transfer } => self.advance(reply_to, transfer, body, true)?,
             AgentRequest::Abandon { request } => {
@@ -74,15 +76,24 @@ impl Files {
 
     fn get(&self, reply_to: ReplyTo, source: Source) {
         let (outbox, booted) = (self.outbox.clone(), self.booted);
-        self.start_transfer(TransferStep { reply_to, body: Vec::new(), more: true }, move |first, steps| {
-            let mut download = DownloadWriter::new(outbox, first.reply_to, steps);
-            let exported = get::export(source, booted, &mut download);
-            download.finish(exported);
-        });
+        self.start_transfer(
+            TransferStep { reply_to, body: Vec::new(), more: true },
+            move |first, steps| {
+                let mut download = DownloadWriter::new(outbox, first.reply_to, steps);
+                let exported = get::export(source, booted, &mut download);
+                download.finish(exported);
+            },
+        );
     }
 
     /// Hands a transfer its next request.
-    fn advance(&self, reply_to: ReplyTo, transfer: RequestId, body: Vec<u8>, more: bool) -> Result<()> {
+    fn advance(
+        &self,
+        reply_to: ReplyTo,
+        transfer: RequestId,
+        body: Vec<u8>,
+        more: bool,
+    ) -> Result<()> {
         let sent = self
             .transfers
             .lock()

@@ -5,12 +5,11 @@ use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use parking_lot::{RwLock, RwLockReadGuard};
 use nix::fcntl::{FallocateFlags, fallocate};
+use parking_lot::{RwLock, RwLockReadGuard};
 
 use crate::guest::{Result, environment, refuse};
 use crate::wire::{CHUNK_BYTES, RefusalKind, Stored, Target};
-
 
 const MAX_LINKS: usize = 40;
 /// Rewriting takes a second copy's time and room, which is too much for a large file.

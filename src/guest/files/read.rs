@@ -10,7 +10,6 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use crate::guest::{Result, environment, refuse};
 use crate::wire::{LineRange, Lines, Note, RefusalKind, Remedy};
 
-
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// Returns None for a picture.

@@ -6,7 +6,7 @@ use std::io::{self, Cursor, Read, Write};
 use std::sync::mpsc::Receiver;
 
 use crate::guest::Result;
-use crate::guest::channel::{ReplyTo, Outbox};
+use crate::guest::channel::{Outbox, ReplyTo};
 use crate::wire::{CHUNK_BYTES, Exported, Stored};
 
 /// One request of a transfer.

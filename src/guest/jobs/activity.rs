@@ -3,10 +3,10 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use crate::util::proc::cpu_time;
-use crate::wire::Activity;
 use super::Jobs;
 use super::servers::Listeners;
+use crate::util::proc::cpu_time;
+use crate::wire::Activity;
 
 impl Jobs {
     pub fn activity(&self) -> Activity {

@@ -6,14 +6,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::guest::{Result, environment, refuse};
-use crate::guest::pipe::InputPipe;
-use crate::guest::spawn::{Program, memory_file};
-use crate::wire::{Command, Envs, RefusalKind, Remedy};
-use super::{Launcher, terminal};
 use super::job::Job;
 use super::output::OutputPipes;
 use super::port::PortWatch;
+use super::{Launcher, terminal};
+use crate::guest::pipe::InputPipe;
+use crate::guest::spawn::{Program, memory_file};
+use crate::guest::{Result, environment, refuse};
+use crate::wire::{Command, Envs, RefusalKind, Remedy};
 
 /// Linux refuses an argument over 128 KiB, so a longer line is read from a descriptor.
 const MAX_ARGUMENT: usize = 100 << 10;
@@ -75,7 +75,9 @@ fn program<'a>(command: &'a Command, cwd: &Path, envs: &Envs) -> Result<(&'a str
         on_path()
     };
     path.map(|path| (&**name, path)).ok_or_else(|| {
-        RefusalKind::NotFound.because(format!("the sandbox has no program {name:?}; for a command line, use: sh -c LINE"))
+        RefusalKind::NotFound.because(format!(
+            "the sandbox has no program {name:?}; for a command line, use: sh -c LINE"
+        ))
     })
 }
 

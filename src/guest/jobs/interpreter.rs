@@ -9,14 +9,14 @@ use std::sync::Arc;
 
 use nix::unistd::Pid;
 
-use crate::guest::environment;
+use super::Launcher;
+use super::output::OutputPipes;
 use crate::guest::cgroup::{Cgroup, CgroupRoot};
-use crate::guest::drivers::{Driver, Event, self};
+use crate::guest::drivers::{self, Driver, Event};
+use crate::guest::environment;
 use crate::guest::pipe::{InputPipe, Interest, OutputPipe};
 use crate::guest::spawn::{Program, memory_file};
 use crate::wire::Envs;
-use super::Launcher;
-use super::output::OutputPipes;
 
 const STALE_CHECK: &str = "CRYOBOX_DOUBT";
 const RESEED: &str = "CRYOBOX_RESEED";
@@ -111,8 +111,8 @@ impl Interpreter {
         }
         self.cells += 1;
         self.warming_up = false;
-        let stale =
-            (self.prestarted && self.may_be_stale && self.cells == 1).then(|| (STALE_CHECK.into(), "1".into()));
+        let stale = (self.prestarted && self.may_be_stale && self.cells == 1)
+            .then(|| (STALE_CHECK.into(), "1".into()));
         let seed = self.seed.take().filter(|_| !self.seeded);
         self.seeded |= (self.driver.sets_seed)(code);
         let ours = stale.into_iter().chain(seed.map(|seed| (RESEED.into(), seed.to_string())));

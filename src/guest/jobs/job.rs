@@ -12,14 +12,17 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal as Unix;
 use nix::unistd::Pid;
 
-use crate::guest::{Result, clock};
+use super::output::{Output, OutputPipes};
+use super::port::PortWatch;
+use super::summary;
 use crate::guest::cgroup::Cgroup;
 use crate::guest::pipe::{InputPipe, Interest};
 use crate::guest::spawn::Exit;
-use crate::wire::{JobControl, Cursor, GRACE_MS, Language, NewJob, Note, RefusalKind, Remedy, SIGNALLED, Signal, Status, JobKind};
-use super::summary;
-use super::output::{Output, OutputPipes};
-use super::port::PortWatch;
+use crate::guest::{Result, clock};
+use crate::wire::{
+    Cursor, GRACE_MS, JobControl, JobKind, Language, NewJob, Note, RefusalKind, Remedy, SIGNALLED,
+    Signal, Status,
+};
 
 const MAX_STDIN_BACKLOG: usize = 16 << 20;
 const TERMINAL_READS: usize = 64;
@@ -218,9 +221,8 @@ impl Job {
             self.stop.as_ref().map(|stop| stop.status).or(cut_short.then_some(Status::Killed))
         {
             // A command's signal was ours and says nothing; a cell's traceback shows where it was.
-            let error = outcome
-                .error
-                .filter(|_| self.language.is_some() && outcome.signal.is_none());
+            let error =
+                outcome.error.filter(|_| self.language.is_some() && outcome.signal.is_none());
             outcome = Outcome::of(status, error);
         }
         if let Some(stop) = &mut self.stop {

@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::guest::clock;
-use crate::guest::cgroup::Cgroup;
-use crate::wire::{Pressure, Status};
 use super::Jobs;
+use crate::guest::cgroup::Cgroup;
+use crate::guest::clock;
+use crate::wire::{Pressure, Status};
 
 /// 16 MiB. Killing less than this frees nothing worth having, and would stop even an `rm`.
 const SIGNIFICANT_PAGES: u64 = 4096;
@@ -30,8 +30,10 @@ impl Jobs {
         if self.baseline.taken.is_none_or(|taken| clock::since(taken) >= REMEASURE_AFTER)
             || self.has_unmeasured_interpreter()
         {
-            let pages =
-                self.cgroups().map(|cgroup| (cgroup.name().into(), cgroup.resident_pages())).collect();
+            let pages = self
+                .cgroups()
+                .map(|cgroup| (cgroup.name().into(), cgroup.resident_pages()))
+                .collect();
             self.baseline = MemoryBaseline { pages, taken: Some(clock::now()) };
         }
     }
@@ -63,9 +65,11 @@ impl Jobs {
         else {
             return false;
         };
-        let is_victim =
-            |cgroup: Option<&Arc<Cgroup>>| cgroup.is_some_and(|cgroup| Arc::ptr_eq(cgroup, &victim));
-        if let Some(session) = self.sessions.values_mut().find(|session| is_victim(session.cgroup()))
+        let is_victim = |cgroup: Option<&Arc<Cgroup>>| {
+            cgroup.is_some_and(|cgroup| Arc::ptr_eq(cgroup, &victim))
+        };
+        if let Some(session) =
+            self.sessions.values_mut().find(|session| is_victim(session.cgroup()))
         {
             session.kill_for_memory(&mut self.table);
         } else if let Some(job) = self.table.0.iter_mut().find(|job| is_victim(job.cgroup.as_ref()))

@@ -4,13 +4,13 @@
 //! kept, up to a budget, so that its output and exit code can be read later.
 
 mod activity;
-mod prestart;
 mod command;
 mod interpreter;
 mod job;
 mod memory;
 mod output;
 mod port;
+mod prestart;
 mod report;
 mod reseed;
 mod servers;
@@ -28,16 +28,20 @@ use std::time::Instant;
 
 use nix::unistd::Pid;
 
-use crate::wire::{Cell, Command, JobControl, Envs, Language, LiveJob, MAX_LIVE_JOBS, NewJob, Note, RefusalKind, Remedy, Status, JobKind};
-use super::{Result, environment};
 use super::cgroup::CgroupRoot;
-use super::drivers::{Runner, self};
+use super::drivers::{self, Runner};
 use super::pipe::Interest;
 use super::spawn::Exit;
+use super::{Result, environment};
+use crate::wire::{
+    Cell, Command, Envs, JobControl, JobKind, Language, LiveJob, MAX_LIVE_JOBS, NewJob, Note,
+    RefusalKind, Remedy, Status,
+};
 use job::Job;
 use session::LanguageSession;
 use spare_shell::SpareShell;
-pub use waiters::{Waiters, WaitFor};
+
+pub use waiters::{WaitFor, Waiters};
 
 const MAX_KEPT: usize = 256;
 const MAX_KEPT_MEMORY: u64 = 16 << 20;
@@ -141,8 +145,10 @@ impl Jobs {
         {
             Runner::Interpreter(driver) => {
                 job.language = Some(language);
-                let session =
-                    self.sessions.entry(language).or_insert_with(|| LanguageSession::new(language, driver));
+                let session = self
+                    .sessions
+                    .entry(language)
+                    .or_insert_with(|| LanguageSession::new(language, driver));
                 session.submit(job, cell, envs, &mut self.table)
             }
             Runner::Compiler(compiler) => {

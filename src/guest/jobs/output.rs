@@ -3,9 +3,9 @@
 use std::io::{self, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
 
+use super::spool::Spool;
 use crate::guest::pipe::{Interest, OutputPipe};
 use crate::wire::{CHUNK_BYTES, Cursor};
-use super::spool::Spool;
 
 pub struct Output {
     /// Stdout, then stderr.
@@ -110,7 +110,8 @@ pub struct OutputPipes([OutputPipe; 2]);
 
 impl OutputPipes {
     pub fn open() -> io::Result<(Self, [PipeWriter; 2])> {
-        let ((stdout, stdout_end), (stderr, stderr_end)) = (OutputPipe::open()?, OutputPipe::open()?);
+        let ((stdout, stdout_end), (stderr, stderr_end)) =
+            (OutputPipe::open()?, OutputPipe::open()?);
         Ok((Self([stdout, stderr]), [stdout_end, stderr_end]))
     }
 

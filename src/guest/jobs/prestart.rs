@@ -3,11 +3,11 @@
 //! Neither holds anything of the user's, so both go without a word whenever they could make a
 //! difference: when the variables change, when memory runs out, and before a save.
 
-use crate::guest::Result;
-use crate::guest::drivers::{Runner, self};
-use crate::wire::Language;
 use super::Jobs;
 use super::session::LanguageSession;
+use crate::guest::Result;
+use crate::guest::drivers::{self, Runner};
+use crate::wire::Language;
 
 impl Jobs {
     pub fn warm(&mut self, python: bool, shell: bool) -> Result<()> {

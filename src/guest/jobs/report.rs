@@ -1,16 +1,14 @@
 //! Writes the report on a job.
 
-use crate::guest::Result;
-use crate::wire::{Cursor, Note, RefusalKind, Report, Truncation, ReportOptions};
 use super::job::Job;
 use super::port::PortWatch;
 use super::spool::Spool;
-use super::text::{ElidedText, self};
+use super::text::{self, ElidedText};
+use crate::guest::Result;
+use crate::wire::{Cursor, Note, RefusalKind, Report, ReportOptions, Truncation};
 
 /// Redraws can shrink to nothing, so this much is looked at from each end whatever the budget.
 const MIN_WINDOW: usize = 1 << 20;
-
-
 
 /// Reports on the output from `cursor`, or else from where the last report ended.
 pub fn write(job: &mut Job, cursor: Option<Cursor>, view: ReportOptions) -> Result<Report> {
@@ -88,8 +86,6 @@ fn fit(parts: [ElidedText; 4], view: ReportOptions) -> ([String; 4], [bool; 4]) 
         budget = budget / 8 * 7;
     }
 }
-
-
 
 /// Saves each stream that has anything in it, and the value and the error if they were cut.
 fn truncation(job: &mut Job, results_cut: [bool; 2]) -> Truncation {

@@ -6,9 +6,9 @@
 use rand::TryRng;
 use rand::rngs::SysRng;
 
+use super::Jobs;
 use crate::guest::Result;
 use crate::wire::{Note, RefusalKind};
-use super::Jobs;
 
 const JOBS_NAMED: usize = 10;
 /// JavaScript and R hold no larger whole number exactly.
@@ -30,11 +30,14 @@ impl Jobs {
         if !live.is_empty() {
             let ids: Vec<&str> = live.iter().take(JOBS_NAMED).map(|job| &*job.id).collect();
             let others = if live.len() > JOBS_NAMED { " and others" } else { "" };
-            notes.push(format!(
-                "running jobs ({}{others}) cannot be reseeded, and may draw the same random \
+            notes.push(
+                format!(
+                    "running jobs ({}{others}) cannot be reseeded, and may draw the same random \
                  numbers in every copy; restart them if that matters",
-                ids.join(", ")
-            ).into());
+                    ids.join(", ")
+                )
+                .into(),
+            );
         }
         self.table.trim();
         if self.table.0.iter().any(|job| job.cgroup.is_some() && !job.helpers.is_empty()) {

@@ -8,8 +8,8 @@ use std::collections::{HashMap, HashSet};
 
 use nix::unistd::Pid;
 
-use crate::guest::cgroup::Cgroup;
 use super::port;
+use crate::guest::cgroup::Cgroup;
 
 /// Any other parent may have work of its own to come back to.
 const LAUNCHERS: &[&str] = &[

@@ -13,16 +13,16 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::guest::{Result, clock, environment, refuse};
+use super::interpreter::Interpreter;
+use super::job::{Job, Outcome};
+use super::output::{IdleOutput, Sink};
+use super::{Launcher, Table};
 use crate::guest::cgroup::Cgroup;
 use crate::guest::drivers::{Driver, Finished};
 use crate::guest::pipe::Interest;
 use crate::guest::spawn::Exit;
+use crate::guest::{Result, clock, environment, refuse};
 use crate::wire::{Cell, Envs, GRACE_MS, LAST_CELL, Language, Note, Refusal, Status};
-use super::{Launcher, Table};
-use super::interpreter::Interpreter;
-use super::job::{Job, Outcome};
-use super::output::{IdleOutput, Sink};
 
 const KILLED_FOR_MEMORY: &str =
     "the interpreter was killed since its last cell, because the sandbox ran out of memory";

@@ -15,15 +15,15 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
-use crate::guest::{clock, environment};
+use super::job::Job;
+use super::output::OutputPipes;
+use super::{Launcher, command};
 use crate::guest::cgroup::Cgroup;
 use crate::guest::drivers::quote;
 use crate::guest::pipe::{Interest, OutputPipe};
 use crate::guest::spawn::{Program, memory_file};
+use crate::guest::{clock, environment};
 use crate::wire::Command;
-use super::{Launcher, command};
-use super::job::Job;
-use super::output::OutputPipes;
 
 const ARGUMENT_BYTES: usize = 4000;
 /// What runs if this bash has kept a copy of its argument.
@@ -131,7 +131,8 @@ impl SpareShell {
 
     fn start(&mut self, launcher: &Launcher) -> io::Result<()> {
         let path = environment::find_program("bash").ok_or(io::ErrorKind::NotFound)?;
-        let ((pipes, [stdout, stderr]), (ready, ready_end)) = (OutputPipes::open()?, OutputPipe::open()?);
+        let ((pipes, [stdout, stderr]), (ready, ready_end)) =
+            (OutputPipes::open()?, OutputPipe::open()?);
         let (stdin, start_up) = (File::open("/dev/null")?, memory_file(START_UP)?);
         let (command_end, command_pipe) = io::pipe()?;
         let fds = [

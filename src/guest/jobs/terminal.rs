@@ -10,12 +10,12 @@ use nix::sys::signal::Signal;
 use rustix::pty::{ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-use crate::guest::{Result, refuse};
-use crate::guest::pipe::{InputPipe, OutputPipe};
-use crate::wire::TerminalSize;
 use super::Jobs;
 use super::job::Job;
 use super::output::OutputPipes;
+use crate::guest::pipe::{InputPipe, OutputPipe};
+use crate::guest::{Result, refuse};
+use crate::wire::TerminalSize;
 
 const END_OF_FILE: &[u8] = b"\x04";
 
@@ -27,7 +27,8 @@ pub fn attach(job: &mut Job, size: TerminalSize) -> io::Result<PathBuf> {
     unlockpt(&master)?;
     let path = ptsname(&master, Vec::new())?.to_string_lossy().into_owned();
     set_size(&master, size)?;
-    (job.stdin, job.pipes) = (InputPipe::of(master.try_clone()?), OutputPipes::of(OutputPipe::of(master.try_clone()?)));
+    (job.stdin, job.pipes) =
+        (InputPipe::of(master.try_clone()?), OutputPipes::of(OutputPipe::of(master.try_clone()?)));
     job.terminal = Some(master);
     Ok(path.into())
 }

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use crate::guest::{Result, clock};
-use crate::guest::channel::{ReplyTo, Outbox};
-use crate::wire::{Cursor, Drained, Note, Remedy, RequestId, ReportOptions};
-use super::{Jobs, report};
 use super::job::Job;
+use super::{Jobs, report};
+use crate::guest::channel::{Outbox, ReplyTo};
+use crate::guest::{Result, clock};
+use crate::wire::{Cursor, Drained, Note, Remedy, ReportOptions, RequestId};
 
 const RETURNED_EARLY: &str = "this call returned early so that the sandbox could hibernate; the job goes \
     on when the sandbox wakes";
@@ -41,7 +41,14 @@ pub struct Waiters(Vec<Waiter>);
 impl Waiters {
     pub fn add(&mut self, reply_to: ReplyTo, job: String, wait_ms: u64, wait_for: WaitFor) {
         let until = clock::now() + Duration::from_millis(wait_ms);
-        self.0.push(Waiter { reply_to, job, until, next_check: None, wait_for, returns_early: false });
+        self.0.push(Waiter {
+            reply_to,
+            job,
+            until,
+            next_check: None,
+            wait_for,
+            returns_early: false,
+        });
     }
 
     pub fn remove(&mut self, request: RequestId) {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{oneshot, watch};
 
+use super::{Connection, ConnectionGuard, Gateway};
 use crate::network::handshake::{EarlyRelease, Handshakes};
-use super::{Connection, Gateway, ConnectionGuard};
 
 /// A connection whose far end has closed is taken for abandoned after this long in silence.
 const ABANDONED_AFTER: Duration = Duration::from_secs(10);

@@ -9,18 +9,18 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
 use dns_lookup::LookupErrorKind;
 use futures_util::future::join_all;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::wire::Note;
-use super::{Network, Policy};
 use super::handshake::Handshakes;
 use super::outbound::OutboundActivity;
 use super::policy::{Denial, PolicyCheck};
+use super::{Network, Policy};
+use crate::wire::Note;
 
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_NAMES: usize = 4096;
@@ -81,7 +81,8 @@ impl Destination {
         let named = self.names.last().map(|name| format!("{name}:{}", self.to.port()));
         let verdict = check.connection(self.to, &self.names);
         verdict.map_err(|denial| (named.unwrap_or(self.to.to_string()), denial))?;
-        let check_host = |host: &String| check.check_claim(host, self.to).map_err(|why| (host.clone(), why));
+        let check_host =
+            |host: &String| check.check_claim(host, self.to).map_err(|why| (host.clone(), why));
         self.claims.iter().try_for_each(check_host)
     }
 }
@@ -118,8 +119,9 @@ impl Gateway {
     /// Returns when the connections that it does not allow have been cut.
     pub async fn set_policy(&self, policy: Policy) {
         self.state().policy = policy.clone();
-        let is_denied =
-            |destination: &Destination| self.network.check(&policy, |it| destination.check(&it).is_err());
+        let is_denied = |destination: &Destination| {
+            self.network.check(&policy, |it| destination.check(&it).is_err())
+        };
         self.cut(|connection| connection.destination.as_ref().is_some_and(is_denied)).await;
     }
 
@@ -270,8 +272,10 @@ impl ConnectionGuard {
             names.reverse();
             drop(state);
             let label = format!("{}:{}", names.last().unwrap_or(&to.ip().to_string()), to.port());
-            self.update(|destination| *destination = Some(Destination { to, names, claims: Vec::new() }))
-                .map(|()| label)
+            self.update(|destination| {
+                *destination = Some(Destination { to, names, claims: Vec::new() })
+            })
+            .map(|()| label)
         };
         if attempt().is_err() {
             self.gateway.resolve_listed_names().await;
@@ -281,8 +285,8 @@ impl ConnectionGuard {
 
     /// Asks leave to name these hosts in TLS or HTTP, and notes any denial.
     pub(super) fn check_claim(&self, hosts: Vec<String>) -> bool {
-        let claimed =
-            self.update(|destination| destination.iter_mut().for_each(|it| it.claims = hosts.clone()));
+        let claimed = self
+            .update(|destination| destination.iter_mut().for_each(|it| it.claims = hosts.clone()));
         claimed.map_err(|note| self.gateway.note(note)).is_ok()
     }
 
@@ -293,7 +297,9 @@ impl ConnectionGuard {
             return Ok(());
         };
         change(destination);
-        let verdict = |check: PolicyCheck| destination.iter().try_for_each(|destination| destination.check(&check));
+        let verdict = |check: PolicyCheck| {
+            destination.iter().try_for_each(|destination| destination.check(&check))
+        };
         self.gateway.network.check(&state.policy, verdict).map_err(|(what, why)| blocked(what, why))
     }
 }

@@ -1,14 +1,13 @@
 //! Decides what a sandbox may reach. It does nothing itself, and looks nothing up.
 
 use std::collections::HashSet;
-
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::wire::{NetworkMode, Note, Remedy};
 use super::address::{destination, is_public};
 use super::rule::{Rule, normal_name};
+use crate::wire::{NetworkMode, Note, Remedy};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
@@ -36,7 +35,9 @@ pub enum Denial {
 impl Denial {
     pub fn explain(self) -> Note {
         match self {
-            Self::NoNetwork => Note::new("the sandbox's network is \"none\"", Remedy::EnableNetwork),
+            Self::NoNetwork => {
+                Note::new("the sandbox's network is \"none\"", Remedy::EnableNetwork)
+            }
             Self::NotListed => Note::new("it is not in allow_hosts", Remedy::AllowHost),
             Self::AboveCeiling => "this host's operator does not allow it".into(),
             Self::NotPublic => Note::from(

@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 
 use proptest::prelude::*;
 
-use crate::util::testing::seeded;
 use super::*;
+use crate::util::testing::seeded;
 
 const OWN: &str = "93.0.0.1";
 const OWN_PORT: u16 = 20_000;
@@ -21,10 +21,19 @@ fn list(rules: &[&str]) -> Policy {
     }
 }
 
-fn check<T>(policies: [&Policy; 2], allow_private: &[&str], ask: impl FnOnce(PolicyCheck) -> T) -> T {
+fn check<T>(
+    policies: [&Policy; 2],
+    allow_private: &[&str],
+    ask: impl FnOnce(PolicyCheck) -> T,
+) -> T {
     let allow_private: Vec<IpNet> = allow_private.iter().map(|it| it.parse().unwrap()).collect();
     let (own, own_ports) = ([OWN.parse().unwrap()], &HashSet::from([OWN_PORT]));
-    ask(PolicyCheck { policies, allow_private: &allow_private, own_addresses: Some(&own), own_ports })
+    ask(PolicyCheck {
+        policies,
+        allow_private: &allow_private,
+        own_addresses: Some(&own),
+        own_ports,
+    })
 }
 
 /// Every way to write an IPv4 address that leads to it.

@@ -17,6 +17,7 @@ use nix::unistd::Pid;
 
 use super::ignore_missing;
 use super::spec::GUEST_TASKS;
+
 pub use tree::CgroupTree;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuacct", "memory", "pids"];
@@ -140,8 +141,10 @@ impl Cgroup {
                 let _ = kill(member, Signal::SIGKILL);
             }
             // A cgroup stays busy for a moment after its last process has left the list.
-            let removals: Vec<_> =
-                self.folders().map(|folder| ignore_missing(fs::remove_dir(folder), folder)).collect();
+            let removals: Vec<_> = self
+                .folders()
+                .map(|folder| ignore_missing(fs::remove_dir(folder), folder))
+                .collect();
             let result: Result<()> = removals.into_iter().collect();
             let busy = result.as_ref().is_err_and(|error| {
                 error

@@ -11,8 +11,8 @@ use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::runtime::{MemoryInfo, is_root};
 use super::{Cgroup, Resources, version};
+use crate::runtime::{MemoryInfo, is_root};
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const SAVED_FILE: &str = "cgroup.json";

@@ -8,10 +8,12 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::{Answer, ToolEntry, LocalFiles, Object, Tool, argument_warnings};
+use super::{Answer, LocalFiles, Object, Tool, ToolEntry, argument_warnings};
 use crate::api::mcp::arguments;
 use crate::api::{DownloadUrl, Wording, notices};
-use crate::service::{Call, Caller, Code, Error, Lease, Owner, NoticeReader, Reply, Result, Service};
+use crate::service::{
+    Call, Caller, Code, Error, Lease, NoticeReader, Owner, Reply, Result, Service,
+};
 use crate::wire::{Note, ReportOptions};
 
 /// Who calls a tool, and what their transport can do.

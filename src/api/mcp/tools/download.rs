@@ -4,9 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::service::{Result, self};
+use super::{Effect, Paths, ResourceLink, Tool, ToolCall, worded};
+use crate::service::{self, Result};
 use crate::wire::{Note, Source};
-use super::{Effect, ResourceLink, Paths, Tool, ToolCall, worded};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct DownloadSandboxFiles {

@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{Effect, Tool, ToolCall};
 use crate::service::Result;
-use super::{ToolCall, Effect, Tool};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ListImages {}

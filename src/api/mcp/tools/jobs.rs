@@ -3,10 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::Result;
-use crate::wire::{JobControl, self};
-use super::{ToolCall, Effect, Image, Tool};
 use super::outcome::{DEFAULT_WAIT, Outcome, RunStatus, ViewOptions, parse_cursor};
+use super::{Effect, Image, Tool, ToolCall};
+use crate::service::Result;
+use crate::wire::{self, JobControl};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadJob {

@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{Effect, Paths, Tool, ToolCall, is_false};
 use crate::service::Result;
-use crate::wire::{FileKind, self};
-use super::{ToolCall, Effect, Paths, Tool, is_false};
+use crate::wire::{self, FileKind};
 
 /// For one call, whatever the number of paths.
 const MAX_ENTRIES: usize = 1000;

@@ -1,6 +1,7 @@
 //! The tool table. A tool is a type: its fields are its arguments, and their comments are the
 //! descriptions that models read.
 
+mod argument_warnings;
 mod call;
 mod download;
 mod images;
@@ -12,10 +13,8 @@ mod pictures;
 mod runs;
 mod sandbox;
 mod sandboxes;
-mod argument_warnings;
 mod snapshots;
 mod text_files;
-
 mod upload;
 
 use std::fs::File;
@@ -28,14 +27,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-
-pub use super::schema::Object;
+use super::{arguments, schema};
 use crate::service::{Code, Result};
 use crate::util::json_limits;
-use super::{arguments, schema};
-pub use call::ToolClient;
 use call::{ToolCall, worded};
 use pictures::Image;
+
+pub use super::schema::Object;
+pub use call::ToolClient;
 pub use runs::language_named;
 
 pub fn all() -> &'static [ToolEntry] {
@@ -77,8 +76,6 @@ pub fn find(name: &str) -> Result<&'static ToolEntry> {
         Code::NotFound.because(format!("there is no tool {:?}; {remedy}", format!("{name:.100}")))
     })
 }
-
-
 
 /// Opens `file://` URLs in the caller's process, with the caller's rights.
 pub trait LocalFiles: Sync {

@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{Effect, Tool, ToolCall};
 use crate::service::Result;
 use crate::wire::NetworkMode;
-use super::{ToolCall, Effect, Tool};
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]

@@ -3,18 +3,23 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::{Code, Lease, Result, Run};
-use crate::wire::{Cursor, EncodedLimit, Note, OUTPUT_FILE_BYTES, Report, Status, ReportOptions};
+use super::pictures::{self, Image};
 use super::{ToolCall, is_false, worded};
-use super::pictures::{Image, self};
+use crate::service::{Code, Lease, Result, Run};
+use crate::wire::{Cursor, EncodedLimit, Note, OUTPUT_FILE_BYTES, Report, ReportOptions, Status};
 
 /// Under the minute after which many clients give up.
 pub const DEFAULT_WAIT: f64 = 50.0;
 const DEFAULT_OUTPUT_BYTES: usize = 10240;
 /// Some clients close the connection on a message over 10 MiB. A result holds each text twice: as
 /// JSON, and as that JSON inside a string.
-const IN_ONE_MESSAGE: EncodedLimit =
-    EncodedLimit { max_bytes: 9 << 20, quote: 2 + 4, whitespace: 2 + 3, control: 6 + 7, plain: 1 + 1 };
+const IN_ONE_MESSAGE: EncodedLimit = EncodedLimit {
+    max_bytes: 9 << 20,
+    quote: 2 + 4,
+    whitespace: 2 + 3,
+    control: 6 + 7,
+    plain: 1 + 1,
+};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]

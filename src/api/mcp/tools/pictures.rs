@@ -4,9 +4,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
+use super::ToolCall;
 use crate::service::Lease;
 use crate::wire::Note;
-use super::ToolCall;
 
 const MAX_SHOWN: usize = 6;
 
@@ -30,13 +30,18 @@ pub async fn fetch(
                 mime_type: picture.mime_type.into(),
                 base64: BASE64_STANDARD.encode(picture.bytes),
             }),
-            Err(error) => notes.push(error.into_note().context(format_args!("{path:?} cannot be shown"))),
+            Err(error) => {
+                notes.push(error.into_note().context(format_args!("{path:?} cannot be shown")))
+            }
         }
     }
     if paths.len() > MAX_SHOWN {
-        notes.push(format!(
-            "only the first {MAX_SHOWN} pictures are shown; see others with readSandboxFile"
-        ).into());
+        notes.push(
+            format!(
+                "only the first {MAX_SHOWN} pictures are shown; see others with readSandboxFile"
+            )
+            .into(),
+        );
     }
     images
 }

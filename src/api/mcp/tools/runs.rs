@@ -5,12 +5,12 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::{NetworkRequest, Lease, NewSandbox, Result, RunOptions};
-use crate::wire::{Cell, Command, Envs, Language, Note, Report, Source, JobKind};
-use super::{Effect, Image, ResourceLink, Tool, ToolCall};
 use super::download::Download;
 use super::network::Network;
 use super::outcome::{DEFAULT_WAIT, Outcome, ViewOptions};
+use super::{Effect, Image, ResourceLink, Tool, ToolCall};
+use crate::service::{Lease, NetworkRequest, NewSandbox, Result, RunOptions};
+use crate::wire::{Cell, Command, Envs, JobKind, Language, Note, Report, Source};
 
 const DEFAULT_TIMEOUT: f64 = 300.0;
 /// Added to a throwaway run's timeout, for the interpreter to start and to stop.

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::service::{Description, self};
-use crate::service::EndReason;
 use super::network::{Exposed, Network};
 use super::outcome::RunStatus;
+use crate::service::EndReason;
+use crate::service::{self, Description};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Sandbox {

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::{NetworkRequest, Code, Creation, NO_LIFETIME, Filter, MIN_RESOURCES, NewSandbox, Result, Update};
-use crate::wire::Envs;
-use super::{Effect, Tool, ToolCall, worded};
 use super::network::Network;
 use super::sandbox::Sandbox;
+use super::{Effect, Tool, ToolCall, worded};
+use crate::service::{
+    Code, Creation, Filter, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, Result, Update,
+};
+use crate::wire::Envs;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -86,7 +88,10 @@ impl Tool for CreateSandbox {
             image: self.image,
             language: None,
             from_snapshot: self.from_snapshot,
-            access: NetworkRequest { network: self.network.map(Into::into), allow_hosts: self.allow_hosts },
+            access: NetworkRequest {
+                network: self.network.map(Into::into),
+                allow_hosts: self.allow_hosts,
+            },
             cpus: self.cpus,
             memory_mb: self.memory_mb,
             disk_mb: self.disk_mb,
@@ -131,8 +136,7 @@ impl Tool for ListSandboxes {
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Listed> {
         let filter = Filter { name: self.sandbox_name, metadata: self.metadata };
-        let page = call.list(self.sandbox_id.as_deref(), filter, self.cursor.as_deref())
-            .await?;
+        let page = call.list(self.sandbox_id.as_deref(), filter, self.cursor.as_deref()).await?;
         Ok(Listed {
             sandboxes: page.items.into_iter().map(Sandbox::from).collect(),
             next_cursor: page.next_cursor,
@@ -190,8 +194,7 @@ impl Tool for UpdateSandbox {
         let access =
             NetworkRequest { network: self.network.map(Into::into), allow_hosts: self.allow_hosts };
         let update = Update { max_alive_time, metadata, access, cpus, memory_mb };
-        let (sandbox, notes) =
-            call.update(&sandbox_id, update, hibernate).await?;
+        let (sandbox, notes) = call.update(&sandbox_id, update, hibernate).await?;
         Ok(Updated { sandbox: sandbox.into(), notes: worded(notes) })
     }
 }
@@ -225,9 +228,7 @@ impl Tool for KillSandbox {
     async fn run(self, call: &ToolCall<'_>) -> Result<Killed> {
         const CAUSE: &str = "killSandbox was called";
         let killed = match (self.sandbox_id, self.metadata) {
-            (Some(id), metadata) if metadata.is_empty() => {
-                call.kill(&id, CAUSE).await?
-            }
+            (Some(id), metadata) if metadata.is_empty() => call.kill(&id, CAUSE).await?,
             (None, metadata) if !metadata.is_empty() => {
                 call.kill_matching(&Filter { name: None, metadata }, CAUSE).await?
             }

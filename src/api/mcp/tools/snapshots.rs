@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::{NO_LIFETIME, NewSnapshot, Result, SnapshotInfo};
-use super::{ToolCall, Effect, Tool};
 use super::sandbox::Sandbox;
+use super::{Effect, Tool, ToolCall};
+use crate::service::{NO_LIFETIME, NewSnapshot, Result, SnapshotInfo};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Snapshot {
@@ -93,7 +93,7 @@ impl Tool for RestoreSnapshot {
     type Output = Sandbox;
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Sandbox> {
-        Ok(call.restore_snapshot( &self.sandbox_id, &self.snapshot_id).await?.into())
+        Ok(call.restore_snapshot(&self.sandbox_id, &self.snapshot_id).await?.into())
     }
 }
 
@@ -149,7 +149,7 @@ impl Tool for UpdateSnapshot {
     type Output = Snapshot;
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Snapshot> {
-        Ok(call.set_snapshot_lifetime( &self.snapshot_id, self.max_alive_time).await?.into())
+        Ok(call.set_snapshot_lifetime(&self.snapshot_id, self.max_alive_time).await?.into())
     }
 }
 
@@ -176,8 +176,6 @@ impl Tool for DeleteSnapshot {
     type Output = Deleted;
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Deleted> {
-        Ok(Deleted {
-            deleted: call.delete_snapshot(&self.snapshot_id).await?,
-        })
+        Ok(Deleted { deleted: call.delete_snapshot(&self.snapshot_id).await? })
     }
 }

@@ -3,10 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::pictures::{self, Image};
+use super::{Effect, Tool, ToolCall, worded};
 use crate::service::Result;
 use crate::wire::{Edit, LineRange, Lines};
-use super::{Effect, Tool, ToolCall, worded};
-use super::pictures::{Image, self};
 
 const DEFAULT_LINES: u64 = 2000;
 const PAGE_BYTES: usize = 32 << 10;

@@ -11,8 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::{Effect, LocalSource, Tool, ToolCall, check_count};
 use crate::service::{Code, Lease, Result, Upload, UploadKind};
-use super::{ToolCall, Effect, LocalSource, Tool, check_count};
 
 const MAX_FILES: usize = 1000;
 
@@ -80,8 +80,7 @@ impl Tool for WriteSandboxFiles {
         let (mut uploads, mut notes) = (Vec::new(), Vec::new());
         for (index, item) in self.file_list.into_iter().enumerate() {
             let upload =
-                open(item.content, item.file, self.include_ignored, call, &lease, &mut notes)
-                    .await;
+                open(item.content, item.file, self.include_ignored, call, &lease, &mut notes).await;
             uploads.push((
                 item.save_path,
                 upload.map_err(|error| error.context(format_args!("file_list[{index}]")))?,

@@ -102,7 +102,10 @@ impl<T> Lifecycle<T> {
 
     /// Whether it is awake, and being hibernated with no call to wait for.
     pub fn is_hibernating(&self) -> bool {
-        let wanted = matches!(self.queue.front(), Some((RequiredState::Hibernated | RequiredState::HibernatedIfIdle, _)));
+        let wanted = matches!(
+            self.queue.front(),
+            Some((RequiredState::Hibernated | RequiredState::HibernatedIfIdle, _))
+        );
         wanted && self.active_calls == 0 && self.phase != Phase::Hibernated
     }
 
@@ -148,7 +151,11 @@ impl<T> Lifecycle<T> {
             (_, Hibernated) => Step::Serve,
             (RequiredState::Saved, _) if self.saved => Step::Serve,
             (RequiredState::HibernatedIfIdle, _) if self.queue.len() > 1 => Step::Serve,
-            (RequiredState::Hibernated | RequiredState::HibernatedIfIdle, _) if self.active_calls > 0 => return self.run_while_needed(),
+            (RequiredState::Hibernated | RequiredState::HibernatedIfIdle, _)
+                if self.active_calls > 0 =>
+            {
+                return self.run_while_needed();
+            }
             _ if self.saved => Step::Unload,
             // The agent has a part in a save.
             (_, Paused) => Step::Resume,
@@ -186,7 +193,10 @@ impl<T> Lifecycle<T> {
 
     /// The hibernation at the head waits no longer for those inside.
     pub fn force_hibernation(&mut self) {
-        self.queue.front_mut().into_iter().for_each(|(required_state, _)| *required_state = RequiredState::HibernatedNow);
+        self.queue
+            .front_mut()
+            .into_iter()
+            .for_each(|(required_state, _)| *required_state = RequiredState::HibernatedNow);
     }
 
     /// Takes the errand at the head, unserved.

@@ -3,8 +3,8 @@
 
 use proptest::prelude::*;
 
-use crate::util::testing::seeded;
 use super::*;
+use crate::util::testing::seeded;
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -27,7 +27,16 @@ enum Event {
 
 fn event() -> impl Strategy<Value = Event> {
     use RequiredState::*;
-    let required_state = prop::sample::select(vec![Running, Running, Running, Saved, Hibernated, HibernatedIfIdle, HibernatedNow, Any]);
+    let required_state = prop::sample::select(vec![
+        Running,
+        Running,
+        Running,
+        Saved,
+        Hibernated,
+        HibernatedIfIdle,
+        HibernatedNow,
+        Any,
+    ]);
     prop_oneof![
         8 => required_state.prop_map(Event::Want),
         1 => Just(Event::Inspect),
@@ -102,7 +111,8 @@ impl Model {
                     instance.pauses = instance.pauses.filter(|_| !stuck).and(Some(0));
                     instance.pauses.map_or(Phase::Stuck, |_| Phase::Running)
                 });
-                (self.lifecycle, self.queue, self.active_calls) = (Lifecycle::new(phase), [].into(), 0);
+                (self.lifecycle, self.queue, self.active_calls) =
+                    (Lifecycle::new(phase), [].into(), 0);
             }
             _ => {}
         }
@@ -128,7 +138,10 @@ impl Model {
                 self.checkpoint = if fails { self.checkpoint } else { *state };
             }
             (Step::Unload, Some(_)) => {
-                assert!(self.active_calls == 0 || self.queue[0] == RequiredState::HibernatedNow, "a call was cut off");
+                assert!(
+                    self.active_calls == 0 || self.queue[0] == RequiredState::HibernatedNow,
+                    "a call was cut off"
+                );
                 self.instance = None;
             }
             (Step::Wake, None) => {
@@ -140,7 +153,9 @@ impl Model {
         if fails && matches!(step, Step::Save | Step::Wake) {
             self.lifecycle.paused();
             assert_eq!(self.lifecycle.cancel_head(), Some(self.queue.pop_front().unwrap()));
-            if self.lifecycle.phase() == Phase::Stuck && (self.active_calls > 0 || self.lifecycle.is_busy()) {
+            if self.lifecycle.phase() == Phase::Stuck
+                && (self.active_calls > 0 || self.lifecycle.is_busy())
+            {
                 self.apply(Event::GvisorDies(true));
             }
         } else {

@@ -11,13 +11,13 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use crate::engine::{Code, Engine, Error, Result, blocking};
+use super::{Exit, Task, Watch};
 use crate::engine::sandbox::Sandbox;
 use crate::engine::sandbox::lifecycle::{Phase, Step};
 use crate::engine::snapshots::autosave::{Permit, Schedule};
 use crate::engine::snapshots::checkpoint::Draft;
+use crate::engine::{Code, Engine, Error, Result, blocking};
 use crate::wire::{Note, Remedy};
-use super::{Exit, Task, Watch};
 
 /// While it has a connection that a save would cut, and after a failure.
 const SOON: Duration = Duration::from_secs(1);
@@ -75,7 +75,8 @@ impl Task {
         let (Autosave { schedule, admission, sealing }, now) = (&mut self.autosave, Instant::now());
         let budget = self.engine.autosaves.as_ref()?;
         let is_wanted = !self.sandbox.ephemeral && sealing.is_none();
-        let live = self.live.as_ref().filter(|_| is_wanted && self.lifecycle.phase() != Phase::Stuck);
+        let live =
+            self.live.as_ref().filter(|_| is_wanted && self.lifecycle.phase() != Phase::Stuck);
         let Some((live, due)) = live.zip(schedule.due()) else {
             *admission = None;
             return None;
@@ -131,13 +132,14 @@ impl Task {
             self.defer_for_connections();
             return Ok(());
         };
-        let reservation = match engine.capacity.reserve_for_save(&sandbox, &live.instance.meter, false) {
-            Ok(reservation) => reservation,
-            Err(error) => {
-                self.on_autosave_result(Err(error));
-                return Ok(());
-            }
-        };
+        let reservation =
+            match engine.capacity.reserve_for_save(&sandbox, &live.instance.meter, false) {
+                Ok(reservation) => reservation,
+                Err(error) => {
+                    self.on_autosave_result(Err(error));
+                    return Ok(());
+                }
+            };
         let (began, cpu_before) = (Instant::now(), live.instance.meter.cpu_seconds());
         // One that is paused has no call and no job, so its agent need not know.
         let running = self.lifecycle.phase() == Phase::Running;

@@ -2,17 +2,17 @@
 
 use jiff::Timestamp;
 
-use crate::engine::{Code, Error, Result, Update};
+use super::Task;
 use crate::engine::capacity::limits;
-use crate::engine::sandbox::network_policy;
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::lifecycle::Step;
-use crate::engine::sandbox::ports::{MAX_PORTS, self};
+use crate::engine::sandbox::network_policy;
+use crate::engine::sandbox::ports::{self, MAX_PORTS};
 use crate::engine::snapshots::Saved;
 use crate::engine::snapshots::table::Snapshot;
+use crate::engine::{Code, Error, Result, Update};
 use crate::store::{Durability, SandboxConfig};
 use crate::wire::NetworkMode;
-use super::Task;
 
 impl Task {
     pub(super) fn saved(&mut self) -> Result<Box<Saved>> {
@@ -104,7 +104,8 @@ impl Task {
         let boot_spec = BootSpec { config, checkpoint, artifacts: snapshot.artifacts.clone() };
         let live = self.restore_instance(&boot_spec, false).await?;
         let installed = self.record_instance(live, |record| {
-            (record.config, record.checkpoint) = (boot_spec.config.clone(), boot_spec.checkpoint.clone());
+            (record.config, record.checkpoint) =
+                (boot_spec.config.clone(), boot_spec.checkpoint.clone());
             (record.rollback, record.rollback_for_terminal) = (None, None);
             (record.damaged_at, record.initial) = (None, None);
         });

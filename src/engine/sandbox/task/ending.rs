@@ -5,11 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
-use crate::engine::{Code, Error, Result};
-use crate::engine::sandbox::{SandboxRequest, registry};
-use crate::engine::sandbox::lifecycle::RequiredState;
-use crate::store::{Durability, EndReason, Ending, Rollback};
 use super::{Exit, Task};
+use crate::engine::sandbox::lifecycle::RequiredState;
+use crate::engine::sandbox::{SandboxRequest, registry};
+use crate::engine::{Code, Error, Result};
+use crate::store::{Durability, EndReason, Ending, Rollback};
 
 /// A dying gVisor closes its socket a moment before it counts as dead.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
@@ -41,7 +41,10 @@ impl Task {
 
     /// Has the sandbox saved and restored, before anything else is done.
     pub(super) fn queue_recovery(&mut self) {
-        self.lifecycle.mark_stuck(SandboxRequest::Hibernate(RequiredState::HibernatedNow, oneshot::channel().0));
+        self.lifecycle.mark_stuck(SandboxRequest::Hibernate(
+            RequiredState::HibernatedNow,
+            oneshot::channel().0,
+        ));
         if !self.closing {
             self.queue(SandboxRequest::Enter);
         }
@@ -60,15 +63,26 @@ impl Task {
         let to = saved.map_or(record.created_at, |checkpoint| checkpoint.at);
         tracing::warn!(sandbox = self.sandbox.id, cause, "going back to its state of {to:.0}");
         if self.lifecycle.roll_back(!to_start) {
-            self.sandbox.note_rollback(Rollback { to, at: Some(Timestamp::now()), to_start, cause });
+            self.sandbox.note_rollback(Rollback {
+                to,
+                at: Some(Timestamp::now()),
+                to_start,
+                cause,
+            });
             // From the older checkpoint, a snapshot would not be what was asked for.
-            self.lifecycle.remove(RequiredState::Saved).into_iter().for_each(|it| it.refuse(self.interrupted()));
+            self.lifecycle
+                .remove(RequiredState::Saved)
+                .into_iter()
+                .for_each(|it| it.refuse(self.interrupted()));
         }
         self.unattended_crashes = self.unattended_crashes.saturating_add(1);
         let has_jobs = saved.is_some_and(|checkpoint| !checkpoint.jobs.is_empty());
         let wake_on_start = has_jobs && self.unattended_crashes <= MAX_UNATTENDED_CRASHES;
         let name = self.detach_instance(self.interrupted());
-        self.record_fact(Durability::Unsynced, |it| (it.instance, it.wake_on_start) = (None, wake_on_start)).await;
+        self.record_fact(Durability::Unsynced, |it| {
+            (it.instance, it.wake_on_start) = (None, wake_on_start)
+        })
+        .await;
         self.destroy(name).await;
         if wake_on_start && !self.closing {
             self.queue(SandboxRequest::Enter);

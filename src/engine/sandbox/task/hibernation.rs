@@ -4,19 +4,20 @@
 //! before the record names it, and the one before it stays until then. The record names an instance
 //! before any call is let in, and until that instance's state is in the checkpoint.
 
-use futures_util::future::OptionFuture;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
+
+use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
-use crate::engine::{Code, Error, Result, blocking};
+use super::ending::NO_ANSWER;
+use super::{Exit, Task};
+use crate::engine::sandbox::lifecycle::{Phase, RequiredState, Step};
 use crate::engine::sandbox::{SandboxRequest, registry};
-use crate::engine::sandbox::lifecycle::{RequiredState, Phase, Step};
 use crate::engine::snapshots::checkpoint::Draft;
+use crate::engine::{Code, Error, Result, blocking};
 use crate::store::{Durability, EndReason};
 use crate::wire::AgentRequest;
-use super::{Exit, Task};
-use super::ending::NO_ANSWER;
 
 /// How long a hibernation leaves calls alone, before those that wait for a job are answered early.
 const GRACE: Duration = Duration::from_secs(2);
@@ -85,7 +86,8 @@ impl Task {
             return Duration::ZERO;
         }
         if let Some(live) = self.live.as_ref().filter(|_| waited >= GRACE) {
-            let _ = tokio::time::timeout(DRAIN_POLL, live.channel.tell(&AgentRequest::ReturnEarly)).await;
+            let _ = tokio::time::timeout(DRAIN_POLL, live.channel.tell(&AgentRequest::ReturnEarly))
+                .await;
         }
         DRAIN_POLL
     }
@@ -132,9 +134,13 @@ impl Task {
         let (reservation, _permit) = loop {
             // A daemon that is stopping has no callers left to keep waiting.
             let turn =
-                OptionFuture::from(self.closing.then(|| engine.saves.acquire(&sandbox.owner))).await;
-            let error = match engine.capacity.reserve_for_save(&sandbox, &live.instance.meter, self.closing)
-            {
+                OptionFuture::from(self.closing.then(|| engine.saves.acquire(&sandbox.owner)))
+                    .await;
+            let error = match engine.capacity.reserve_for_save(
+                &sandbox,
+                &live.instance.meter,
+                self.closing,
+            ) {
                 Ok(reservation) => break (reservation, turn),
                 Err(error) => error,
             };
@@ -183,12 +189,15 @@ impl Task {
     }
 
     async fn unload(&mut self) {
-        let wake_on_start = self.closing && self.lifecycle.is_busy() || self.lifecycle.phase() == Phase::Stuck;
+        let wake_on_start =
+            self.closing && self.lifecycle.is_busy() || self.lifecycle.phase() == Phase::Stuck;
         let interrupted =
             "the sandbox had to hibernate, and the call may have run; check before you repeat it";
         let name = self.detach_instance(Code::Interrupted.because(interrupted));
-        self.record_fact(Durability::Synced, |record| (record.instance, record.wake_on_start) = (None, wake_on_start))
-            .await;
+        self.record_fact(Durability::Synced, |record| {
+            (record.instance, record.wake_on_start) = (None, wake_on_start)
+        })
+        .await;
         self.destroy(name).await;
         tracing::info!(sandbox = self.sandbox.id, "hibernated");
     }

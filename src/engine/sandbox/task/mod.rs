@@ -20,14 +20,15 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use crate::engine::{Engine, Error, Result};
-use crate::engine::agent::lease::{Lease, LeaseKind};
-use crate::store::{Durability, EndReason, Record};
-use crate::util::quota::FairPermit;
-use super::{Command, SandboxRequest, Reply, Sandbox, State, Status, idle, registry};
-use super::lifecycle::{Lifecycle, RequiredState, Phase, Step};
+use super::lifecycle::{Lifecycle, Phase, RequiredState, Step};
 use super::live_instance::LiveInstance;
 use super::ports::Listening;
+use super::{Command, Reply, Sandbox, SandboxRequest, State, Status, idle, registry};
+use crate::engine::agent::lease::{Lease, LeaseKind};
+use crate::engine::{Engine, Error, Result};
+use crate::store::{Durability, EndReason, Record};
+use crate::util::quota::FairPermit;
+
 pub use start::Origin;
 
 /// Timers stand still while the host is suspended, and deadlines are in wall time.
@@ -106,7 +107,10 @@ struct Task {
 }
 
 impl Task {
-    async fn run_once(&mut self, commands: &mut mpsc::UnboundedReceiver<Command>) -> Result<(), Exit> {
+    async fn run_once(
+        &mut self,
+        commands: &mut mpsc::UnboundedReceiver<Command>,
+    ) -> Result<(), Exit> {
         while let Ok(command) = commands.try_recv() {
             self.accept(command).await?;
         }
@@ -174,7 +178,9 @@ impl Task {
     async fn accept(&mut self, command: Command) -> Result<(), Exit> {
         match command {
             Command::Queue(request) if self.closing => request.refuse(registry::stopping()),
-            Command::Queue(request) if request.required_state() == RequiredState::HibernatedIfIdle && !self.may_hibernate() => {}
+            Command::Queue(request)
+                if request.required_state() == RequiredState::HibernatedIfIdle
+                    && !self.may_hibernate() => {}
             Command::Queue(request) => self.lifecycle.push(request.required_state(), request),
             Command::Inspect(inspector) => self.inspectors.push(inspector),
             Command::Release { used } => {
@@ -290,10 +296,12 @@ impl Task {
             Phase::Paused | Phase::Stuck => State::Paused,
             Phase::Hibernated => State::Hibernated,
         };
-        let gauges = |it: &LiveInstance| (Arc::downgrade(&it.instance.meter), Arc::downgrade(&it.growth));
+        let gauges =
+            |it: &LiveInstance| (Arc::downgrade(&it.instance.meter), Arc::downgrade(&it.growth));
         let (meter, growth) = self.live.as_deref().map(gauges).unwrap_or_default();
         let idle = step.is_none_or(|step| step == Step::Pause) && self.may_hibernate();
-        let (hibernating, in_use) = (self.lifecycle.is_hibernating(), self.lifecycle.active_calls() > 0);
+        let (hibernating, in_use) =
+            (self.lifecycle.is_hibernating(), self.lifecycle.active_calls() > 0);
         *self.sandbox.status() = Status { state, idle, hibernating, in_use, meter, growth };
     }
 
@@ -304,8 +312,7 @@ impl Task {
     }
 
     fn lease(&self, kind: LeaseKind) -> Result<Lease> {
-        let live =
-            self.live.as_ref().ok_or_else(|| Error::internal("the sandbox is not awake"))?;
+        let live = self.live.as_ref().ok_or_else(|| Error::internal("the sandbox is not awake"))?;
         let doubtful = matches!(kind, LeaseKind::Full) && live.health.borrow().silent;
         let kind = if doubtful { LeaseKind::Unresponsive(live.instance.rescuer()) } else { kind };
         Ok(Lease { sandbox: self.sandbox.clone(), channel: live.channel.clone(), kind })
@@ -330,7 +337,9 @@ impl Task {
         match (left, self.sandbox.record().deadline) {
             (Ok(left), _) => Ok(left),
             (Err(_), Some(_)) => expired("it reached its max_alive_time"),
-            (Err(_), None) if self.lifecycle.in_use() || self.lifecycle.is_busy() => Ok(CLOCK_CHECK),
+            (Err(_), None) if self.lifecycle.in_use() || self.lifecycle.is_busy() => {
+                Ok(CLOCK_CHECK)
+            }
             (Err(_), None) => expired("it was idle for longer than this host's operator allows"),
         }
     }

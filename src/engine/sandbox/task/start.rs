@@ -6,17 +6,17 @@ use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::engine::{Error, Result};
+use super::{Exit, Task};
 use crate::engine::capacity::admission::Footprint;
 use crate::engine::pool::Start;
-use crate::engine::sandbox::{SandboxRequest, initial_envs, ports};
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::lifecycle::{Lifecycle, Phase};
 use crate::engine::sandbox::live_instance::LiveInstance;
+use crate::engine::sandbox::{SandboxRequest, initial_envs, ports};
+use crate::engine::{Error, Result};
 use crate::network::Link;
 use crate::store::{Durability, Record};
-use crate::wire::{Envs, AgentRequest};
-use super::{Exit, Task};
+use crate::wire::{AgentRequest, Envs};
 
 pub enum Origin {
     /// If the record has a checkpoint, the sandbox starts as a copy of that.
@@ -45,7 +45,11 @@ impl Task {
     }
 
     /// Boots a running instance from the plan's checkpoint.
-    pub(super) async fn restore_instance(&self, boot_spec: &BootSpec, is_new: bool) -> Result<Box<LiveInstance>> {
+    pub(super) async fn restore_instance(
+        &self,
+        boot_spec: &BootSpec,
+        is_new: bool,
+    ) -> Result<Box<LiveInstance>> {
         let (engine, sandbox) = (&self.engine, &self.sandbox);
         let footprint = Footprint::of_boot(boot_spec.checkpoint.as_ref(), is_new);
         // Making room can be slow, so most of it is done before others have to wait for it.
@@ -82,7 +86,9 @@ impl Task {
     ) -> Result<()> {
         let boot_spec = self.boot_spec()?;
         if let Some(place) = boot_spec.artifacts.initial_envs.clone() {
-            initial_envs::write(place, &envs).await.map_err(|it| self.engine.storage.explain_if_disk_full(it))?;
+            initial_envs::write(place, &envs)
+                .await
+                .map_err(|it| self.engine.storage.explain_if_disk_full(it))?;
         }
         let (live, phase) = self.first_instance(&boot_spec, envs, for_python).await?;
         let name = self.live.insert(live).instance.name().to_owned();
@@ -103,7 +109,8 @@ impl Task {
     /// A running instance of a sandbox that has crashed with no checkpoint of its own.
     pub(super) async fn boot_from_start(&self, boot_spec: &BootSpec) -> Result<Box<LiveInstance>> {
         let envs =
-            OptionFuture::from(boot_spec.artifacts.initial_envs.clone().map(initial_envs::read)).await;
+            OptionFuture::from(boot_spec.artifacts.initial_envs.clone().map(initial_envs::read))
+                .await;
         if envs == Some(None) {
             let lost =
                 "any envs that the sandbox was created with are lost; pass them with each call";
@@ -113,7 +120,10 @@ impl Task {
         let for_python = envs.is_empty();
         let (mut live, _) = self.first_instance(boot_spec, envs, for_python).await?;
         let (name, resumed) = (live.instance.name().to_owned(), live.resume().await);
-        self.engine.teardown.destroy_on_error(&name, resumed.map(|()| live).map_err(Error::from)).await
+        self.engine
+            .teardown
+            .destroy_on_error(&name, resumed.map(|()| live).map_err(Error::from))
+            .await
     }
 
     /// An instance of the sandbox as it starts: its image or a copy of its snapshot, with its envs.
@@ -151,7 +161,11 @@ impl Task {
     }
 
     /// An instance of the plan's image, by the quickest way that there is.
-    async fn take_or_boot(&self, boot_spec: &BootSpec, for_python: bool) -> Result<(Box<LiveInstance>, Phase)> {
+    async fn take_or_boot(
+        &self,
+        boot_spec: &BootSpec,
+        for_python: bool,
+    ) -> Result<(Box<LiveInstance>, Phase)> {
         let (engine, id) = (&self.engine, Some(&*self.sandbox.id));
         let admit = || engine.capacity.admit(&self.sandbox.owner, Footprint::of_boot(None, true));
         admit().await?;
@@ -223,18 +237,21 @@ impl Task {
 
     /// An instance that still has processes is not given up at the first failure.
     async fn adopt(&self, name: &str) -> Option<Box<LiveInstance>> {
-        let (runtime, BootSpec { config, artifacts, .. }) = (&self.engine.runtime, self.boot_spec().ok()?);
+        let (runtime, BootSpec { config, artifacts, .. }) =
+            (&self.engine.runtime, self.boot_spec().ok()?);
         for patience in [10, 100, 1000, 3000, 0].map(Duration::from_millis) {
             match runtime.adopt(name, &artifacts.binaries, config.memory_mb).await {
                 Ok((instance, pipes)) => {
                     // Its state matters more than its network, which its next waking brings back.
-                    let link =
-                        OptionFuture::from(config.linked.then(|| Link::build(instance.pid)));
+                    let link = OptionFuture::from(config.linked.then(|| Link::build(instance.pid)));
                     let link = link.await.transpose().inspect_err(|error| {
                         tracing::error!(sandbox = self.sandbox.id, "{error:#}")
                     });
-                    let mut live =
-                        LiveInstance::new(&self.engine, (instance, pipes), link.unwrap_or_default());
+                    let mut live = LiveInstance::new(
+                        &self.engine,
+                        (instance, pipes),
+                        link.unwrap_or_default(),
+                    );
                     live.connect(&self.sandbox.gateway, false);
                     return Some(live);
                 }
