@@ -30,6 +30,13 @@ recipes() {
     } | awk '!seen[$0]++'
 }
 
+# Prints the image that this one is built on, which is the first that it includes, if there is one.
+parent() {
+    local first
+    first=$(entries "$REPO/images/$1/includes" | sed -n 1p)
+    if [[ $first == _* ]]; then parent "$first"; else echo "$first"; fi
+}
+
 # Changes whenever anything that goes into the image does, apart from Debian's packages.
 fingerprint() {
     local recipe
@@ -59,9 +66,19 @@ bootstrap() {
 }
 
 build_tarball() {
-    local name=$1 tarball=$2 recipe options=() mirrors proxy
-    for recipe in $(recipes "$name"); do
-        options+=("--include=$(entries "$REPO/images/$recipe/packages" | paste -sd,)")
+    local name=$1 tarball=$2 from recipe added packages options mirrors proxy
+    from=$(parent "$name")
+    added=$(recipes "$name" | grep -vxFf <([[ -z $from ]] || recipes "$from"))
+    packages=$(for recipe in $added; do entries "$REPO/images/$recipe/packages"; done | paste -sd' ')
+    if [[ -z $from ]]; then
+        options=(--variant=apt "--include=$packages")
+    else
+        # shellcheck disable=SC2016 # mmdebstrap passes the root as $1.
+        options=(--variant=custom "--setup-hook=upload ${IMAGE_CACHE@Q}/$from.tar.gz /parent.tar.gz"
+            '--setup-hook=cd "$1" && tar -xzf parent.tar.gz --exclude=./dev --numeric-owner --xattrs --xattrs-include="*" && rm parent.tar.gz'
+            '--customize-hook=APT_CONFIG=$MMDEBSTRAP_APT_CONFIG env -u TMPDIR apt-get -qq -o "DPkg::Chroot-Directory=$1" -o Dpkg::Use-Pty=0 dist-upgrade >/dev/null '"$packages")
+    fi
+    for recipe in $added; do
         if [[ -f $REPO/images/$recipe/host.sh ]]; then
             options+=("--customize-hook=$REPO/images/$recipe/host.sh")
         fi
@@ -71,10 +88,13 @@ build_tarball() {
             options+=('--customize-hook=chroot "$1" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin sh -ec "sh /setup.sh; rm /setup.sh"')
         fi
     done
+    # mmdebstrap copies these from the machine that builds the image.
+    # shellcheck disable=SC2016
+    options+=('--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf"')
     mapfile -t mirrors < <(sources)
     eval "$(apt-config shell proxy Acquire::http::Proxy)"
     [[ ${proxy-} != http* ]] || export http_proxy=$proxy
-    bootstrap --variant=apt --format=tar "${options[@]}" \
+    bootstrap --format=tar "${options[@]}" \
         --dpkgopt='path-exclude=/usr/share/doc/*' \
         --dpkgopt='path-exclude=/usr/share/man/*' \
         --dpkgopt='path-include=/usr/share/man/man[0-9]' \
@@ -104,30 +124,42 @@ pull_substitute() {
     as_daemons_user "$CRYOBOX" image pull --name "$name" "${CRYOBOX_REGISTRY:+$CRYOBOX_REGISTRY/}$(<"$file")"
 }
 
+# Whether the cache has this image's tarball, built by today's recipe.
+is_built() {
+    local tarball=$IMAGE_CACHE/$1.tar.gz
+    [[ -f $tarball && -f $tarball.built && $(<"$tarball.built") == "$(fingerprint "$1") "* ]]
+}
+
+# Builds an image's tarball in the cache, after its parent's if that is not there.
+build_image() {
+    local tarball=$IMAGE_CACHE/$1.tar.gz from
+    from=$(parent "$1")
+    [[ -z $from ]] || is_built "$from" || build_image "$from" || return
+    say "Building the $1 image from Debian $SUITE, which takes a few minutes"
+    build_tarball "$1" "$tarball.partial" || return
+    rm -f "$tarball.built" &&
+        mv "$tarball.partial" "$tarball" &&
+        echo "$(fingerprint "$1") $(sha256sum <"$tarball" | cut -d' ' -f1)" >"$tarball.built"
+}
+
 fetch() {
-    local name=$1 tarball=$IMAGE_CACHE/$1.tar.gz wanted built='' digest=''
-    wanted=$(fingerprint "$name")
-    [[ ! -f $tarball || ! -f $tarball.built ]] || read -r built digest <"$tarball.built"
-    if [[ $built != "$wanted" || -n $rebuild ]]; then
+    local name=$1 tarball=$IMAGE_CACHE/$1.tar.gz digest
+    if [[ -n $rebuild ]] || ! is_built "$name"; then
         if [[ -n $import ]] && ! can_build; then
             pull_substitute "$name" "this host cannot run mmdebstrap" "build the image on Debian, and import its tarball"
             return
         fi
         ensure_packages mmdebstrap debian-archive-keyring pigz
-        say "Building the $name image from Debian $SUITE, which takes a few minutes"
         trap 'rm -f "$IMAGE_CACHE"/*.partial' EXIT
-        if ! build_tarball "$name" "$tarball.partial"; then
+        if ! build_image "$name"; then
             lacks_archive_keys || die "cannot build the $name image; mmdebstrap gives the cause above"
             pull_substitute "$name" "this host's keys cannot verify Debian $SUITE" \
                 "install the debian-archive-keyring package of Debian 12 or later, and run this again"
             return
         fi
-        digest=$(sha256sum <"$tarball.partial" | cut -d' ' -f1)
-        rm -f "$tarball.built"
-        mv "$tarball.partial" "$tarball"
-        echo "$wanted $digest" >"$tarball.built"
     fi
     [[ -n $import ]] || return 0
+    read -r _ digest <"$tarball.built"
     if [[ $(as_daemons_user "$CRYOBOX" image ls --json | tr -d ' \n') == *"\"name\":\"$name\",\"digest\":\"$digest\""* ]]; then
         say "The $name image is up to date"
     else

@@ -7,7 +7,7 @@
 #   --debian-runsc  keep the installed runsc, or take Debian's rather than gVisor's own release
 #   --bench         run the benchmarks instead
 #   --soak          run only the soak, for 30 minutes or as many as CRYOBOX_TEST_SOAK says
-#   --slow          run only the tests that wait too long for the suite
+#   --slow          run only the checks that are too slow for the suite, and rarely break
 #   --upgrade       run only the test of an upgrade, from the release that docs/testing.md names
 #   FILTER          run only the tests whose names contain this, and no linters
 set -euo pipefail
@@ -19,20 +19,33 @@ cd "$REPO"
 TEST_IMAGES=/var/cache/cryobox-test
 IMAGES=(base python full)
 VENV=$TARGET/venv
+TIMES=$TARGET/times
 CLIENTS=tests/clients
 
-runsc=upstream instead='' upgrade='' filter=()
+runsc=upstream mode=suite filter=()
 for argument in "$@"; do
     case $argument in
         --debian-runsc) runsc=debian ;;
-        --bench | --soak) instead=$argument ;;
-        --slow) filter+=(--ignored) ;;
-        --upgrade) upgrade=1 filter+=(an_earlier_program) ;;
+        --bench | --soak | --slow | --upgrade) mode=${argument#--} ;;
         -h | --help) usage ;;
         -*) die "unknown option '$argument'; see --help" ;;
         *) filter+=("$argument") ;;
     esac
 done
+
+# Usage: phase NAME COMMAND... Runs the command, and notes its time for the summary at the end.
+phase() {
+    local began=$SECONDS
+    say "$1"
+    "${@:2}"
+    printf '%5d s  %s\n' $((SECONDS - began)) "$1" >>"$TIMES"
+}
+
+print_times() {
+    say "Times. The images are built beside the phases that follow set-up."
+    cat "$TIMES" >&2
+    printf '%5d s  In all\n' $SECONDS >&2
+}
 
 # These are unpacked rather than installed, since that would start a registry or replace busybox.
 unpack_packages() (
@@ -44,6 +57,8 @@ unpack_packages() (
 )
 
 ensure_tools() {
+    ensure_rust
+    ensure_runsc "$runsc"
     [[ -x $TARGET/debs/bin/docker-registry ]] || unpack_packages
     ensure_packages bzip2 debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck unzip
     has npm || ensure_packages nodejs npm
@@ -61,12 +76,10 @@ ensure_tools() {
     fi
 }
 
-# Each of these lets cryobox be passed on under Apache-2.0, with the dependency's notice.
-check_licences() {
-    local others allowed='0BSD|Apache-2.0|BSD-[23]-Clause|BSL-1.0|CC0-1.0|ISC|LLVM-exception|MIT|MIT-0|Unicode-3.0|Unlicense|Zlib'
-    others=$(cargo tree --locked --prefix none --no-dedupe --format '{l}: {p}' | sort -u |
-        { grep -vE "^[(]?($allowed)(([ /()]|OR|AND|WITH)+($allowed))*[)]?: " || true; })
-    [[ -z $others ]] || die "these dependencies have a licence that has not been checked: $others"
+check_dependencies() {
+    local PATH=$PATH:$TARGET/tools/bin
+    has cargo-deny || cargo install --quiet --locked --debug --root "$TARGET/tools" cargo-deny@0.19
+    cargo deny --locked check bans licenses sources
 }
 
 # Sets CRYOBOX_TEST_EARLIER to the latest release's program, which is built from git's history.
@@ -86,12 +99,21 @@ build_release() {
     cargo clean --quiet --package cryobox
 }
 
+# Clippy's driver is the compiler here, so that one pass both lints and builds. A pass of its own
+# would go through every dependency again.
+with_clippy() {
+    RUSTC_WORKSPACE_WRAPPER=$(command -v clippy-driver) CLIPPY_ARGS=-Dwarnings "$@"
+}
+
+compile() {
+    [[ $mode != upgrade ]] || build_release
+    with_clippy cargo build --locked --all-targets
+    export CRYOBOX=$TARGET/debug/cryobox
+}
+
 lint() {
-    say "Linting"
     cargo fmt --check
     rustfmt --check --edition 2024 fuzz/src/bin/*.rs
-    cargo clippy --locked --all-targets -- -D warnings
-    check_licences
     git ls-files -z --cached --others --exclude-standard '*.sh' .ci/run | xargs -0 shellcheck -x
     "$VENV/bin/ruff" check --no-cache .
     "$VENV/bin/ruff" format --no-cache --check .
@@ -100,40 +122,50 @@ lint() {
     $CLIENTS/node_modules/.bin/tsc --project $CLIENTS/tsconfig.json
 }
 
-ensure_rust
-ensure_runsc "$runsc"
-ensure_tools
-# Building the images leaves a core idle, so the compiler works meanwhile.
-mkdir -p "$TARGET"
-say "Building the images, with their log in $TARGET/images.log"
-scripts/fetch-images.sh --no-import "${IMAGES[@]}" >"$TARGET/images.log" 2>&1 &
-images=$!
-if [[ -n $instead ]]; then
-    build release
-else
-    [[ -z $upgrade ]] || build_release
-    build debug
-    ((${#filter[@]})) || lint
-    cargo test --locked --no-run
-fi
-wait "$images" || die "cannot build the images: $(tail -n 30 "$TARGET/images.log")"
-(
+import_images() (
     unset CRYOBOX_CONFIG
     export CRYOBOX_STATE_DIR=$TEST_IMAGES
     trap 'as_root "$CRYOBOX" stop' EXIT
     scripts/fetch-images.sh "${IMAGES[@]}"
 )
 
+# The tests spend much of their time waiting, so more of them run at once than there are cores.
+run_tests() {
+    with_clippy cargo test --locked -- --test-threads "$(($(nproc) * 2))" "$@" "${filter[@]}"
+}
+
+mkdir -p "$TARGET"
+: >"$TIMES"
+trap print_times EXIT
+phase "Setting up" ensure_tools
+# Building the images leaves a core idle, so the compiler works meanwhile.
+say "Building the images, with their log in $TARGET/images.log"
+phase "Building the images" scripts/fetch-images.sh --no-import "${IMAGES[@]}" >"$TARGET/images.log" 2>&1 &
+images=$!
+[[ $mode != suite ]] || ((${#filter[@]})) || phase "Linting" lint
+case $mode in
+    bench | soak) phase "Compiling" build release ;;
+    *) phase "Compiling, with clippy" compile ;;
+esac
+wait "$images" || die "cannot build the images: $(tail -n 30 "$TARGET/images.log")"
+phase "Importing the images" import_images
+
 # Only the test programs run as root, so that the build's files stay the user's.
 if ((EUID != 0)); then
     host=$(rustc -vV | sed -n 's/^host: //p' | tr a-z- A-Z_)
     export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,CRYOBOX_TEST_EARLIER,CRYOBOX_TEST_KILLS,CRYOBOX_TEST_SEED,CRYOBOX_TEST_SOAK,PATH"
 fi
-case $instead in
-    --bench) exec cargo bench --locked --bench speed -- "${filter[@]}" ;;
-    --soak) CRYOBOX_TEST_SOAK=${CRYOBOX_TEST_SOAK:-30} exec cargo test --locked --release --test soak -- --nocapture ;;
+case $mode in
+    suite) phase "Testing" run_tests ;;
+    upgrade) phase "Testing an upgrade" run_tests an_earlier_program ;;
+    bench) phase "Benchmarking" cargo bench --locked --bench speed -- "${filter[@]}" ;;
+    soak)
+        export CRYOBOX_TEST_SOAK=${CRYOBOX_TEST_SOAK:-30}
+        phase "Soaking" cargo test --locked --release --test soak -- --nocapture
+        ;;
+    slow)
+        phase "Checking the dependencies" check_dependencies
+        phase "Testing the packages" tests/packaged.sh
+        phase "Testing" run_tests --ignored
+        ;;
 esac
-say "Testing"
-# The tests spend much of their time waiting, so more of them run at once than there are cores.
-cargo test --locked -- --test-threads "$(($(nproc) + 1))" "${filter[@]}"
-((${#filter[@]})) || tests/packaged.sh

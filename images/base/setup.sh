@@ -24,6 +24,3 @@ chmod 0755 /usr/sbin/policy-rc.d
 
 # Every program loads the locale, and one archive opens much faster than a dozen files.
 localedef --add-to-archive /usr/lib/locale/C.utf8 >/dev/null
-
-# mmdebstrap copies these from the machine that builds the image.
-rm -f /etc/hostname /etc/resolv.conf

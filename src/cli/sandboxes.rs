@@ -35,10 +35,10 @@ pub struct Create {
     #[arg(long)]
     cpus: Option<f64>,
     /// Memory limit, in MiB or as 4g
-    #[arg(short, long = "memory", alias = "memory-mb", value_name = "SIZE", value_parser = mebibytes)]
+    #[arg(short, long = "memory", value_name = "SIZE", value_parser = mebibytes)]
     memory_mb: Option<u64>,
     /// Disk limit, in MiB or as 20g
-    #[arg(long = "disk", alias = "disk-mb", value_name = "SIZE", value_parser = mebibytes)]
+    #[arg(long = "disk", value_name = "SIZE", value_parser = mebibytes)]
     disk_mb: Option<u64>,
     /// Destroy it after this many seconds [default: never]
     #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]

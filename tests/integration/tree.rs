@@ -6,17 +6,18 @@ use walkdir::WalkDir;
 
 use crate::support::*;
 
-/// Each module, and the others that it may use. Any may use those that are not listed.
+/// Each layer, and the others that it may use. Any may use `wire`, `artifacts` and `util`.
 const LAYERS: &[(&str, &[&str])] = &[
-    ("cli", &["daemon", "mcp", "engine", "runtime", "network", "image", "guest"]),
-    ("fuzz", &["mcp", "network", "image"]),
-    ("daemon", &["mcp", "engine", "runtime", "network"]),
-    ("mcp", &["engine", "store", "network"]),
+    ("cli", &["daemon", "api", "guest", "image"]),
+    ("fuzz", &["api", "network", "image"]),
+    ("daemon", &["api", "service", "engine"]),
+    ("api", &["service"]),
+    ("service", &["engine"]),
     ("engine", &["runtime", "network", "image", "store"]),
-    ("store", &["network"]),
     ("runtime", &[]),
     ("network", &[]),
     ("image", &[]),
+    ("store", &[]),
     ("guest", &[]),
 ];
 
@@ -26,17 +27,47 @@ fn dependencies_point_one_way() {
     for (path, code) in files("src") {
         let module = path.split(['/', '.']).next().unwrap();
         let allowed = LAYERS.iter().find(|(layer, _)| *layer == module).map_or(&[][..], |it| it.1);
-        for rest in code.split("crate::").skip(1) {
-            let named = rest
-                .strip_prefix('{')
-                .map_or(rest.split([':', ';']), |it| it.split(['}', ';']))
-                .next()
-                .unwrap();
-            for used in named.split(',').map(str::trim).filter(|used| is_layer(used)) {
-                assert!(used == module || allowed.contains(&used), "{path} may not use {used}");
-            }
+        for used in names_after("crate::", &code).filter(|used| is_layer(used)) {
+            assert!(used == module || allowed.contains(&used), "{path} may not use {used}");
         }
     }
+}
+
+#[test]
+fn no_api_uses_another_but_for_the_tools_on_the_control_socket() {
+    let is_api = |name: &str| source("src/api").join(name).is_dir();
+    for (path, code) in files("src/api") {
+        let Some((api, _)) = path.split_once('/') else { continue };
+        let used = names_after("api::", &code).chain(names_after("super::super::", &code));
+        for used in used.filter(|used| is_api(used) && *used != api) {
+            assert_eq!((api, used), ("control", "mcp"), "{path} may not use {used}");
+        }
+    }
+}
+
+#[test]
+fn no_tool_is_named_below_the_apis() {
+    let reference = fs::read_to_string(source("docs/tools.md")).unwrap();
+    let headings = reference.lines().filter_map(|line| line.strip_prefix("## "));
+    let tools: Vec<_> = headings.filter(|it| !it.contains(' ')).collect();
+    assert!(tools.contains(&"createSandbox"), "{tools:?}");
+    let is_below = |path: &str| !path.starts_with("api/") && !path.starts_with("cli/");
+    for (path, code) in files("src").filter(|(path, _)| is_below(path)) {
+        tools.iter().for_each(|tool| assert!(!code.contains(tool), "{path} names {tool}"));
+    }
+}
+
+/// The first segment of each path that follows `prefix`, also within braces.
+fn names_after<'a>(prefix: &'a str, code: &'a str) -> impl Iterator<Item = &'a str> {
+    let is_in_name = |it: char| it.is_alphanumeric() || it == '_';
+    code.split(prefix).skip(1).flat_map(move |rest| {
+        let paths = match rest.strip_prefix('{') {
+            Some(list) => list.split(';').next().unwrap().split(',').collect(),
+            None => vec![rest],
+        };
+        let names = paths.into_iter().map(move |it| it.trim().split(|it| !is_in_name(it)).next());
+        names.flatten().filter(|name| !name.is_empty())
+    })
 }
 
 #[test]

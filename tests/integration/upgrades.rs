@@ -209,7 +209,11 @@ fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
     awake.output("true");
     awake.await_save();
     host::crash(&awake.id);
-    let copy = daemon.sandbox_with(json!({"from_snapshot": snapshot}));
+    let created = asleep.client.call("createSandbox", json!({"from_snapshot": snapshot}));
+    let copy = Sandbox { client: daemon.client(), id: text(&created["sandbox_id"]).into() };
+    // The release's guest agent cannot reseed, and the copy must say so.
+    let is_refused = created["notes"].to_string().contains("could not be reseeded");
+    assert_eq!(is_refused, std::env::var_os("CRYOBOX_TEST_EARLIER").is_some(), "{created}");
     for (sandbox, job) in [(&asleep, &first), (&awake, &second), (&copy, &first)] {
         check(&sandbox.bash("echo $k $(<f)"), json!({"stdout": "7 kept\n"}));
         sandbox.hibernate();

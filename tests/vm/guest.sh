@@ -127,7 +127,7 @@ check_container() (
         exec sleep infinity'
     eventually test -S $CRYOBOX_STATE_DIR/control.sock
     cryobox image import base /mnt/cache/base.tar.gz
-    expect 2048 "$(cryobox call createSandbox '{"sandbox_name": "box", "image": "base"}' | jq .memory_mb)"
+    expect 1524 "$(cryobox call createSandbox '{"sandbox_name": "box", "image": "base"}' | jq .memory_mb)"
     expect 42 "$(cryobox call runCommand '{"sandbox_id": "box", "cmd": "expr 6 \\* 7", "wait": 300}' | jq -r .stdout)"
     [[ $(cryobox call createSandbox '{"memory_mb": 2049}' 2>&1) == *'at most 2048'* ]] || fail "the container's limit does not count"
     expect $(((2048 - 204) << 20)) "$(cat $top/cryobox-*/memory.max)"
