@@ -29,7 +29,7 @@ impl Drop for Artifact {
 #[derive(Clone)]
 pub struct ArtifactStore {
     folder: Arc<Path>,
-    held: Arc<Mutex<HashMap<String, Weak<Artifact>>>>,
+    referenced: Arc<Mutex<HashMap<String, Weak<Artifact>>>>,
     released: Arc<Mutex<HashSet<String>>>,
 }
 
@@ -38,7 +38,7 @@ impl ArtifactStore {
         fs::create_dir_all(folder)?;
         // runsc refuses a path that passes through a link.
         let folder = folder.canonicalize()?.into();
-        Ok(Self { folder, held: Arc::default(), released: Arc::default() })
+        Ok(Self { folder, referenced: Arc::default(), released: Arc::default() })
     }
 
     pub fn path(&self) -> &Path {
@@ -46,7 +46,7 @@ impl ArtifactStore {
     }
 
     pub fn acquire(&self, name: &str) -> ArtifactRef {
-        self.acquire_in(&mut self.held.lock(), name)
+        self.acquire_in(&mut self.referenced.lock(), name)
     }
 
     /// Holds a name that nothing has.
@@ -89,19 +89,19 @@ impl ArtifactStore {
     }
 
     fn remove(&self, name: &str, keep: impl Fn(&str) -> bool) -> io::Result<()> {
-        let mut held = self.held.lock();
-        if held.get(name).is_some_and(|artifact| artifact.strong_count() > 0) {
+        let mut referenced = self.referenced.lock();
+        if referenced.get(name).is_some_and(|artifact| artifact.strong_count() > 0) {
             return Ok(());
         }
-        held.remove(name);
+        referenced.remove(name);
         let path = self.folder.join(name);
         if name.is_empty() || !path.exists() || keep(name) {
             return Ok(());
         }
         // Under another name, a half-removed folder is never taken for a whole one.
-        let trash = self.acquire_in(&mut held, &new_name());
+        let trash = self.acquire_in(&mut referenced, &new_name());
         match fs::rename(&path, &trash.path) {
-            Ok(()) => drop(held),
+            Ok(()) => drop(referenced),
             // Even a rename can need space, and removing is how space is got back.
             Err(error) if error.kind() == ErrorKind::StorageFull => {
                 return fs::remove_dir_all(path);
@@ -111,11 +111,15 @@ impl ArtifactStore {
         fs::remove_dir_all(&trash.path)
     }
 
-    fn acquire_in(&self, held: &mut HashMap<String, Weak<Artifact>>, name: &str) -> ArtifactRef {
-        held.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+    fn acquire_in(
+        &self,
+        referenced: &mut HashMap<String, Weak<Artifact>>,
+        name: &str,
+    ) -> ArtifactRef {
+        referenced.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (path, released) = (self.folder.join(name), self.released.clone());
             let artifact = Arc::new(Artifact { name: name.into(), path, released });
-            held.insert(name.into(), Arc::downgrade(&artifact));
+            referenced.insert(name.into(), Arc::downgrade(&artifact));
             artifact
         })
     }
@@ -146,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn an_item_goes_with_its_last_holder() {
+    fn an_artifact_is_removed_with_its_last_reference() {
         let folder = tempfile::tempdir().unwrap();
         let store = ArtifactStore::open(folder.path()).unwrap();
         let first = store.install("a", |draft| fs::write(draft.join("f"), "1")).unwrap();

@@ -43,12 +43,12 @@ impl FromStr for Owner {
 }
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum IdKind {
     Sandbox,
     Snapshot,
 }
 
-impl Kind {
+impl IdKind {
     pub fn new_id(self) -> String {
         format!("{}{}", self.prefix(), hex::encode(rand::random::<[u8; DIGITS / 2]>()))
     }

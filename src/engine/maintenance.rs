@@ -7,8 +7,8 @@ use tokio::time::sleep;
 
 use super::{Engine, blocking};
 
-const OFTEN: Duration = Duration::from_secs(1);
-const SELDOM: Duration = Duration::from_secs(600);
+const SHORT_INTERVAL: Duration = Duration::from_secs(1);
+const LONG_INTERVAL: Duration = Duration::from_secs(600);
 
 /// Every record must have been read by now, since whatever none of them refers to is removed.
 pub fn start(engine: &Arc<Engine>, min_free_mb: u64) {
@@ -21,7 +21,7 @@ pub fn start(engine: &Arc<Engine>, min_free_mb: u64) {
 
 async fn keep_headroom(engine: Arc<Engine>, min_free_mb: u64) {
     loop {
-        sleep(OFTEN).await;
+        sleep(SHORT_INTERVAL).await;
         engine.pool.empty_if_disk_is_low(&engine.runtime.disk).await;
         // If no sandbox is idle, nothing more can be done.
         let _ = engine.capacity.free_host_memory(min_free_mb).await;
@@ -31,7 +31,7 @@ async fn keep_headroom(engine: Arc<Engine>, min_free_mb: u64) {
 /// What no call waits for, such as a new sandbox's record, soon survives a power cut too.
 async fn sync_records(engine: Arc<Engine>) {
     loop {
-        sleep(OFTEN).await;
+        sleep(SHORT_INTERVAL).await;
         if !engine.storage.store.is_synced() {
             let store = engine.storage.store.clone();
             let _ = blocking(move || Ok(store.sync()?)).await;
@@ -44,7 +44,7 @@ async fn expire_snapshots(engine: Arc<Engine>) {
         let removed = engine.snapshots.remove_expired().await;
         let removed =
             removed.inspect_err(|error| tracing::warn!("cannot expire snapshots: {error}"));
-        sleep(if removed.is_ok() { OFTEN } else { SELDOM }).await;
+        sleep(if removed.is_ok() { SHORT_INTERVAL } else { LONG_INTERVAL }).await;
     }
 }
 
@@ -54,6 +54,6 @@ async fn sweep_storage(engine: Arc<Engine>) {
         if let Err(error) = blocking(move || storage.sweep()).await {
             tracing::warn!("cannot remove old files and tombstones: {error}");
         }
-        sleep(SELDOM).await;
+        sleep(LONG_INTERVAL).await;
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Bound;
 
-use super::ids::Kind;
+use super::ids::IdKind;
 use super::{Code, Result};
 
 const SIZE: usize = 50;
@@ -18,7 +18,7 @@ pub type Ids<'a> = (Bound<&'a str>, Bound<&'a str>);
 
 pub const ALL: Ids = (Bound::Unbounded, Bound::Unbounded);
 
-pub fn after(kind: Kind, cursor: Option<&str>) -> Result<Ids<'_>> {
+pub fn after(kind: IdKind, cursor: Option<&str>) -> Result<Ids<'_>> {
     match cursor {
         None | Some("0") => Ok(ALL),
         Some(id) if kind.has_id(id) => Ok((Bound::Excluded(id), Bound::Unbounded)),

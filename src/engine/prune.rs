@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::sandbox::{Command, Sandbox};
+use super::sandbox::{Sandbox, TaskCommand};
 use super::snapshots::table::Snapshot;
 use super::{Engine, Owner, Result, State};
 use crate::store::SnapshotRecord;
@@ -66,7 +66,7 @@ impl Prune {
 impl Sandbox {
     /// Its own task decides, so that a call which has just come in keeps it.
     async fn end_if_unused_since(&self, time: Timestamp) -> bool {
-        let is_kept = self.request(|reply| Command::Prune(time, reply)).await.is_ok();
+        let is_kept = self.request(|reply| TaskCommand::Prune(time, reply)).await.is_ok();
         !is_kept && {
             self.gone().await;
             self.artifacts().is_none()

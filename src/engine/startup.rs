@@ -10,7 +10,7 @@ use super::images::Images;
 use super::pool::{Pool, refill};
 use super::sandbox::registry::Registry;
 use super::sandbox::task::{self, Origin};
-use super::sandbox::{Command, Sandbox};
+use super::sandbox::{Sandbox, TaskCommand};
 use super::snapshots::Snapshots;
 use super::snapshots::table::{Snapshot, SnapshotTable};
 use super::snapshots::wake_probe::WakeProbe;
@@ -84,7 +84,7 @@ impl Engine {
     pub async fn close(&self) -> Result<()> {
         let close = || async {
             let sandboxes = self.sandboxes.lock().close();
-            sandboxes.iter().for_each(|sandbox| sandbox.command(Command::Close));
+            sandboxes.iter().for_each(|sandbox| sandbox.command(TaskCommand::Close));
             self.pool.close();
             self.tasks.close();
             self.tasks.wait().await;

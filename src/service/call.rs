@@ -26,12 +26,12 @@ pub struct Call {
     pub owner: Owner,
     pub cancel: CancellationToken,
     pub(super) service: Arc<Service>,
-    facts: Arc<Mutex<Facts>>,
+    details: Arc<Mutex<CallDetails>>,
 }
 
 /// What a call has touched, for the audit log and the notices.
 #[derive(Default)]
-struct Facts {
+struct CallDetails {
     /// The sandbox that it works on: its id, or if there is none what the caller called it.
     target: Option<String>,
     /// Those that it has made, ended or looked up. Each gets a line of its own.
@@ -55,16 +55,16 @@ impl Service {
         action: &str,
         work: impl FnOnce(Call) -> F,
     ) -> Result<Reply<T>> {
-        let call = Call { owner, cancel, service: self.clone(), facts: Arc::default() };
+        let call = Call { owner, cancel, service: self.clone(), details: Arc::default() };
         let began = Instant::now();
         let result = work(call.clone()).await;
-        let facts = std::mem::take(&mut *call.facts.lock());
+        let details = std::mem::take(&mut *call.details.lock());
 
         let outcome = match &result {
-            Ok(_) => facts.status.map_or("ok", Status::name),
+            Ok(_) => details.status.map_or("ok", Status::name),
             Err(error) => error.code.name(),
         };
-        self.record(&call.owner, action, outcome, began, &facts);
+        self.record(&call.owner, action, outcome, began, &details);
         if let Some(error) = result.as_ref().err().filter(|error| error.code == Code::Internal) {
             tracing::error!(action, owner = %call.owner, "{:?}", error.message);
         }
@@ -73,7 +73,7 @@ impl Service {
         let is_unread =
             call.cancel.is_cancelled() || result.is_err() && reader == NoticeReader::Tool;
         let reader = if is_unread { NoticeReader::Unconfirmed } else { reader };
-        let target = facts.target.and_then(|id| self.engine.sandboxes.get(&call.owner, &id));
+        let target = details.target.and_then(|id| self.engine.sandboxes.get(&call.owner, &id));
         let notices = target.map(|sandbox| sandbox.take_notices(reader)).unwrap_or_default();
         match result {
             Ok(value) => Ok(Reply { value, notices }),
@@ -84,15 +84,22 @@ impl Service {
         }
     }
 
-    fn record(&self, owner: &Owner, action: &str, outcome: &str, began: Instant, facts: &Facts) {
+    fn record(
+        &self,
+        owner: &Owner,
+        action: &str,
+        outcome: &str,
+        began: Instant,
+        details: &CallDetails,
+    ) {
         let took = began.elapsed();
         self.metrics.count_call(action, outcome, took);
-        let (sandbox, subject) = (facts.target.as_deref(), facts.subject.as_deref());
+        let (sandbox, subject) = (details.target.as_deref(), details.subject.as_deref());
         let entry = AuditEntry { owner, action, sandbox, subject, outcome, took };
-        if facts.affected.is_empty() {
+        if details.affected.is_empty() {
             self.audit.write(entry);
         }
-        for id in &facts.affected {
+        for id in &details.affected {
             self.audit.write(AuditEntry { sandbox: Some(id), ..entry });
         }
     }
@@ -104,18 +111,18 @@ impl Call {
     }
 
     pub(super) fn set_target(&self, sandbox: &str) {
-        self.facts.lock().target = Some(sandbox.into());
+        self.details.lock().target = Some(sandbox.into());
     }
 
     pub(super) fn add_affected<'a>(&self, sandboxes: impl IntoIterator<Item = &'a String>) {
-        self.facts.lock().affected.extend(sandboxes.into_iter().cloned());
+        self.details.lock().affected.extend(sandboxes.into_iter().cloned());
     }
 
     pub(super) fn set_subject(&self, subject: &str) {
-        self.facts.lock().subject = Some(subject.into());
+        self.details.lock().subject = Some(subject.into());
     }
 
     pub(super) fn set_status(&self, status: Status) {
-        self.facts.lock().status = Some(status);
+        self.details.lock().status = Some(status);
     }
 }

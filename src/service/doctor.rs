@@ -79,7 +79,7 @@ async fn try_sandbox(engine: &Arc<Engine>, owner: &Owner) -> Result<String> {
         // Dropping the lease pauses the sandbox, so the command also proves that it resumes.
         let sandbox = lease.into_sandbox();
         sandbox.describe(&engine.limits).await?;
-        sandbox.enter().await?.run_own("echo $((6 * 7))".into()).await
+        sandbox.enter().await?.run_internal("echo $((6 * 7))".into()).await
     });
     let report = run.await?;
     if report.status != Status::Ok || report.stdout != "42\n" {

@@ -72,7 +72,7 @@ impl Downloads {
 
     /// It fails once the owner's other downloads take `room` bytes, so that however many run at
     /// once, only one can go beyond that.
-    pub fn start(&self, owner: &Owner, room: u64) -> Result<Partial> {
+    pub fn start(&self, owner: &Owner, allowance: u64) -> Result<PartialDownload> {
         let expires_at = Timestamp::now() + LIFETIME;
         let prefix = format!("{}-", expires_at.as_second());
         let folder = tempfile::Builder::new()
@@ -85,12 +85,12 @@ impl Downloads {
             .create_new(true)
             .mode(0o600)
             .open(folder.path().join(PARTIAL));
-        Ok(Partial {
+        Ok(PartialDownload {
             file: file.map_err(failed)?,
             folder,
             hasher: Sha256::new(),
             charge: self.usage.charge(owner),
-            room,
+            allowance,
             max_mb: self.max_mb,
             disk: self.disk.clone(),
             expires_at,
@@ -149,20 +149,20 @@ impl Downloads {
     }
 }
 
-pub struct Partial {
+pub struct PartialDownload {
     folder: TempDir,
     file: File,
     hasher: Sha256,
     charge: DownloadCharge,
-    room: u64,
+    allowance: u64,
     max_mb: u64,
     disk: HostDisk,
     expires_at: Timestamp,
 }
 
-impl Partial {
+impl PartialDownload {
     pub fn append(mut self, bytes: &[u8]) -> Result<Self> {
-        self.charge.add(bytes.len() as u64, self.room)?;
+        self.charge.add(bytes.len() as u64, self.allowance)?;
         if self.charge.bytes().div_ceil(1 << 20) > self.max_mb {
             return Err(Code::LimitExceeded.because(format!(
                 "a download may be at most {} MiB on this host; compress or split the data",

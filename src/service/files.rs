@@ -4,7 +4,7 @@ use std::fs::File;
 
 use jiff::Timestamp;
 
-use super::downloads::Partial;
+use super::downloads::PartialDownload;
 use super::pictures::Picture;
 use super::{Call, Code, Download, Lease, Result, Upload};
 use crate::engine::blocking;
@@ -18,9 +18,9 @@ impl Call {
 
     /// Copies a file, or a zip of a folder, to the host, for the owner to read.
     pub async fn download(&self, lease: &Lease, source: Source) -> Result<Download> {
-        let room = self.engine().capacity.download_allowance(&self.owner)?;
-        let file = self.service.downloads.start(&self.owner, room)?;
-        let append = |file: Partial, chunk: Vec<u8>| blocking(move || file.append(&chunk));
+        let allowance = self.engine().capacity.download_allowance(&self.owner)?;
+        let file = self.service.downloads.start(&self.owner, allowance)?;
+        let append = |file: PartialDownload, chunk: Vec<u8>| blocking(move || file.append(&chunk));
         let (file, exported) = lease.pull(source, file, append, &self.cancel).await?;
         file.finish(exported)
     }

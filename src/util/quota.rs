@@ -79,21 +79,21 @@ impl ByteBudget {
     }
 
     pub fn take(&self, bytes: usize) -> Result<ByteReservation, BudgetExceeded> {
-        let mut space = ByteReservation::default();
-        self.grow(&mut space, bytes).map(|()| space)
+        let mut reservation = ByteReservation::default();
+        self.grow(&mut reservation, bytes).map(|()| reservation)
     }
 
     /// Makes `space` hold `bytes` in all.
     pub fn grow(
         &self,
-        ByteReservation(held): &mut ByteReservation,
+        ByteReservation(permit): &mut ByteReservation,
         bytes: usize,
     ) -> Result<(), BudgetExceeded> {
-        let more = (bytes >> 10).saturating_sub(held.as_ref().map_or(0, |it| it.num_permits()));
+        let more = (bytes >> 10).saturating_sub(permit.as_ref().map_or(0, |it| it.num_permits()));
         let more = self.0.clone().try_acquire_many_owned(more as u32).or(Err(BudgetExceeded))?;
-        match held {
-            Some(held) => held.merge(more),
-            None => *held = Some(more),
+        match permit {
+            Some(permit) => permit.merge(more),
+            None => *permit = Some(more),
         }
         Ok(())
     }

@@ -34,7 +34,7 @@ pub async fn serve(
     let result = match connection.receive_within(Some(&budget)).await {
         Ok(Received { message, file, reservation: _reservation, .. }) => {
             let (opened, answers) = mpsc::channel(1);
-            let (typed, input) = mpsc::channel(1);
+            let (input_sender, input) = mpsc::channel(1);
             let session = Session {
                 connection: &connection,
                 service,
@@ -50,7 +50,7 @@ pub async fn serve(
                 result = AssertUnwindSafe(session.handle(message, file)).catch_unwind() => {
                     result.unwrap_or_else(|_| Err(Error::internal("the call panicked")))
                 }
-                never = session.listen(opened, typed, ends_with_connection) => match never {},
+                never = session.listen(opened, input_sender, ends_with_connection) => match never {},
             }
         }
         Err(error) if error.kind() == ErrorKind::InvalidData => {
@@ -82,7 +82,7 @@ impl Session<'_> {
     async fn listen(
         &self,
         opened: mpsc::Sender<Opened>,
-        typed: mpsc::Sender<Input>,
+        input_sender: mpsc::Sender<Input>,
         ends_with_connection: bool,
     ) -> std::convert::Infallible {
         // Its own, so that the user's other calls cannot cut this one off.
@@ -91,12 +91,14 @@ impl Session<'_> {
             self.connection.receive_within(Some(&budget)).await
         {
             match message {
-                ClientMessage::Input => drop(typed.try_send(Input::Bytes(body))),
-                ClientMessage::Resize(size) => drop(typed.try_send(Input::TerminalSize(size))),
-                ClientMessage::Cancel => self.cancel.cancel(),
-                ClientMessage::Opened(source) => {
-                    drop(opened.try_send(source.and_then(|source| Ok((source, regular(file)?)))))
+                ClientMessage::Input => drop(input_sender.try_send(Input::Bytes(body))),
+                ClientMessage::Resize(size) => {
+                    drop(input_sender.try_send(Input::TerminalSize(size)))
                 }
+                ClientMessage::Cancel => self.cancel.cancel(),
+                ClientMessage::Opened(source) => drop(
+                    opened.try_send(source.and_then(|source| Ok((source, regular_file(file)?)))),
+                ),
             }
         }
         drop(opened);
@@ -132,7 +134,7 @@ impl Session<'_> {
             ControlRequest::Run(run) => json(self.run(call, run).await?),
             ControlRequest::Exec(exec) => json(self.exec(call, exec).await?),
             ControlRequest::CopyIn { sandbox, path, name, source } => {
-                json(self.copy_in(call, &sandbox, (path, name), source, regular(file)?).await?)
+                json(self.copy_in(call, &sandbox, (path, name), source, regular_file(file)?).await?)
             }
             ControlRequest::CopyOut { sandbox, path } => {
                 json(self.copy_out(call, &sandbox, path).await?)
@@ -199,7 +201,7 @@ impl LocalFiles for Session<'_> {
 }
 
 /// Reading anything else could hold one of the daemon's threads for ever.
-fn regular(file: Option<File>) -> Result<File> {
+fn regular_file(file: Option<File>) -> Result<File> {
     file.filter(|file| file.metadata().is_ok_and(|meta| meta.is_file())).ok_or_else(no_file)
 }
 

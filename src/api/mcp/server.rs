@@ -166,18 +166,18 @@ impl<B> Server<B> {
     ) -> Result<CallToolResult> {
         let text = value.to_string();
         let size = 2 * text.len() + text.matches(['"', '\\']).count();
-        let mut room = MAX_MESSAGE_BYTES.checked_sub(size).ok_or_else(|| {
+        let mut bytes_left = MAX_MESSAGE_BYTES.checked_sub(size).ok_or_else(|| {
  Code::LimitExceeded.because("the call has run, but its result would not fit in a message of 10 MiB; ask for less at once")
 })?;
         let mut content = vec![ContentBlock::text(text)];
         for picture in pictures {
-            let Some(left) = room.checked_sub(picture.base64.len()) else {
+            let Some(left) = bytes_left.checked_sub(picture.base64.len()) else {
                 content.push(ContentBlock::text(
                     "The other pictures do not fit here; see them with readSandboxFile.",
                 ));
                 break;
             };
-            room = left;
+            bytes_left = left;
             content.push(ContentBlock::image(picture.base64, picture.mime_type));
         }
         let link = |link: ResourceLink| {

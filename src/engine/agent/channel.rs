@@ -51,7 +51,7 @@ pub struct Channel {
 #[derive(Default)]
 struct Requests {
     last_id: RequestId,
-    open: HashMap<RequestId, Awaited>,
+    open: HashMap<RequestId, PartialAnswer>,
     closed_by: Option<Error>,
     /// As the guest agent has listed them.
     features: Vec<Feature>,
@@ -59,7 +59,7 @@ struct Requests {
     clock: Clock,
 }
 
-struct Awaited {
+struct PartialAnswer {
     so_far: Vec<u8>,
     max_bytes: usize,
     reply: oneshot::Sender<Result<Vec<u8>>>,
@@ -148,7 +148,7 @@ impl Channel {
             requests.closed_by.clone().map_or(Ok(()), Err)?;
             let id = requests.last_id.checked_add(1).unwrap_or(1);
             requests.last_id = id;
-            requests.open.insert(id, Awaited { so_far: Vec::new(), max_bytes, reply });
+            requests.open.insert(id, PartialAnswer { so_far: Vec::new(), max_bytes, reply });
             id
         };
         let pending =
@@ -224,12 +224,12 @@ impl Channel {
         });
         let mut requests = self.requests();
         let Entry::Occupied(mut entry) = requests.open.entry(header.id) else { return false };
-        let Awaited { so_far, max_bytes, .. } = entry.get_mut();
+        let PartialAnswer { so_far, max_bytes, .. } = entry.get_mut();
         message::append(so_far, payload, header.more);
         if so_far.len() > *max_bytes {
             let _ = entry.remove().reply.send(Err(too_large()));
         } else if !header.more {
-            let Awaited { so_far, reply, .. } = entry.remove();
+            let PartialAnswer { so_far, reply, .. } = entry.remove();
             let _ = reply.send(Ok(so_far));
         }
         !payload.is_empty()

@@ -60,8 +60,8 @@ impl Read for LazyFetch {
         let start = || {
             let crowded =
                 format!("you are fetching {MAX_FETCHES} URLs already; wait for one to end");
-            let place = self.slots.clone().try_acquire_owned().or(Err(Failure::Other(crowded)))?;
-            Ok::<_, Failure>((self.gateway.fetch(&self.url, self.max_bytes)?, place))
+            let permit = self.slots.clone().try_acquire_owned().or(Err(Failure::Other(crowded)))?;
+            Ok::<_, Failure>((self.gateway.fetch(&self.url, self.max_bytes)?, permit))
         };
         self.fetched.insert(start().map_err(io::Error::other)?).0.read(buffer)
     }

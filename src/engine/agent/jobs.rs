@@ -59,7 +59,7 @@ impl Lease {
     }
 
     /// Runs a short command line of our own, and gives its report.
-    pub async fn run_own(&self, line: String) -> Result<Report> {
+    pub async fn run_internal(&self, line: String) -> Result<Report> {
         let work = JobKind::Command(Command { line, ..Command::default() });
         let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
         let view = ReportOptions { raw: false, ..ReportOptions::raw(40_000, 10_000) };

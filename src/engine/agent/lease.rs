@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::channel::Channel;
 use crate::engine::Error;
-use crate::engine::sandbox::{Command, Sandbox};
+use crate::engine::sandbox::{Sandbox, TaskCommand};
 use crate::runtime::Rescuer;
 
 /// Counts as one of a sandbox's `streams` or `tunnels` while it lives.
@@ -57,9 +57,9 @@ impl Drop for Lease {
     fn drop(&mut self) {
         match self.kind {
             LeaseKind::FilesOnly => self.channel.close(Error::internal("the call is over")),
-            LeaseKind::Inspect => self.sandbox.command(Command::Release { used: false }),
+            LeaseKind::Inspect => self.sandbox.command(TaskCommand::Release { used: false }),
             LeaseKind::Full | LeaseKind::Unresponsive(_) => {
-                self.sandbox.command_once_sent(Command::Release { used: true })
+                self.sandbox.command_once_sent(TaskCommand::Release { used: true })
             }
         }
     }

@@ -50,7 +50,7 @@ impl Lease {
         if ping.await.is_ok() {
             return Ok(self);
         }
-        let place = self.sandbox.rescues.admit()?;
+        let permit = self.sandbox.rescues.admit()?;
         let (pipes, rescue) = rescuer.start()?;
         let (sandbox, channel) = (self.sandbox.clone(), Channel::open(pipes));
         let lease = Self { sandbox, channel: channel.clone(), kind: LeaseKind::FilesOnly };
@@ -60,7 +60,7 @@ impl Lease {
             channel.close(Code::Interrupted.because(format!(
                 "the sandbox's agent has hung, and its files could not be reached{cause}; try again"
             )));
-            drop(place);
+            drop(permit);
             drop(self);
         });
         Ok(lease)

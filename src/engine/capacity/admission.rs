@@ -44,16 +44,16 @@ impl Footprint {
 }
 
 /// What the saves that are being written may yet take of the host's disk and memory, in MiB.
-pub type Reserved = Arc<Mutex<(u64, u64)>>;
+pub type ReservedForSaves = Arc<Mutex<(u64, u64)>>;
 
 /// One save's part of that.
-pub struct Reservation {
-    total: Reserved,
+pub struct SaveReservation {
+    total: ReservedForSaves,
     disk_mb: u64,
     memory_mb: u64,
 }
 
-impl Drop for Reservation {
+impl Drop for SaveReservation {
     fn drop(&mut self) {
         let mut total = self.total.lock();
         *total = (total.0 - self.disk_mb, total.1 - self.memory_mb);
@@ -124,7 +124,7 @@ impl Capacity {
         sandbox: &Sandbox,
         meter: &Meter,
         last_chance: bool,
-    ) -> Result<Reservation> {
+    ) -> Result<SaveReservation> {
         if sandbox.rescues.any() {
             return Err(Code::Unavailable.because("its files are being rescued; try again later"));
         }
@@ -135,7 +135,7 @@ impl Capacity {
         check_free_disk(free_disk.saturating_sub(total.0), disk_mb + kept_mb)?;
         check_free_memory(free_memory.saturating_sub(total.1), memory_mb)?;
         *total = (total.0 + disk_mb, total.1 + memory_mb);
-        Ok(Reservation { total: self.reserved_for_saves.clone(), disk_mb, memory_mb })
+        Ok(SaveReservation { total: self.reserved_for_saves.clone(), disk_mb, memory_mb })
     }
 
     /// Of each of the owner's sandboxes that is awake.

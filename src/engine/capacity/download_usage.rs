@@ -53,10 +53,10 @@ impl DownloadCharge {
     }
 
     /// Fails if the owner's other downloads take `room`, and at once makes way for those.
-    pub fn add(&mut self, bytes: u64, room: u64) -> Result<()> {
+    pub fn add(&mut self, bytes: u64, allowance: u64) -> Result<()> {
         let mut totals = self.usage.0.lock();
         let total = totals.entry(self.owner.clone()).or_default();
-        if total.kept + total.pending - self.bytes >= room {
+        if total.kept + total.pending - self.bytes >= allowance {
             total.pending -= std::mem::take(&mut self.bytes);
             return Err(Code::LimitExceeded.because(
                 "your other downloads take the rest of your budget of disk; download less at once",

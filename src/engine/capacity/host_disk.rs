@@ -29,7 +29,7 @@ const WHILE_CLOSED: Duration = Duration::from_millis(100);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Watch {
+struct DiskGuard {
     closed: bool,
     reserve: Option<File>,
     has_warned: bool,
@@ -38,17 +38,17 @@ struct Watch {
 
 /// Runs for as long as the daemon does.
 pub async fn watch(disk: HostDisk, sandboxes: Arc<Registry>) {
-    let mut watch = Watch::default();
+    let mut guard = DiskGuard::default();
     loop {
         let (disk, sandboxes) = (disk.clone(), sandboxes.clone());
-        let checked = blocking(move || Ok((watch.check(&disk, &sandboxes), watch))).await;
+        let checked = blocking(move || Ok((guard.check(&disk, &sandboxes), guard))).await;
         let pause;
-        (pause, watch) = checked.unwrap_or_else(|error| (Err(error), Watch::default()));
+        (pause, guard) = checked.unwrap_or_else(|error| (Err(error), DiskGuard::default()));
         tokio::time::sleep(pause.unwrap_or(MAX_INTERVAL)).await;
     }
 }
 
-impl Watch {
+impl DiskGuard {
     /// Returns how long the next check can wait.
     fn check(&mut self, disk: &HostDisk, sandboxes: &Registry) -> Result<Duration> {
         let sandboxes = sandboxes.lock().all();

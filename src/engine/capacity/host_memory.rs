@@ -22,7 +22,7 @@ use crate::wire::{AgentRequest, Pressure};
 const GROWTH_BYTES: u64 = 16 << 20;
 /// Growth is measured over at least this long.
 const WINDOW: Duration = Duration::from_secs(1);
-const FRESH: Duration = Duration::from_millis(5);
+const READING_MAX_AGE: Duration = Duration::from_millis(5);
 const STEP: Duration = Duration::from_millis(20);
 /// Under the time that an agent has to answer, since a suspended one cannot.
 const SUSPENSION_LIMIT: Duration = Duration::from_secs(20);
@@ -84,7 +84,7 @@ impl Capacity {
     /// What sandboxes can still get, of the host and under their common cap.
     pub(in crate::engine) fn free_memory_mb(&self) -> Result<u64> {
         let of_host = MemoryInfo::of_host()?.available_mb;
-        Ok(self.runtime.free_under_cap_mb().map_or(of_host, |room| room.min(of_host)))
+        Ok(self.runtime.free_under_cap_mb().map_or(of_host, |under_cap| under_cap.min(of_host)))
     }
 
     /// Looks on behalf of a running instance. Returns how much is left before the margin, in bytes.
@@ -94,9 +94,9 @@ impl Capacity {
         channel: &Channel,
         growth: &Arc<Growth>,
     ) -> u64 {
-        let spare_mb = self.recent_free_mb().saturating_sub(margin_mb());
-        let grown = growth.measure(used, spare_mb == 0);
-        if spare_mb == 0 && grown >= GROWTH_BYTES {
+        let headroom_mb = self.recent_free_mb().saturating_sub(margin_mb());
+        let grown = growth.measure(used, headroom_mb == 0);
+        if headroom_mb == 0 && grown >= GROWTH_BYTES {
             let entry = GrowerEntry(&self.host_memory, Arc::as_ptr(growth) as usize);
             self.host_memory.growers.lock().insert(entry.1, grown);
             let suspended = meter.suspend();
@@ -110,7 +110,7 @@ impl Capacity {
                 growth.forget();
             }
         }
-        spare_mb << 20
+        headroom_mb << 20
     }
 
     /// Returns None if the shortage is over. Otherwise this grower must give way, and the others
@@ -118,7 +118,7 @@ impl Capacity {
     async fn choose_victim(&self, grower: usize) -> Option<tokio::sync::MutexGuard<'_, ()>> {
         let evict_until = Instant::now() + EVICTION_LIMIT;
         loop {
-            let alone = self.host_memory.enforcing.lock().await;
+            let enforcing = self.host_memory.enforcing.lock().await;
             // More than the margin, or the next shortage would follow at once.
             let _ = timeout_at(evict_until, self.free_memory(margin_mb() + margin_mb() / 4)).await;
             if self.free_memory_mb().unwrap_or(u64::MAX) > margin_mb() {
@@ -129,14 +129,14 @@ impl Capacity {
             let growers = self.host_memory.growers.lock().clone();
             if growers.into_iter().max_by_key(|&(_, grown)| grown).is_some_and(|it| it.0 == grower)
             {
-                return Some(alone);
+                return Some(enforcing);
             }
         }
     }
 
     async fn kill_for_host(&self, meter: &Meter, channel: &Channel, growth: &Growth) {
-        let is_dire = self.recent_free_mb() < margin_mb() / 2;
-        let pressure = if is_dire { Pressure::Runaway } else { Pressure::Fresh };
+        let is_critical = self.recent_free_mb() < margin_mb() / 2;
+        let pressure = if is_critical { Pressure::Runaway } else { Pressure::Fresh };
         let before = meter.memory_bytes();
         // Before the kill, since the job's result can come before the answer to this.
         growth.killed.store(true, Ordering::SeqCst);
@@ -146,14 +146,14 @@ impl Capacity {
             if meter.memory_bytes() > before + 4 * GROWTH_BYTES {
                 break;
             }
-            sleep(FRESH).await;
+            sleep(READING_MAX_AGE).await;
         }
     }
 
     /// Many instances look every few milliseconds.
     fn recent_free_mb(&self) -> u64 {
         let mut reading = self.host_memory.reading.lock();
-        let recent = reading.filter(|(_, at)| at.elapsed() < FRESH);
+        let recent = reading.filter(|(_, at)| at.elapsed() < READING_MAX_AGE);
         let read = || (self.free_memory_mb().unwrap_or(u64::MAX >> 20), Instant::now());
         reading.insert(recent.unwrap_or_else(read)).0
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::engine::ids::Kind;
+use crate::engine::ids::IdKind;
 use crate::engine::{Code, Error, Result, host_cpus};
 use crate::runtime::{MemoryInfo, Resources};
 use crate::wire::{Envs, Remedy};
@@ -116,10 +116,10 @@ pub fn check_no_nul(what: &str, text: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn check_name(kind: Kind, name: &str) -> Result<()> {
+pub fn check_name(kind: IdKind, name: &str) -> Result<()> {
     let what = match kind {
-        Kind::Sandbox => "sandbox_name",
-        Kind::Snapshot => "name",
+        IdKind::Sandbox => "sandbox_name",
+        IdKind::Snapshot => "name",
     };
     check_size(what, name.len(), MAX_NAME_BYTES, "use a shorter name")?;
     if name.contains(char::is_control) || kind.has_id(name) {

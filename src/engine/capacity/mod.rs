@@ -22,7 +22,7 @@ use super::pool::Pool;
 use super::sandbox::registry::Registry;
 use super::snapshots::table::SnapshotTable;
 use crate::runtime::Runtime;
-use admission::Reserved;
+use admission::ReservedForSaves;
 use download_usage::DownloadUsage;
 use host_memory::HostMemoryGuard;
 
@@ -33,7 +33,7 @@ pub struct Capacity {
     sandboxes: Arc<Registry>,
     snapshots: Arc<SnapshotTable>,
     pool: Arc<Pool>,
-    reserved_for_saves: Reserved,
+    reserved_for_saves: ReservedForSaves,
     host_memory: HostMemoryGuard,
     evicting: tokio::sync::Mutex<()>,
 }
@@ -53,7 +53,7 @@ impl Capacity {
             sandboxes,
             snapshots,
             pool,
-            reserved_for_saves: Reserved::default(),
+            reserved_for_saves: ReservedForSaves::default(),
             host_memory: HostMemoryGuard::default(),
             evicting: Default::default(),
         }

@@ -26,8 +26,8 @@ impl ImageInfo {
         };
         let line = self.languages.iter().map(ask).chain(["wait".into()]).collect();
         let new = NewSandbox { image: Some(self.name.clone()), ..NewSandbox::default() };
-        let run =
-            engine.with_ephemeral(owner, new, |lease| async move { lease.run_own(line).await });
+        let run = engine
+            .with_ephemeral(owner, new, |lease| async move { lease.run_internal(line).await });
         let Some(report) = run.await.ok().filter(|report| report.status == Status::Ok) else {
             return Versions::new();
         };

@@ -31,10 +31,10 @@ use crate::store::SandboxConfig;
 use crate::wire::NetworkMode;
 
 /// Beside the default one: for one owner, and for all.
-const MAX_OWNERS_SHAPES: usize = 3;
+const MAX_SHAPES_PER_OWNER: usize = 3;
 const MAX_SHAPES: usize = 12;
 /// A shape other than the default is stocked from its second use, until it is this long unused.
-const DEMAND_LASTS: Duration = Duration::from_secs(600);
+const UNUSED_LIFETIME: Duration = Duration::from_secs(600);
 /// With less, an interpreter that nobody asked for would take too much of the user's memory.
 const MIN_MEMORY_FOR_PYTHON_MB: u64 = 1024;
 /// Nothing is made ahead unless this much memory and disk is free, beyond what the host keeps.
@@ -180,9 +180,10 @@ impl Inventory {
         let is_open = |shape: &Shape| {
             owner.is_none() || shape.owner.as_ref().is_none_or(|it| Some(it) == owner)
         };
-        let place =
+        let position =
             self.shapes.iter().rposition(|shape| is_open(shape) && shape.matches(boot_spec));
-        let (known, wanted_at) = (place.map(|place| self.shapes.remove(place)), Instant::now());
+        let (known, wanted_at) =
+            (position.map(|position| self.shapes.remove(position)), Instant::now());
         let shape = known.unwrap_or_else(|| Shape {
             id: rand::random(),
             owner: None,
@@ -227,21 +228,24 @@ impl Inventory {
         }
         let mut shapes: usize = by_owner.values().sum();
         let mut spares = self.spares.len();
-        let goes = |count: &mut usize, most, wanted_at: Instant| {
-            let goes = *count > most || wanted_at.elapsed() > DEMAND_LASTS;
-            *count -= usize::from(goes);
-            goes
+        let should_discard = |count: &mut usize, most, wanted_at: Instant| {
+            let should_discard = *count > most || wanted_at.elapsed() > UNUSED_LIFETIME;
+            *count -= usize::from(should_discard);
+            should_discard
         };
         self.discard_where(
             |shape| {
                 let Some(own) = by_owner.get_mut(&shape.owner).filter(|_| !shape.is_default) else {
                     return false;
                 };
-                let most =
-                    if goes(own, MAX_OWNERS_SHAPES, shape.wanted_at) { 0 } else { MAX_SHAPES };
-                goes(&mut shapes, most, shape.wanted_at)
+                let most = if should_discard(own, MAX_SHAPES_PER_OWNER, shape.wanted_at) {
+                    0
+                } else {
+                    MAX_SHAPES
+                };
+                should_discard(&mut shapes, most, shape.wanted_at)
             },
-            |spare| goes(&mut spares, settings.spares, spare.wanted_at),
+            |spare| should_discard(&mut spares, settings.spares, spare.wanted_at),
         );
     }
 
@@ -252,8 +256,8 @@ impl Inventory {
     ) {
         let ready = self.shapes.extract_if(.., shapes).flat_map(|shape| shape.ready);
         self.to_destroy.extend(ready.map(|live| live.instance.name().into()));
-        let blanks = self.spares.extract_if(.., spares).filter_map(|spare| spare.instance);
-        self.to_destroy.extend(blanks.map(|created| created.container.name().into()));
+        let instances = self.spares.extract_if(.., spares).filter_map(|spare| spare.instance);
+        self.to_destroy.extend(instances.map(|created| created.container.name().into()));
     }
 }
 

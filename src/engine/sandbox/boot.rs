@@ -65,7 +65,7 @@ impl Engine {
     /// if `allow_hung`.
     pub(in crate::engine) async fn boot(
         &self,
-        claimant: Option<&str>,
+        sandbox_id: Option<&str>,
         boot_spec: &BootSpec,
         from: Option<&runtime::CheckpointFiles>,
         allow_hung: bool,
@@ -89,13 +89,13 @@ impl Engine {
         };
         let booted = async {
             let instance_spec = boot_spec.instance_spec(from)?;
-            if let Some(spare) = claimant.and_then(|_| self.pool.take_spare(&instance_spec)) {
+            if let Some(spare) = sandbox_id.and_then(|_| self.pool.take_spare(&instance_spec)) {
                 match start(spare).await {
                     Ok(live) => return Ok(live),
                     Err(error) => tracing::warn!("a spare did not start: {error}"),
                 }
             }
-            start(self.create_instance(claimant, &instance_spec).await?).await
+            start(self.create_instance(sandbox_id, &instance_spec).await?).await
         };
         match booted.await {
             // Damage comes first, since it would explain any other failure.
@@ -106,11 +106,11 @@ impl Engine {
 
     pub(in crate::engine) async fn create_instance(
         &self,
-        claimant: Option<&str>,
+        sandbox_id: Option<&str>,
         instance_spec: &InstanceSpec,
     ) -> Result<CreatedInstance> {
-        let name = ids::instance(claimant);
-        let priority = if claimant.is_some() { Priority::Normal } else { Priority::Low };
+        let name = ids::instance(sandbox_id);
+        let priority = if sandbox_id.is_some() { Priority::Normal } else { Priority::Low };
         let made = async {
             let container = self.runtime.create(&name, instance_spec, priority).await?;
             let link =

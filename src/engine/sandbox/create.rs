@@ -10,10 +10,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::boot::BootSpec;
 use super::task::{self, Origin};
-use super::{Command, Sandbox};
+use super::{Sandbox, TaskCommand};
 use crate::engine::capacity::host_memory;
 use crate::engine::capacity::limits::{self, at_most};
-use crate::engine::ids::Kind;
+use crate::engine::ids::IdKind;
 use crate::engine::storage::{self, Artifacts};
 use crate::engine::{Code, Description, Engine, Lease, NetworkRequest, Owner, Result};
 use crate::runtime::MemoryInfo;
@@ -42,7 +42,7 @@ pub struct NewSandbox {
 }
 
 /// What a new sandbox starts from, with the sizes that it has unless others are asked for.
-type Source = (SandboxConfig, Option<Checkpoint>, Artifacts);
+type BootSource = (SandboxConfig, Option<Checkpoint>, Artifacts);
 
 impl Engine {
     /// Returns the sandbox, and whether it is new.
@@ -59,7 +59,7 @@ impl Engine {
             let mut index = self.sandboxes.lock();
             if !sandbox.was_looked_up.load(Ordering::Relaxed) {
                 index.remove(&sandbox);
-                sandbox.command(Command::End(
+                sandbox.command(TaskCommand::End(
                     EndReason::Killed,
                     "the call that made it was cancelled".into(),
                 ));
@@ -91,7 +91,7 @@ impl Engine {
         struct EndOnDrop(Arc<Sandbox>);
         impl Drop for EndOnDrop {
             fn drop(&mut self) {
-                self.0.command_once_sent(Command::End(
+                self.0.command_once_sent(TaskCommand::End(
                     EndReason::Killed,
                     "its one call was over".into(),
                 ));
@@ -121,7 +121,7 @@ impl Engine {
         {
             return Ok((existing, false));
         }
-        let ((config, checkpoint, mut artifacts), id) = (source?, Kind::Sandbox.new_id());
+        let ((config, checkpoint, mut artifacts), id) = (source?, IdKind::Sandbox.new_id());
         let has_envs = !new.envs.is_empty();
         artifacts.initial_envs =
             (has_envs && !ephemeral).then(|| self.storage.initial_envs.acquire(&id));
@@ -163,7 +163,7 @@ impl Engine {
         Ok(BootSpec { config: self.resized(config, &new)?, checkpoint, artifacts })
     }
 
-    async fn image_source(&self, new: &NewSandbox) -> Result<Source> {
+    async fn image_source(&self, new: &NewSandbox) -> Result<BootSource> {
         let host = self.runtime.host().await;
         let host = host.map_err(|error| Code::Unavailable.because(format!("{error:#}")))?;
         let (name, image) = self.images.choose(new.image.as_deref(), new.language)?;
@@ -195,7 +195,12 @@ impl Engine {
         ))
     }
 
-    fn snapshot_source(&self, owner: &Owner, snapshot: &str, new: &NewSandbox) -> Result<Source> {
+    fn snapshot_source(
+        &self,
+        owner: &Owner,
+        snapshot: &str,
+        new: &NewSandbox,
+    ) -> Result<BootSource> {
         let snapshot = self.snapshots.find_and_touch(owner, snapshot)?;
         let (config, checkpoint) = (&snapshot.record.config, &snapshot.record.checkpoint);
         if new.image.as_ref().is_some_and(|image| *image != config.image) {
@@ -245,7 +250,7 @@ impl Engine {
             return Err(Code::InvalidArgument
                 .because("reuse needs a sandbox_name to look for; give one, or leave reuse out"));
         }
-        new.name.as_deref().map(|name| limits::check_name(Kind::Sandbox, name)).transpose()?;
+        new.name.as_deref().map(|name| limits::check_name(IdKind::Sandbox, name)).transpose()?;
         limits::check_metadata(&new.metadata)?;
         limits::check_envs(&new.envs)?;
         self.limits.lifetime(new.max_alive_time)

@@ -16,7 +16,7 @@ const CPU_NOISE: Duration = Duration::from_millis(20);
 
 /// Returns once the jobs are all servers, and have for `spell` written nothing, started no process,
 /// had no connection, and used under a hundredth of a core.
-pub async fn quiet_for(spell: Duration, channel: Arc<Channel>, gateway: Arc<Gateway>) {
+pub async fn quiet_for(period: Duration, channel: Arc<Channel>, gateway: Arc<Gateway>) {
     let mut start: Option<(Instant, Activity)> = None;
     loop {
         let now = channel.ask::<Activity>(&AgentRequest::Activity).await.ok();
@@ -26,14 +26,14 @@ pub async fn quiet_for(spell: Duration, channel: Arc<Channel>, gateway: Arc<Gate
                 let cpu = Duration::from_millis(now.cpu_ms.abs_diff(then.cpu_ms));
                 !now.bounded
                     && now.fingerprint == then.fingerprint
-                    && cpu <= CPU_NOISE + spell / 100
+                    && cpu <= CPU_NOISE + period / 100
             })
         };
         match start.filter(is_quiet) {
-            Some((since, _)) if since.elapsed() >= spell => return,
+            Some((since, _)) if since.elapsed() >= period => return,
             Some(_) => {}
             None => start = now.map(|now| (Instant::now(), now)),
         }
-        sleep((spell / SAMPLES).max(MIN_INTERVAL)).await;
+        sleep((period / SAMPLES).max(MIN_INTERVAL)).await;
     }
 }

@@ -12,12 +12,12 @@ use crate::wire::Envs;
 const FILE: &str = "envs.json";
 
 /// They reach the disk in the background.
-pub async fn write(place: ArtifactRef, envs: &Envs) -> Result<()> {
+pub async fn write(artifact: ArtifactRef, envs: &Envs) -> Result<()> {
     let text = serde_json::to_vec(envs).map_err(Error::internal)?;
     blocking(move || {
-        let made = DirBuilder::new().mode(0o700).create(&place.path);
-        made.and_then(|()| fs::write(place.path.join(FILE), text)).map_err(Error::internal)?;
-        let folder = place.path.clone();
+        let made = DirBuilder::new().mode(0o700).create(&artifact.path);
+        made.and_then(|()| fs::write(artifact.path.join(FILE), text)).map_err(Error::internal)?;
+        let folder = artifact.path.clone();
         tokio::task::spawn_blocking(move || artifacts::sync(&folder));
         Ok(())
     })
@@ -25,6 +25,6 @@ pub async fn write(place: ArtifactRef, envs: &Envs) -> Result<()> {
 }
 
 /// None if a power cut came too soon.
-pub async fn read(place: ArtifactRef) -> Option<Envs> {
-    serde_json::from_slice(&tokio::fs::read(place.path.join(FILE)).await.ok()?).ok()
+pub async fn read(artifact: ArtifactRef) -> Option<Envs> {
+    serde_json::from_slice(&tokio::fs::read(artifact.path.join(FILE)).await.ok()?).ok()
 }

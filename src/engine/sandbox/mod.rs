@@ -26,7 +26,7 @@ use tokio::time::{Instant, timeout};
 
 use super::agent::rescue::Rescues;
 use super::capacity::host_memory::Growth;
-use super::snapshots::Saved;
+use super::snapshots::SavedState;
 use super::snapshots::table::Snapshot;
 use super::storage::Artifacts;
 use super::{Error, Lease, Limits, Owner, Result, Update};
@@ -41,19 +41,19 @@ use notices::PendingNotices;
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 const SHELL_START: Duration = Duration::from_millis(1200);
 
-pub type Reply<T> = oneshot::Sender<Result<T>>;
+pub type ReplySender<T> = oneshot::Sender<Result<T>>;
 
 /// What is wanted of a sandbox, and must wait its turn.
 pub enum SandboxRequest {
     /// Wake the sandbox, and keep it running until the lease is dropped.
-    Enter(Reply<Lease>),
+    Enter(ReplySender<Lease>),
     /// The need says how firmly.
-    Hibernate(RequiredState, Reply<()>),
-    Save(Reply<Box<Saved>>),
-    Update(Box<Update>, Reply<()>),
-    Restore(Arc<Snapshot>, Reply<()>),
+    Hibernate(RequiredState, ReplySender<()>),
+    Save(ReplySender<Box<SavedState>>),
+    Update(Box<Update>, ReplySender<()>),
+    Restore(Arc<Snapshot>, ReplySender<()>),
     /// Open or close this port. Gives the host's.
-    Expose(u16, bool, Reply<Option<u16>>),
+    Expose(u16, bool, ReplySender<Option<u16>>),
 }
 
 impl SandboxRequest {
@@ -78,10 +78,10 @@ impl SandboxRequest {
     }
 }
 
-pub enum Command {
+pub enum TaskCommand {
     Queue(SandboxRequest),
     /// Answer once nothing is left to do, and change nothing. A running sandbox gives a lease.
-    Inspect(Reply<Option<Lease>>),
+    Inspect(ReplySender<Option<Lease>>),
     Release {
         used: bool,
     },
@@ -89,7 +89,7 @@ pub enum Command {
     Record,
     End(EndReason, String),
     /// End unless it has been used since then. Only one that stays answers.
-    Prune(Timestamp, Reply<()>),
+    Prune(Timestamp, ReplySender<()>),
     /// The daemon is stopping.
     Close,
 }
@@ -105,7 +105,7 @@ pub enum State {
 
 /// What others may know of a sandbox without waiting for its task.
 #[derive(Default)]
-pub struct Status {
+pub struct SandboxStatus {
     pub state: State,
     /// Awake, with nothing asked of it and no job.
     pub idle: bool,
@@ -136,8 +136,8 @@ pub struct Sandbox {
     record: Mutex<Record>,
     /// Here rather than with the task, so that neither a panic nor a shutdown lets go of them.
     artifacts: Mutex<Option<Artifacts>>,
-    status: Mutex<Status>,
-    commands: mpsc::UnboundedSender<Command>,
+    status: Mutex<SandboxStatus>,
+    commands: mpsc::UnboundedSender<TaskCommand>,
     /// What calls get once the task takes no more commands.
     exit_error: OnceLock<Error>,
 }
@@ -158,7 +158,7 @@ impl Sandbox {
         record: Record,
         artifacts: Artifacts,
         ephemeral: bool,
-    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Command>) {
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<TaskCommand>) {
         let (commands, queue) = mpsc::unbounded_channel();
         let gateway = Gateway::new(
             network.clone(),
@@ -179,7 +179,7 @@ impl Sandbox {
             writing: Default::default(),
             record: Mutex::new(record),
             artifacts: Mutex::new(Some(artifacts)),
-            status: Mutex::new(Status::default()),
+            status: Mutex::new(SandboxStatus::default()),
             commands,
             exit_error: OnceLock::new(),
         };
@@ -209,7 +209,7 @@ impl Sandbox {
         self.artifacts.lock()
     }
 
-    pub fn status(&self) -> MutexGuard<'_, Status> {
+    pub fn status(&self) -> MutexGuard<'_, SandboxStatus> {
         self.status.lock()
     }
 
@@ -232,13 +232,16 @@ impl Sandbox {
         self.ask(|reply| SandboxRequest::Hibernate(required_state, reply)).await
     }
 
-    pub async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> SandboxRequest) -> Result<T> {
-        self.request(|reply| Command::Queue(request(reply))).await
+    pub async fn ask<T>(
+        &self,
+        request: impl FnOnce(ReplySender<T>) -> SandboxRequest,
+    ) -> Result<T> {
+        self.request(|reply| TaskCommand::Queue(request(reply))).await
     }
 
     /// Waits for any boot, save or pause that is under way.
     pub async fn describe(&self, limits: &Limits) -> Result<Description> {
-        let Some(lease) = self.request(Command::Inspect).await? else {
+        let Some(lease) = self.request(TaskCommand::Inspect).await? else {
             return Ok(self.description(Vec::new(), limits));
         };
         let answer = timeout(DESCRIBE_TIMEOUT, lease.channel.ask(&AgentRequest::Jobs)).await;
@@ -247,7 +250,7 @@ impl Sandbox {
             // It may be starting the shell for its next command, and is then about to pause.
             let _ = timeout(SHELL_START, lease.channel.health().wait_for(|it| !it.busy)).await;
             drop(lease);
-            self.request(Command::Inspect).await?;
+            self.request(TaskCommand::Inspect).await?;
         }
         Ok(self.description(jobs, limits))
     }
@@ -258,12 +261,12 @@ impl Sandbox {
         described.unwrap_or_else(|_| Ok(self.description(Vec::new(), limits)))
     }
 
-    pub fn command(&self, command: Command) {
+    pub fn command(&self, command: TaskCommand) {
         let _ = self.commands.send(command);
     }
 
     /// For a command that may stop the guest, which first gets to send what it has left.
-    pub fn command_once_sent(self: &Arc<Self>, command: Command) {
+    pub fn command_once_sent(self: &Arc<Self>, command: TaskCommand) {
         if !self.gateway.outbound.is_active() {
             return self.command(command);
         }
@@ -301,7 +304,7 @@ impl Sandbox {
 
     pub(in crate::engine) async fn request<T>(
         &self,
-        command: impl FnOnce(Reply<T>) -> Command,
+        command: impl FnOnce(ReplySender<T>) -> TaskCommand,
     ) -> Result<T> {
         let (sender, answer) = oneshot::channel();
         self.command(command(sender));

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Command, Sandbox};
+use super::{Sandbox, TaskCommand};
 use crate::store::Rollback;
 use crate::wire::{Note, Remedy};
 
@@ -61,9 +61,9 @@ impl Notices {
 impl Sandbox {
     /// Has the next result say this.
     pub(in crate::engine) fn add_notes(&self, notes: Vec<Note>) {
-        let pending_notices = &mut self.pending_notices.lock().notes;
-        pending_notices.retain(|note| !notes.contains(note));
-        pending_notices.extend(notes);
+        let pending = &mut self.pending_notices.lock().notes;
+        pending.retain(|note| !notes.contains(note));
+        pending.extend(notes);
     }
 
     /// Why its latest autosave did not happen, if it did not.
@@ -88,7 +88,7 @@ impl Sandbox {
         if meter.backing.iter().any(|backing| backing.has_lost_writes()) {
             record.damaged_at = Some(Timestamp::now());
             tracing::warn!(sandbox = self.id, "the host's disk has lost some of its writes");
-            self.command(Command::Record);
+            self.command(TaskCommand::Record);
         }
     }
 
@@ -131,7 +131,7 @@ impl Sandbox {
             && (notices.rollback.is_some() || notices.damaged_at.is_some())
         {
             record.rollback_for_terminal = None;
-            self.command(Command::Record);
+            self.command(TaskCommand::Record);
         }
         notices.notes.extend(cannot_write.then(|| {
             let text = "the host's disk is nearly full, so the sandbox's writes fail with \"no space \
@@ -145,8 +145,8 @@ impl Sandbox {
     pub(in crate::engine) fn note_rollback(&self, rollback: Rollback) {
         self.pending_notices.lock().shown.clear();
         let record = &mut *self.record();
-        for pending_notices in [&mut record.rollback, &mut record.rollback_for_terminal] {
-            pending_notices.get_or_insert_with(|| rollback.clone()).at = rollback.at;
+        for unreported in [&mut record.rollback, &mut record.rollback_for_terminal] {
+            unreported.get_or_insert_with(|| rollback.clone()).at = rollback.at;
         }
     }
 }

@@ -27,7 +27,7 @@ const RETRY: Duration = Duration::from_millis(500);
 const TUNNEL_LIMIT: Duration = Duration::from_secs(30);
 
 /// Dropping it closes the port, and cuts its connections.
-pub type Listening = AbortOnDropHandle<()>;
+pub type PortListener = AbortOnDropHandle<()>;
 
 impl Sandbox {
     /// Returns the port on the host, unless this closes it.
@@ -68,7 +68,7 @@ pub fn listen(
     port: u16,
     host_port: u16,
     listener: Option<TcpListener>,
-) -> Listening {
+) -> PortListener {
     let (reserved, audience, sandbox) =
         (network.reserve(host_port), network.settings.expose_to, sandbox.clone());
     let mut listener = listener.map_or_else(|| bind(host_port), Ok).inspect_err(|error| {

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering;
 use futures_util::future::join_all;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Command, Sandbox};
-use crate::engine::ids::Kind;
+use super::{Sandbox, TaskCommand};
+use crate::engine::ids::IdKind;
 use crate::engine::page::{self, Ids};
 use crate::engine::{Code, Description, Error, Limits, Owner, Page, Result, State, blocking};
 use crate::store::{EndReason, Record, Store};
@@ -83,11 +83,11 @@ impl Registry {
         mut filter: Filter,
         cursor: Option<&str>,
     ) -> Result<Page<Description>> {
-        let ids = page::after(Kind::Sandbox, cursor)?;
+        let ids = page::after(IdKind::Sandbox, cursor)?;
         let Page { items, next_cursor } = {
             let (index, id_of) = (self.lock(), Sandbox::id);
             match id {
-                Some(id) if Kind::Sandbox.has_id(id) => Page::of(index.find(owner, id)?, id_of),
+                Some(id) if IdKind::Sandbox.has_id(id) => Page::of(index.find(owner, id)?, id_of),
                 Some(name) if filter.name.get_or_insert(name.into()) != name => Page::of([], id_of),
                 _ => Page::of(index.select(owner, ids, &filter), id_of),
             }
@@ -95,7 +95,7 @@ impl Registry {
         let described =
             join_all(items.iter().map(|sandbox| sandbox.describe_quickly(&self.limits))).await;
         let mut sandboxes: Vec<Description> = described.into_iter().flatten().collect();
-        if let Some(id) = id.filter(|id| sandboxes.is_empty() && Kind::Sandbox.has_id(id)) {
+        if let Some(id) = id.filter(|id| sandboxes.is_empty() && IdKind::Sandbox.has_id(id)) {
             let ended = self.tombstone(owner, id).await?;
             sandboxes.extend(ended.map(|record| Description {
                 expires_at: record.ending.as_ref().map(|ending| ending.at),
@@ -116,7 +116,7 @@ impl Registry {
     /// Returns their ids, once nothing is left of them. `cause` goes into their tombstones.
     pub async fn kill(&self, sandboxes: &[Arc<Sandbox>], cause: &str) -> Result<Vec<String>> {
         for sandbox in sandboxes {
-            sandbox.command(Command::End(EndReason::Killed, cause.into()));
+            sandbox.command(TaskCommand::End(EndReason::Killed, cause.into()));
         }
         join_all(sandboxes.iter().map(|sandbox| sandbox.gone())).await;
         // One that has outlived its task was too late: the daemon is stopping.

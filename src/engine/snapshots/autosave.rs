@@ -80,8 +80,8 @@ impl Schedule {
     }
 
     /// A save has held the sandbox up for this long.
-    pub fn charge(&mut self, held: Duration, now: Instant) {
-        self.limit.charge(held, now);
+    pub fn charge(&mut self, blocked: Duration, now: Instant) {
+        self.limit.charge(blocked, now);
         (self.changed_at, self.quiet_since) = (None, None);
     }
 
@@ -113,18 +113,18 @@ impl Schedule {
 
 /// What all autosaves together may take of the host's CPU.
 pub struct Budget {
-    small: Arc<Class>,
-    large: Arc<Class>,
+    small: Arc<BudgetClass>,
+    large: Arc<BudgetClass>,
 }
 
-struct Class {
+struct BudgetClass {
     semaphore: FairSemaphore<Owner>,
     limit: Mutex<RateLimit>,
 }
 
 /// Leave for one save.
-pub struct Permit {
-    class: Arc<Class>,
+pub struct AutosavePermit {
+    class: Arc<BudgetClass>,
     _permit: FairPermit,
 }
 
@@ -132,27 +132,34 @@ impl Default for Budget {
     fn default() -> Self {
         let class = |share: f64| {
             let limit = RateLimit::new(share * host_cpus() as f64).into();
-            Arc::new(Class { semaphore: FairSemaphore::new(host_cpus().div_ceil(4) + 1), limit })
+            Arc::new(BudgetClass {
+                semaphore: FairSemaphore::new(host_cpus().div_ceil(4) + 1),
+                limit,
+            })
         };
         Self { small: class(SMALL_SHARE), large: class(LARGE_SHARE) }
     }
 }
 
 impl Budget {
-    pub fn admit(&self, owner: Owner, length: Duration) -> impl Future<Output = Permit> + use<> {
+    pub fn admit(
+        &self,
+        owner: Owner,
+        length: Duration,
+    ) -> impl Future<Output = AutosavePermit> + use<> {
         let class = if length < LONG { self.small.clone() } else { self.large.clone() };
         async move {
-            let turn = class.semaphore.acquire(&owner).await;
+            let permit = class.semaphore.acquire(&owner).await;
             let next = || Some(class.limit.lock().next).filter(|&at| at > Instant::now());
             while let Some(at) = next() {
                 sleep_until(at).await;
             }
-            Permit { class, _permit: turn }
+            AutosavePermit { class, _permit: permit }
         }
     }
 }
 
-impl Permit {
+impl AutosavePermit {
     pub fn charge(&self, cpu: Duration) {
         self.class.limit.lock().charge(cpu, Instant::now());
     }
@@ -168,7 +175,7 @@ mod tests {
     /// that they took, the oldest change that one saved, and how many did not follow a call at once.
     fn simulate(gap: u32, cost: Duration) -> (f64, Duration, u32) {
         let (mut schedule, start) = (Schedule::default(), Instant::now());
-        let (mut held, mut oldest, mut untimely) = (Duration::ZERO, Duration::ZERO, 0);
+        let (mut blocked, mut oldest, mut untimely) = (Duration::ZERO, Duration::ZERO, 0);
         for tick in 0..36_000 {
             let now = start + TICK * tick;
             if tick % gap == 0 {
@@ -178,11 +185,11 @@ mod tests {
             }
             if schedule.due().is_some_and(|due| due <= now) {
                 oldest = oldest.max(now - schedule.changed_at.unwrap());
-                (held, untimely) = (held + cost, untimely + u32::from(tick % gap != 0));
+                (blocked, untimely) = (blocked + cost, untimely + u32::from(tick % gap != 0));
                 schedule.charge(cost, now);
             }
         }
-        (held.as_secs_f64() / 3600.0, oldest, untimely)
+        (blocked.as_secs_f64() / 3600.0, oldest, untimely)
     }
 
     #[test]

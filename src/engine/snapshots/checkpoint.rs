@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::artifacts::ArtifactRef;
-use crate::engine::capacity::admission::Reservation;
+use crate::engine::capacity::admission::SaveReservation;
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::{Engine, Error, Result};
 use crate::runtime::Unsealed;
@@ -23,7 +23,7 @@ impl Draft {
         engine: &Engine,
         live: &mut LiveInstance,
         jobs: Vec<LiveJob>,
-        _reservation: Reservation,
+        _reservation: SaveReservation,
     ) -> Result<Self> {
         let at = Timestamp::now();
         let written = live.instance.checkpoint(engine.runtime.new_checkpoint()).await;

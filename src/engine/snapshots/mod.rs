@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::capacity::{Capacity, limits};
-use super::ids::Kind;
+use super::ids::IdKind;
 use super::sandbox::{Sandbox, SandboxRequest};
 use super::storage::{Artifacts, Storage};
 use super::{Code, Description, Limits, Owner, Page, Result, blocking, page};
@@ -25,7 +25,7 @@ use crate::wire::Remedy;
 use table::{Snapshot, SnapshotTable, visible_to};
 
 /// A sandbox's present state, safely on the disk.
-pub struct Saved {
+pub struct SavedState {
     pub config: SandboxConfig,
     pub checkpoint: Checkpoint,
     pub artifacts: Artifacts,
@@ -65,7 +65,7 @@ impl Snapshots {
     }
 
     pub async fn create(&self, sandbox: &Sandbox, new: NewSnapshot) -> Result<SnapshotInfo> {
-        new.name.as_deref().map(|name| limits::check_name(Kind::Snapshot, name)).transpose()?;
+        new.name.as_deref().map(|name| limits::check_name(IdKind::Snapshot, name)).transpose()?;
         let (owner, lifetime) = (&sandbox.owner, self.limits.lifetime(new.max_alive_time)?);
         self.replaced_by(owner, &new)?;
         self.capacity.check_disk_budget(owner)?;
@@ -73,13 +73,14 @@ impl Snapshots {
             // If there is not enough even so, the save says that.
             let _ = self.capacity.free_memory(meter.bytes_to_save() >> 20).await;
         }
-        let Saved { config, checkpoint, artifacts } = *sandbox.ask(SandboxRequest::Save).await?;
+        let SavedState { config, checkpoint, artifacts } =
+            *sandbox.ask(SandboxRequest::Save).await?;
 
         let writing = self.writing.lock().await;
         let replaced = self.replaced_by(owner, &new)?;
         let created_at = Timestamp::now();
         let record = SnapshotRecord {
-            id: Kind::Snapshot.new_id(),
+            id: IdKind::Snapshot.new_id(),
             owner: owner.to_string(),
             name: new.name,
             sandbox: sandbox.id.clone(),
@@ -124,7 +125,7 @@ impl Snapshots {
 
     pub fn list(&self, owner: &Owner, cursor: Option<&str>) -> Result<Page<SnapshotInfo>> {
         let (table, is_visible) = (self.table.lock(), visible_to(owner));
-        let rest = table.range::<str, _>(page::after(Kind::Snapshot, cursor)?).map(|(_, it)| it);
+        let rest = table.range::<str, _>(page::after(IdKind::Snapshot, cursor)?).map(|(_, it)| it);
         let visible = rest.filter(|it| is_visible(it));
         Ok(Page::of(visible.map(|it| self.info(it)), |it| &it.record.id))
     }

@@ -28,9 +28,9 @@ fn milliseconds(name: &str, arguments: &Value) -> Option<String> {
 fn unexpanded(name: &str, value: &str) -> Option<String> {
     let names_itself =
         [format!("${name}"), format!("${{{name}")].iter().any(|it| value.contains(it));
-    let is_place = ["PATH", "HOME", "DIR", "ROOT"].iter().any(|end| name.ends_with(end));
+    let is_path = ["PATH", "HOME", "DIR", "ROOT"].iter().any(|end| name.ends_with(end));
     let needs_shell = value.contains('$') || value.split(':').any(|part| part.starts_with("~/"));
-    (names_itself || is_place && needs_shell).then(|| {
+    (names_itself || is_path && needs_shell).then(|| {
         format!(
             "envs.{name:.64} is taken as it stands, and no $ or ~ in it is expanded; write the \
              whole value out, or export it in the command"

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::outcome::{DEFAULT_WAIT, Outcome, RunStatus, ViewOptions, parse_cursor};
-use super::{Effect, Image, Tool, ToolCall};
+use super::{Effect, EncodedPicture, Tool, ToolCall};
 use crate::service::Result;
 use crate::wire::{self, JobControl};
 
@@ -41,7 +41,7 @@ impl Tool for ReadJob {
         Ok(Outcome::of(run, call, &lease).await)
     }
 
-    fn pictures(output: Outcome) -> Vec<Image> {
+    fn pictures(output: Outcome) -> Vec<EncodedPicture> {
         output.pictures
     }
 }

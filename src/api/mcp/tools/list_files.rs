@@ -87,11 +87,12 @@ impl Tool for ListSandboxFiles {
     async fn run(self, call: &ToolCall<'_>) -> Result<Listings> {
         let wanted = self.path.into_list()?;
         let lease = call.enter(&self.sandbox_id).await?;
-        let (count, mut room, mut paths) = (wanted.len(), MAX_ENTRIES, Vec::new());
+        let (count, mut entries_left, mut paths) = (wanted.len(), MAX_ENTRIES, Vec::new());
         for (done, path) in wanted.into_iter().enumerate() {
-            let listing =
-                lease.list_files(path, self.depth.unwrap_or(1), room / (count - done)).await?;
-            room -= listing.entries.len();
+            let listing = lease
+                .list_files(path, self.depth.unwrap_or(1), entries_left / (count - done))
+                .await?;
+            entries_left -= listing.entries.len();
             paths.push(Listing::from(listing));
         }
         let note = format!(

@@ -31,7 +31,7 @@ use super::{arguments, schema};
 use crate::service::{Code, Result};
 use crate::util::json_limits;
 use call::{ToolCall, worded};
-use pictures::Image;
+use pictures::EncodedPicture;
 
 pub use super::schema::Object;
 pub use call::ToolClient;
@@ -105,7 +105,7 @@ pub enum LocalSource {
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
     pub value: Value,
-    pub pictures: Vec<Image>,
+    pub pictures: Vec<EncodedPicture>,
     pub links: Vec<ResourceLink>,
 }
 
@@ -143,7 +143,7 @@ trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
         Vec::new()
     }
 
-    fn pictures(_: Self::Output) -> Vec<Image> {
+    fn pictures(_: Self::Output) -> Vec<EncodedPicture> {
         Vec::new()
     }
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::pictures::{self, Image};
+use super::pictures::{self, EncodedPicture};
 use super::{ToolCall, is_false, worded};
 use crate::service::{Code, Lease, Result, Run};
 use crate::wire::{Cursor, EncodedLimit, Note, OUTPUT_FILE_BYTES, Report, ReportOptions, Status};
@@ -93,7 +93,7 @@ pub struct Outcome {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     images: Vec<String>,
     #[serde(skip)]
-    pub pictures: Vec<Image>,
+    pub pictures: Vec<EncodedPicture>,
     /// With wait_for_port: whether the job has listened on it.
     #[serde(skip_serializing_if = "Option::is_none")]
     port_ready: Option<bool>,

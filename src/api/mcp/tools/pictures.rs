@@ -11,7 +11,7 @@ use crate::wire::Note;
 const MAX_SHOWN: usize = 6;
 
 #[derive(Serialize, Deserialize)]
-pub struct Image {
+pub struct EncodedPicture {
     pub mime_type: String,
     pub base64: String,
 }
@@ -22,11 +22,11 @@ pub async fn fetch(
     lease: &Lease,
     paths: &[String],
     notes: &mut Vec<Note>,
-) -> Vec<Image> {
+) -> Vec<EncodedPicture> {
     let mut images = Vec::new();
     for path in paths.iter().take(MAX_SHOWN) {
         match call.picture(lease, path).await {
-            Ok(picture) => images.push(Image {
+            Ok(picture) => images.push(EncodedPicture {
                 mime_type: picture.mime_type.into(),
                 base64: BASE64_STANDARD.encode(picture.bytes),
             }),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::download::Download;
 use super::network::Network;
 use super::outcome::{DEFAULT_WAIT, Outcome, ViewOptions};
-use super::{Effect, Image, ResourceLink, Tool, ToolCall};
+use super::{Effect, EncodedPicture, ResourceLink, Tool, ToolCall};
 use crate::service::{Lease, NetworkRequest, NewSandbox, Result, RunOptions};
 use crate::wire::{Cell, Command, Envs, JobKind, Language, Note, Report, Source};
 
@@ -105,7 +105,7 @@ impl Tool for RunCode {
         self.options.run(call, &self.sandbox_id, work, note).await
     }
 
-    fn pictures(output: Outcome) -> Vec<Image> {
+    fn pictures(output: Outcome) -> Vec<EncodedPicture> {
         output.pictures
     }
 }
@@ -234,7 +234,7 @@ impl Tool for DirectRunCode {
         output.download.iter().map(Download::link).collect()
     }
 
-    fn pictures(output: DirectOutcome) -> Vec<Image> {
+    fn pictures(output: DirectOutcome) -> Vec<EncodedPicture> {
         output.outcome.pictures
     }
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::pictures::{self, Image};
+use super::pictures::{self, EncodedPicture};
 use super::{Effect, Tool, ToolCall, worded};
 use crate::service::Result;
 use crate::wire::{Edit, LineRange, Lines};
@@ -34,7 +34,7 @@ pub struct Page {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     notes: Vec<String>,
     #[serde(skip)]
-    pictures: Vec<Image>,
+    pictures: Vec<EncodedPicture>,
 }
 
 impl Tool for ReadSandboxFile {
@@ -60,7 +60,7 @@ impl Tool for ReadSandboxFile {
         Ok(Page { content: String::new(), next_offset: None, notes: worded(notes), pictures })
     }
 
-    fn pictures(output: Page) -> Vec<Image> {
+    fn pictures(output: Page) -> Vec<EncodedPicture> {
         output.pictures
     }
 }

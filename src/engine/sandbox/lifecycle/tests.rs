@@ -165,7 +165,7 @@ impl Model {
 
     fn serve(&mut self) {
         let required_state = self.queue.pop_front().unwrap();
-        assert_eq!(self.lifecycle.serve(), Some(required_state), "needs are served in order");
+        assert_eq!(self.lifecycle.serve(), Some(required_state), "requests are served in order");
         self.active_calls += usize::from(required_state == RequiredState::Running);
         let met = match required_state {
             RequiredState::Running => self.runs(),
@@ -201,7 +201,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn every_need_is_met_and_nothing_is_lost_unsaid(events in prop::collection::vec(event(), 0..400)) {
+    fn every_request_is_served_and_every_loss_is_reported(events in prop::collection::vec(event(), 0..400)) {
         let mut model = Model {
             lifecycle: Lifecycle::new(Phase::Hibernated),
             instance: None,

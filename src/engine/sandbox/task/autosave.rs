@@ -11,17 +11,17 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::{Exit, Task, Watch};
+use super::{BoxedFuture, Exit, Task};
 use crate::engine::sandbox::Sandbox;
 use crate::engine::sandbox::lifecycle::{Phase, Step};
-use crate::engine::snapshots::autosave::{Permit, Schedule};
+use crate::engine::snapshots::autosave::{AutosavePermit, Schedule};
 use crate::engine::snapshots::checkpoint::Draft;
 use crate::engine::{Code, Engine, Error, Result, blocking};
 use crate::wire::{Note, Remedy};
 
 /// While it has a connection that a save would cut, and after a failure.
-const SOON: Duration = Duration::from_secs(1);
-const LATER: Duration = Duration::from_secs(30);
+const CONNECTION_RETRY: Duration = Duration::from_secs(1);
+const FAILURE_RETRY: Duration = Duration::from_secs(30);
 /// What the runsc command and the kernel's writing take, outside the sandbox's cgroup.
 const UNMETERED_CPU: Duration = Duration::from_millis(40);
 
@@ -33,12 +33,12 @@ const OVERLOADED: &str = "more sandboxes have changed than the host can save in 
 pub struct Autosave {
     pub schedule: Schedule,
     /// Present while one is due, and waits for the host's budget.
-    admission: Option<Watch<Permit>>,
+    admission: Option<BoxedFuture<AutosavePermit>>,
     sealing: Option<JoinHandle<Result<()>>>,
 }
 
 pub enum Event {
-    Admitted(Permit),
+    Admitted(AutosavePermit),
     Sealed(Result<()>),
 }
 
@@ -113,7 +113,7 @@ impl Task {
         }
     }
 
-    async fn run_autosave(&mut self, permit: Permit) -> Result<(), Exit> {
+    async fn run_autosave(&mut self, permit: AutosavePermit) -> Result<(), Exit> {
         let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
         let (Some(live), Some(artifacts)) = (&mut self.live, sandbox.artifacts().clone()) else {
             return Ok(());
@@ -121,14 +121,14 @@ impl Task {
         // The last checkpoint is worth more than one of a sandbox that has hung or is damaged.
         let has_hung = live.health.borrow().silent;
         if has_hung || sandbox.is_damaged() {
-            self.autosave.schedule.retry(LATER, Instant::now());
+            self.autosave.schedule.retry(FAILURE_RETRY, Instant::now());
             sandbox.set_unsaved(Some(if has_hung { HUNG } else { DAMAGED }.into()));
             return Ok(());
         }
         let harmless = engine.runtime.saves_without_cutting(&artifacts.binaries).await;
-        let hold =
+        let block_connections =
             || if harmless { Some(None) } else { sandbox.gateway.hold_connections().map(Some) };
-        let Some(_hold) = hold() else {
+        let Some(_blocked) = block_connections() else {
             self.defer_for_connections();
             return Ok(());
         };
@@ -148,7 +148,7 @@ impl Task {
             return self.on_pause_error(error).await;
         }
         // The guest may have begun to connect before it stood still.
-        if hold().is_none() {
+        if block_connections().is_none() {
             self.lifecycle.paused();
             self.defer_for_connections();
             return Ok(());
@@ -176,7 +176,7 @@ impl Task {
 
     fn defer_for_connections(&mut self) {
         let (schedule, now) = (&mut self.autosave.schedule, Instant::now());
-        schedule.retry(SOON, now);
+        schedule.retry(CONNECTION_RETRY, now);
         if schedule.is_overdue(now) {
             self.sandbox.set_unsaved(Some(
                 "it has a connection open, which its old gVisor would cut; a new sandbox on a \
@@ -190,7 +190,7 @@ impl Task {
         let cause = result.err().map(Error::into_note);
         if cause.is_some() {
             self.lifecycle.set_changed(true);
-            self.autosave.schedule.retry(LATER, Instant::now());
+            self.autosave.schedule.retry(FAILURE_RETRY, Instant::now());
         }
         self.sandbox.set_unsaved(cause);
     }
@@ -201,7 +201,7 @@ async fn seal(
     engine: &Arc<Engine>,
     sandbox: &Sandbox,
     draft: Draft,
-    permit: &Permit,
+    permit: &AutosavePermit,
     (instance, before): (String, Option<String>),
 ) -> Result<()> {
     let thread_cpu =

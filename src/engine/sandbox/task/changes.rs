@@ -8,18 +8,18 @@ use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::lifecycle::Step;
 use crate::engine::sandbox::network_policy;
 use crate::engine::sandbox::ports::{self, MAX_PORTS};
-use crate::engine::snapshots::Saved;
+use crate::engine::snapshots::SavedState;
 use crate::engine::snapshots::table::Snapshot;
 use crate::engine::{Code, Error, Result, Update};
 use crate::store::{Durability, SandboxConfig};
 use crate::wire::NetworkMode;
 
 impl Task {
-    pub(super) fn saved(&mut self) -> Result<Box<Saved>> {
+    pub(super) fn saved(&mut self) -> Result<Box<SavedState>> {
         self.mark_used();
         let BootSpec { config, checkpoint, artifacts } = self.boot_spec()?;
         let checkpoint = checkpoint.ok_or_else(|| Error::internal("there is no checkpoint"))?;
-        Ok(Box::new(Saved { config, checkpoint, artifacts }))
+        Ok(Box::new(SavedState { config, checkpoint, artifacts }))
     }
 
     pub(super) async fn update(&mut self, update: &Update) -> Result<()> {

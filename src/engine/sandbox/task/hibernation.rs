@@ -133,7 +133,7 @@ impl Task {
         let Some(live) = &mut self.live else { return Ok(Err(sandbox.exit_error())) };
         let (reservation, _permit) = loop {
             // A daemon that is stopping has no callers left to keep waiting.
-            let turn =
+            let permit =
                 OptionFuture::from(self.closing.then(|| engine.saves.acquire(&sandbox.owner)))
                     .await;
             let error = match engine.capacity.reserve_for_save(
@@ -141,10 +141,10 @@ impl Task {
                 &live.instance.meter,
                 self.closing,
             ) {
-                Ok(reservation) => break (reservation, turn),
+                Ok(reservation) => break (reservation, permit),
                 Err(error) => error,
             };
-            drop(turn);
+            drop(permit);
             // This is its last chance, and the others that are hibernating make room.
             if !self.closing || engine.saves.is_idle() {
                 return Ok(Err(error));

@@ -22,8 +22,10 @@ use tokio::time::Instant;
 
 use super::lifecycle::{Lifecycle, Phase, RequiredState, Step};
 use super::live_instance::LiveInstance;
-use super::ports::Listening;
-use super::{Command, Reply, Sandbox, SandboxRequest, State, Status, idle, registry};
+use super::ports::PortListener;
+use super::{
+    ReplySender, Sandbox, SandboxRequest, SandboxStatus, State, TaskCommand, idle, registry,
+};
 use crate::engine::agent::lease::{Lease, LeaseKind};
 use crate::engine::{Engine, Error, Result};
 use crate::store::{Durability, EndReason, Record};
@@ -37,13 +39,13 @@ const CLOCK_CHECK: Duration = Duration::from_secs(30);
 /// How often gVisor's heap is looked at, while it gives back what a save took.
 const RECLAIM_POLL: Duration = Duration::from_millis(500);
 
-type Watch<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
+type BoxedFuture<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
 
 pub async fn run(
     engine: Arc<Engine>,
     sandbox: Arc<Sandbox>,
     origin: Origin,
-    mut commands: mpsc::UnboundedReceiver<Command>,
+    mut commands: mpsc::UnboundedReceiver<TaskCommand>,
 ) {
     let mut task = Task {
         engine,
@@ -88,10 +90,10 @@ struct Task {
     /// Present in every phase but `Hibernated`.
     live: Option<Box<LiveInstance>>,
     /// By the port in the sandbox.
-    ports: BTreeMap<u16, Listening>,
-    inspectors: Vec<Reply<Option<Lease>>>,
+    ports: BTreeMap<u16, PortListener>,
+    inspectors: Vec<ReplySender<Option<Lease>>>,
     /// Ends when it is time to hibernate.
-    idle_watch: Option<Watch<FairPermit>>,
+    idle_watch: Option<BoxedFuture<FairPermit>>,
     /// For the hibernation that follows.
     save_permit: Option<FairPermit>,
     autosave: autosave::Autosave,
@@ -109,7 +111,7 @@ struct Task {
 impl Task {
     async fn run_once(
         &mut self,
-        commands: &mut mpsc::UnboundedReceiver<Command>,
+        commands: &mut mpsc::UnboundedReceiver<TaskCommand>,
     ) -> Result<(), Exit> {
         while let Ok(command) = commands.try_recv() {
             self.accept(command).await?;
@@ -152,7 +154,7 @@ impl Task {
 
     async fn wait(
         &mut self,
-        commands: &mut mpsc::UnboundedReceiver<Command>,
+        commands: &mut mpsc::UnboundedReceiver<TaskCommand>,
         wait_limit: Duration,
     ) -> Result<(), Exit> {
         tokio::select! {
@@ -160,8 +162,8 @@ impl Task {
             biased;
             Some(command) = commands.recv() => return self.accept(command).await,
             Some(()) = OptionFuture::from(self.live.as_mut().map(|live| live.changed())) => {}
-            Some(turn) = OptionFuture::from(self.idle_watch.as_mut()) => {
-                (self.idle_watch, self.save_permit) = (None, Some(turn));
+            Some(permit) = OptionFuture::from(self.idle_watch.as_mut()) => {
+                (self.idle_watch, self.save_permit) = (None, Some(permit));
                 self.queue(|reply| SandboxRequest::Hibernate(RequiredState::HibernatedIfIdle, reply));
             }
             Some(event) = self.autosave.next_event(), if !self.lifecycle.has_queue() => {
@@ -175,31 +177,31 @@ impl Task {
         }
     }
 
-    async fn accept(&mut self, command: Command) -> Result<(), Exit> {
+    async fn accept(&mut self, command: TaskCommand) -> Result<(), Exit> {
         match command {
-            Command::Queue(request) if self.closing => request.refuse(registry::stopping()),
-            Command::Queue(request)
+            TaskCommand::Queue(request) if self.closing => request.refuse(registry::stopping()),
+            TaskCommand::Queue(request)
                 if request.required_state() == RequiredState::HibernatedIfIdle
                     && !self.may_hibernate() => {}
-            Command::Queue(request) => self.lifecycle.push(request.required_state(), request),
-            Command::Inspect(inspector) => self.inspectors.push(inspector),
-            Command::Release { used } => {
+            TaskCommand::Queue(request) => self.lifecycle.push(request.required_state(), request),
+            TaskCommand::Inspect(inspector) => self.inspectors.push(inspector),
+            TaskCommand::Release { used } => {
                 self.lifecycle.call_ended();
                 if used {
                     self.mark_used();
                     self.autosave.schedule.work_ended(Instant::now());
                 }
             }
-            Command::Record => Box::pin(self.record_fact(Durability::Unsynced, |_| {})).await,
-            Command::End(reason, cause) => return Err(Exit::Ended(reason, cause)),
-            Command::Prune(time, kept) => {
+            TaskCommand::Record => Box::pin(self.record_fact(Durability::Unsynced, |_| {})).await,
+            TaskCommand::End(reason, cause) => return Err(Exit::Ended(reason, cause)),
+            TaskCommand::Prune(time, kept) => {
                 let is_active = self.closing || self.lifecycle.in_use() || self.lifecycle.is_busy();
                 if !is_active && self.sandbox.record().last_used < time {
                     return Err(Exit::Ended(EndReason::Killed, "it was pruned".into()));
                 }
                 let _ = kept.send(Ok(()));
             }
-            Command::Close => self.start_closing()?,
+            TaskCommand::Close => self.start_closing()?,
         }
         Ok(())
     }
@@ -259,14 +261,14 @@ impl Task {
 
     /// Whatever the hibernation would have to wait for is waited for here, where a call can still
     /// call it off.
-    fn watch_idleness(&self) -> Option<Watch<FairPermit>> {
-        let spell = self.engine.hibernate_after.filter(|_| !self.sandbox.ephemeral)?;
+    fn watch_idleness(&self) -> Option<BoxedFuture<FairPermit>> {
+        let period = self.engine.hibernate_after.filter(|_| !self.sandbox.ephemeral)?;
         let channel = &self.live.as_ref()?.channel;
         let jobs = self
             .lifecycle
             .is_busy()
-            .then(|| idle::quiet_for(spell, channel.clone(), self.sandbox.gateway.clone()));
-        let (quiet_at, retry_at) = (Instant::now() + spell, self.retry_at);
+            .then(|| idle::quiet_for(period, channel.clone(), self.sandbox.gateway.clone()));
+        let (quiet_at, retry_at) = (Instant::now() + period, self.retry_at);
         let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
         Some(Box::pin(async move {
             match jobs {
@@ -302,19 +304,20 @@ impl Task {
         let idle = step.is_none_or(|step| step == Step::Pause) && self.may_hibernate();
         let (hibernating, in_use) =
             (self.lifecycle.is_hibernating(), self.lifecycle.active_calls() > 0);
-        *self.sandbox.status() = Status { state, idle, hibernating, in_use, meter, growth };
+        *self.sandbox.status() = SandboxStatus { state, idle, hibernating, in_use, meter, growth };
     }
 
     /// Queues an errand of the task's own, for whose answer nobody waits.
-    fn queue<T>(&mut self, request: impl FnOnce(Reply<T>) -> SandboxRequest) {
+    fn queue<T>(&mut self, request: impl FnOnce(ReplySender<T>) -> SandboxRequest) {
         let request = request(oneshot::channel().0);
         self.lifecycle.push(request.required_state(), request);
     }
 
     fn lease(&self, kind: LeaseKind) -> Result<Lease> {
         let live = self.live.as_ref().ok_or_else(|| Error::internal("the sandbox is not awake"))?;
-        let doubtful = matches!(kind, LeaseKind::Full) && live.health.borrow().silent;
-        let kind = if doubtful { LeaseKind::Unresponsive(live.instance.rescuer()) } else { kind };
+        let is_unresponsive = matches!(kind, LeaseKind::Full) && live.health.borrow().silent;
+        let kind =
+            if is_unresponsive { LeaseKind::Unresponsive(live.instance.rescuer()) } else { kind };
         Ok(Lease { sandbox: self.sandbox.clone(), channel: live.channel.clone(), kind })
     }
 

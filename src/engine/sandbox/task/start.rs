@@ -85,8 +85,8 @@ impl Task {
         for_python: bool,
     ) -> Result<()> {
         let boot_spec = self.boot_spec()?;
-        if let Some(place) = boot_spec.artifacts.initial_envs.clone() {
-            initial_envs::write(place, &envs)
+        if let Some(artifact) = boot_spec.artifacts.initial_envs.clone() {
+            initial_envs::write(artifact, &envs)
                 .await
                 .map_err(|it| self.engine.storage.explain_if_disk_full(it))?;
         }
@@ -225,11 +225,11 @@ impl Task {
             self.queue_recovery();
             return Ok(());
         }
-        let greeted = async {
+        let connected = async {
             live.resume().await?;
             anyhow::Ok(live.handshake(true).await?)
         };
-        match greeted.await {
+        match connected.await {
             Ok(()) => Ok(()),
             Err(error) => self.on_pause_error(error).await,
         }
@@ -239,7 +239,7 @@ impl Task {
     async fn adopt(&self, name: &str) -> Option<Box<LiveInstance>> {
         let (runtime, BootSpec { config, artifacts, .. }) =
             (&self.engine.runtime, self.boot_spec().ok()?);
-        for patience in [10, 100, 1000, 3000, 0].map(Duration::from_millis) {
+        for retry_delay in [10, 100, 1000, 3000, 0].map(Duration::from_millis) {
             match runtime.adopt(name, &artifacts.binaries, config.memory_mb).await {
                 Ok((instance, pipes)) => {
                     // Its state matters more than its network, which its next waking brings back.
@@ -260,7 +260,7 @@ impl Task {
             if !runtime.has_processes(name) {
                 break;
             }
-            tokio::time::sleep(patience).await;
+            tokio::time::sleep(retry_delay).await;
         }
         None
     }
