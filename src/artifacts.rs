@@ -1,7 +1,8 @@
-//! A folder of things that never change, each kept for as long as something holds it.
+//! A store of immutable, reference-counted folders, such as images and checkpoints.
 //!
-//! Holding and letting go touch no file. Only [`ArtifactStore::collect`] and [`ArtifactStore::sweep`] remove
-//! anything, so a daemon that exits leaves everything for the next one to hold again.
+//! Acquiring and dropping a reference touch no file. Only [`ArtifactStore::collect`] and
+//! [`ArtifactStore::sweep`] remove anything, so a daemon that exits leaves everything for the next
+//! one to acquire again.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 
 pub type ArtifactRef = Arc<Artifact>;
 
-/// A folder on a shelf. It need not exist.
+/// One folder in an [`ArtifactStore`]. It need not exist on the disk yet.
 pub struct Artifact {
     pub name: String,
     pub path: PathBuf,
@@ -36,7 +37,7 @@ pub struct ArtifactStore {
 impl ArtifactStore {
     pub fn open(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        // runsc refuses a path that passes through a link.
+        // runsc refuses a path that passes through a symlink.
         let folder = folder.canonicalize()?.into();
         Ok(Self { folder, referenced: Arc::default(), released: Arc::default() })
     }
@@ -49,12 +50,13 @@ impl ArtifactStore {
         self.acquire_in(&mut self.referenced.lock(), name)
     }
 
-    /// Holds a name that nothing has.
+    /// Acquires a new, random name.
     pub fn acquire_new(&self) -> ArtifactRef {
         self.acquire(&new_name())
     }
 
-    /// Holds `name`. If it is not there, `write` fills a folder, which appears whole or not at all.
+    /// Acquires `name`. If it does not exist, `write` fills a folder, which appears whole or not at
+    /// all.
     pub fn install(
         &self,
         name: &str,
@@ -72,14 +74,14 @@ impl ArtifactStore {
         Ok(artifact)
     }
 
-    /// Removes what has been let go since the last time, but for what `keep` says.
+    /// Removes the artifacts released since the last collection, except those that `keep` accepts.
     pub fn collect(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
         let names = std::mem::take(&mut *self.released.lock());
         let removals: Vec<_> = names.iter().map(|name| self.remove(name, &keep)).collect();
         removals.into_iter().collect()
     }
 
-    /// Like `collect`, for all that nothing holds. Whatever is wanted must be held by now.
+    /// Like `collect`, for every unreferenced folder. All that is wanted must be acquired by now.
     pub fn sweep(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
         for entry in fs::read_dir(&self.folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
@@ -125,7 +127,7 @@ impl ArtifactStore {
     }
 }
 
-/// Puts a folder, all that is in it and its name safely on the disk.
+/// Syncs a folder, its contents and its entry in its parent.
 pub fn sync(folder: &Path) -> io::Result<()> {
     for entry in walkdir::WalkDir::new(folder) {
         let entry = entry?;

@@ -1,4 +1,4 @@
-//! The ways in. Each folder is one API, built on `service` and on the files here.
+//! The daemon's APIs. Each folder is one API, built on `service` and on the files here.
 //!
 //! No API uses another, except that the control socket carries MCP's tools for `cryobox mcp` and
 //! `cryobox call`. The daemon mounts an API on the HTTP listener as an [`HttpEndpoint`].
@@ -20,7 +20,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::service::{Code, Download, Owner, Result, Service};
 use wording::Wording;
 
-/// Of one request, in any API.
+/// The size limit of one request, in any API.
 const MAX_REQUEST_BYTES: usize = 96 << 20;
 
 /// A path, and the API that answers requests for it.

@@ -15,7 +15,7 @@ pub fn add(result: &mut Value, notices: Notices, wording: Wording) {
     add_notes(result, wording.notes(notices.notes));
 }
 
-/// Puts them before those that the result has.
+/// Inserts `notes` before any that the result already has.
 pub fn add_notes(result: &mut Value, notes: Vec<String>) {
     for (index, note) in notes.into_iter().enumerate() {
         match &mut result["notes"] {

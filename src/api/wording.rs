@@ -28,7 +28,7 @@ impl Wording {
         notes.into_iter().map(|note| self.note(note)).collect()
     }
 
-    /// The error with all that it has to say in its message. Doing this twice changes nothing.
+    /// Folds the error's remedy and notes into its message. Doing this twice changes nothing.
     pub fn error(self, Error { code, message, remedy, notes }: Error) -> Error {
         let mut message = self.note(Note { text: message, remedy });
         self.notes(notes).iter().for_each(|note| message += &format!(". Note that {note}"));
@@ -76,7 +76,7 @@ fn for_tools(remedy: Remedy) -> &'static str {
     }
 }
 
-/// What has no command of its own is done with `cryobox call` and a tool.
+/// Remedies that have no command name a tool, which `cryobox call` can run.
 fn for_commands(remedy: Remedy) -> &'static str {
     use Remedy::*;
     match remedy {

@@ -58,7 +58,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Reads a file, for a daemon that does or does not run as root.
+    /// Reads and validates a file. Some settings are valid only for a daemon that runs `as_root`.
     pub fn load(path: &Path, as_root: bool) -> Result<Self> {
         let read = || {
             let text = read_text(path)?;

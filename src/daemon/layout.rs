@@ -15,15 +15,15 @@ const MAX_SOCKET_PATH: usize = 107;
 pub struct Layout {
     /// What must survive a reboot.
     state: PathBuf,
-    /// What means nothing after one.
+    /// Sockets and other files that are useless after a reboot.
     run: PathBuf,
     /// Read if it exists and no other is named.
     config: Option<PathBuf>,
 }
 
 impl Layout {
-    /// A folder that is named holds everything, and so does an ordinary user's own: their runtime
-    /// folder goes at logout, and MCP clients do not say where it is.
+    /// A `named` folder holds both state and runtime files. So does an ordinary user's default
+    /// folder: their runtime folder is removed at logout, and MCP clients do not say where it is.
     pub fn new(named: Option<&Path>) -> Result<Self> {
         let (state, config) = match named {
             Some(named) => (std::path::absolute(named)?, None),
@@ -49,7 +49,7 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Whether the daemon is systemd's to start.
+    /// Whether systemd is responsible for starting the daemon.
     pub fn is_service(&self) -> bool {
         self.run != self.state && scope::has_service()
     }

@@ -50,8 +50,8 @@ impl Listener {
         Ok(Self { socket: open().with_context(|| format!("cannot listen on {path:?}"))?, path })
     }
 
-    /// Gives each connection a task. The kernel says whose it is. One too many is sent what
-    /// `refusal` gives.
+    /// Gives each connection a task, with the peer's uid as its owner. A connection over the limit
+    /// is sent the message that `refusal` builds.
     pub async fn serve<F: Future<Output = ()> + Send + 'static>(
         self,
         handle: impl Fn(UnixStream, Owner, ByteBudget) -> F,

@@ -144,7 +144,7 @@ fn stop_on_signals() -> Result<CancellationToken> {
 }
 
 fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<engine::Settings> {
-    // runsc refuses paths that pass through a link.
+    // runsc refuses paths that pass through a symlink.
     let (state, run_dir) =
         (layout.private().canonicalize()?, layout.instances_dir().canonicalize()?);
     Ok(engine::Settings {
@@ -159,7 +159,7 @@ fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<e
     })
 }
 
-/// Gives back freed memory after work. An idle daemon is spared the search for it.
+/// Returns freed memory to the kernel. It skips an idle daemon, since trimming costs CPU.
 async fn trim_periodically() {
     const WORK_MS: i64 = 100;
     let cpu_ms = || {

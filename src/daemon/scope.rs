@@ -11,8 +11,8 @@ use super::config::Config;
 pub const SYSTEM_CONFIG: &str = "/etc/cryobox/config.toml";
 const UNIT: &str = "/etc/systemd/system/cryobox.service";
 
-/// It is the system's for root, and for those whom that daemon admits. A user who has just joined
-/// its group counts, so that they are told to log in again rather than given an empty daemon.
+/// True for root, and for users whom the system's daemon admits. A user who has just joined its
+/// group counts, so that they are told to log in again rather than given an empty daemon.
 pub fn is_system_scope(socket: &Path) -> bool {
     let is_member = || {
         let group = Config::load(Path::new(SYSTEM_CONFIG), true).ok()?.socket_group()?;

@@ -20,7 +20,7 @@ pub struct HostReport {
     pub on_other_runsc: Vec<(String, String)>,
 }
 
-/// Of all owners together.
+/// Totals over all owners.
 pub struct Totals {
     pub sandboxes: [(State, usize); 3],
     pub memory_bytes: u64,
@@ -30,7 +30,8 @@ pub struct Totals {
 }
 
 impl HostReport {
-    /// Fails with the remedy if the host cannot run sandboxes. Only root is told of others' things.
+    /// Fails with the remedy if the host cannot run sandboxes. Only root is shown other owners'
+    /// sandboxes and snapshots.
     pub async fn of(engine: &Engine, owner: &Owner) -> anyhow::Result<Self> {
         let host = engine.runtime.host().await?;
         let network = match engine.network.settings.ceiling {

@@ -1,4 +1,4 @@
-//! Who owns things, and what things are called.
+//! Owners, and the ids of sandboxes, snapshots, instances and jobs.
 
 use std::fmt;
 use std::str::FromStr;
@@ -66,8 +66,8 @@ impl IdKind {
     }
 }
 
-/// A name for an instance of a sandbox, or for one that is made ahead of need. runsc matches names
-/// by prefix, so they all have one length.
+/// A name for an instance of a sandbox, or for one that belongs to no sandbox yet. runsc matches
+/// names by prefix, so they all have one length.
 pub fn instance(sandbox: Option<&str>) -> String {
     let random = hex::encode(rand::random::<[u8; 8]>());
     format!("{:.25}", format!("{}-{random}", sandbox.unwrap_or("sbx-ahead")))

@@ -7,7 +7,7 @@
 //! | `agent` | Talking to a sandbox's guest agent: jobs and files |
 //! | `snapshots` | Checkpoints, autosave and snapshots |
 //! | `capacity` | Limits, and the host's memory and disk |
-//! | `pool` | What is started ahead of need |
+//! | `pool` | Instances that are started in advance |
 //! | `images` | Choosing and managing images |
 
 mod agent;
@@ -100,7 +100,7 @@ pub struct Engine {
     tasks: TaskTracker,
     /// More boots at once than these would only make each of them slower.
     boots: FairSemaphore<Owner>,
-    /// The same for hibernations that no caller has asked for. One that a caller has never waits.
+    /// Limits automatic hibernations in the same way. One that a caller asks for never waits.
     saves: FairSemaphore<Owner>,
     /// None if autosave is off.
     autosaves: Option<autosave::Budget>,

@@ -26,12 +26,12 @@ pub struct Pruned {
     pub name: Option<String>,
     pub owner: String,
     pub last_used: Timestamp,
-    /// Of its checkpoint, which others may share.
+    /// The size of its checkpoint, which others may share.
     pub size: u64,
 }
 
 impl Prune {
-    /// A sandbox that is in a call or has a job at work is never pruned.
+    /// A sandbox that is in a call or has a running job is never pruned.
     pub async fn run(self, engine: &Engine, owner: &Owner) -> Result<Vec<Pruned>> {
         let before = Timestamp::now().checked_sub(self.older_than).unwrap_or(Timestamp::MIN);
         let caller = owner.to_string();

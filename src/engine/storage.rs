@@ -87,8 +87,9 @@ impl Storage {
         Ok(images?)
     }
 
-    /// For the failure of a boot, a save or a record, none of which has changed anything. Many
-    /// programs take part in those, and few of them say so when the disk is to blame.
+    /// Blames an internal error on the disk if that is nearly full. Many programs take part in a
+    /// boot, a save or a write of a record, and few of them say so. The failed step must have
+    /// changed nothing.
     pub(super) fn explain_if_disk_full(&self, error: Error) -> Error {
         let is_full = || self.disk().free_mb().is_ok_and(|free| free < OPEN_ABOVE_MB);
         if error.code != Code::Internal || !is_full() {

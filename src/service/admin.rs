@@ -16,7 +16,7 @@ pub struct TokenInfo {
     pub created_at: Timestamp,
     pub sandboxes: usize,
     pub snapshots: usize,
-    /// Only as it is made.
+    /// Present only when the token is created.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
 }

@@ -14,13 +14,13 @@ use serde_json::json;
 
 use crate::engine::Owner;
 
-/// Then it is renamed, and takes the place of the one before.
+/// At this size the log is rotated, replacing the previous old one.
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_SUBJECT_BYTES: usize = 128;
 
 pub struct AuditLog {
     path: PathBuf,
-    /// With its size. None until it is needed, and after a failure.
+    /// The open file and its size. None until it is needed, and after a failure.
     file: Mutex<Option<(File, u64)>>,
 }
 

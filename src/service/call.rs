@@ -34,7 +34,7 @@ pub struct Call {
 struct CallDetails {
     /// The sandbox that it works on: its id, or if there is none what the caller called it.
     target: Option<String>,
-    /// Those that it has made, ended or looked up. Each gets a line of its own.
+    /// The sandboxes that it has created, ended or looked up. Each gets its own audit entry.
     affected: Vec<String>,
     /// A snapshot, an image, a token or a download.
     subject: Option<String>,

@@ -1,8 +1,8 @@
 //! Files handed from sandboxes to their owners on the host.
 //!
 //! Each lies alone in a folder named `EXPIRY-RANDOM`, which others can enter but neither list nor
-//! change. The file itself belongs to the owner, and nobody else can read it. A token's
-//! belongs to the daemon's user, and has a link beside it that names the token.
+//! change. The file itself belongs to the owner, and nobody else can read it. A token's belongs to
+//! the daemon's user, and has a symlink beside it that names the token.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -70,8 +70,8 @@ impl Downloads {
         Ok(downloads)
     }
 
-    /// It fails once the owner's other downloads take `room` bytes, so that however many run at
-    /// once, only one can go beyond that.
+    /// The download fails once the owner's other downloads take `allowance` bytes, so that however
+    /// many run at once, only one can go beyond that.
     pub fn start(&self, owner: &Owner, allowance: u64) -> Result<PartialDownload> {
         let expires_at = Timestamp::now() + LIFETIME;
         let prefix = format!("{}-", expires_at.as_second());

@@ -4,7 +4,7 @@ use super::{Call, Lease, Result, Run, RunOptions};
 use crate::wire::{Cursor, JobControl, JobKind, Report, ReportOptions, Status};
 
 impl Call {
-    /// Reports on the job when it ends or the view's wait is over. Cancelling ends it.
+    /// Reports on the job when it ends or `view.wait_ms` has passed. Cancelling ends it.
     pub async fn run(
         &self,
         lease: &Lease,

@@ -1,5 +1,5 @@
 //! The records, in SQLite: which sandboxes and snapshots exist, whose they are, where their state
-//! is, and how the dead ones ended.
+//! is, and how past sandboxes ended.
 //!
 //! The daemon works from memory, and writes here only when one of those changes, so a call to a
 //! sandbox that is awake never waits for the disk. Values of `envs` are never in the records.
@@ -24,7 +24,7 @@ const MAX_TOMBSTONES: u32 = 100_000;
 
 #[derive(Clone, Copy)]
 pub enum Durability {
-    /// Survives a crash of the daemon, and after the next [`Store::sync`] a power cut.
+    /// Survives a crash of the daemon, and survives a power cut after the next [`Store::sync`].
     Unsynced,
     /// Survives a power cut, and so do all earlier writes.
     Synced,
@@ -145,8 +145,8 @@ impl Store {
     pub fn tombstone(&self, owner: &str, id_or_name: &str) -> Result<Option<Record>> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            // With OR, SQLite would go through all of the owner's. Each save gives a row the highest
-            // rowid, and by that order the index spares it going through all of one name.
+            // With OR, SQLite would scan all of the owner's rows. Each save gives a row the highest
+            // rowid, so ordering by it lets the index avoid scanning all rows of one name.
             "SELECT record FROM (
                 SELECT * FROM sandboxes WHERE +owner = ?1 AND id = ?2
                 UNION ALL SELECT * FROM (

@@ -26,25 +26,26 @@ pub struct Record {
     pub instance: Option<String>,
     #[serde(default)]
     pub checkpoint: Option<Checkpoint>,
-    /// Set until it has a checkpoint of its own. Its start is its snapshot's, or else its image.
+    /// Set until the sandbox has a checkpoint of its own. Until then, a crash takes it back to its
+    /// snapshot, or else its image.
     #[serde(default)]
     pub initial: Option<Initial>,
-    /// Its jobs were at work when the daemon stopped, so the next daemon wakes it.
+    /// Its jobs were running when the daemon stopped, so the next daemon wakes it.
     #[serde(default, rename = "at_work")]
     pub wake_on_start: bool,
-    /// Set until a result has told of it.
+    /// The last rollback, until a tool's result has reported it.
     #[serde(default, rename = "setback")]
     pub rollback: Option<Rollback>,
-    /// The same, until a person's command has.
+    /// The same, until a CLI command has reported it.
     #[serde(default, rename = "setback_for_terminal")]
     pub rollback_for_terminal: Option<Rollback>,
-    /// When the host's disk lost some of its writes. Also set until a result has told of it.
+    /// When the host's disk lost some of its writes. Also set until a result has reported it.
     #[serde(default)]
     pub damaged_at: Option<Timestamp>,
-    /// By the port in the sandbox, the one on the host that leads to it.
+    /// Maps each exposed port in the sandbox to its port on the host.
     #[serde(default)]
     pub ports: BTreeMap<u16, u16>,
-    /// Of its earlier instances.
+    /// The CPU time of its earlier instances.
     #[serde(default)]
     pub cpu_seconds: f64,
 }
@@ -70,7 +71,7 @@ pub struct SandboxConfig {
     pub network: NetworkMode,
     #[serde(default)]
     pub allow_hosts: Vec<String>,
-    /// Without a link, which it has from birth or never, a sandbox can have no network.
+    /// Whether it has a network link. This is fixed at creation, and without one it has no network.
     #[serde(default)]
     pub linked: bool,
 }

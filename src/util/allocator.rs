@@ -1,4 +1,4 @@
-//! Tuning of the C library's allocator, for the daemon and the agent.
+//! Tuning of the C library's allocator, for the daemon and the guest agent.
 
 /// Has the allocator keep a few chunks' worth of memory, rather than give each back to the kernel
 /// and fault it in anew, which would be half the cost of a transfer.

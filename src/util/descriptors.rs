@@ -10,7 +10,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-/// For two. The kernel closes any that do not fit.
+/// Space for two descriptors. The kernel closes any that do not fit.
 const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
 /// Returns how many of the bytes went.

@@ -7,7 +7,7 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-/// Each takes far more memory parsed than as text.
+/// A value takes far more memory parsed than as text.
 const MAX_VALUES: usize = 100_000;
 /// The most that serde_json takes.
 const MAX_DEPTH: usize = 127;
@@ -17,7 +17,7 @@ const MAX_KEPT_BYTES: usize = 4096;
 #[error("JSON may hold at most {MAX_VALUES} values, and nest {MAX_DEPTH} levels")]
 pub struct JsonLimitExceeded;
 
-/// For a text that is all there.
+/// Checks a complete text.
 pub fn check(text: &[u8]) -> Result<(), JsonLimitExceeded> {
     let mut scanner = JsonScanner::default();
     scanner.feed(text);

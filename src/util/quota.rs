@@ -1,4 +1,4 @@
-//! Shares of the daemon, so that what one party takes is never all that there is.
+//! Per-key limits, so that no one user or token can exhaust the daemon.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -10,7 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// The bytes of one owner's requests in progress and unread answers.
 pub const MAX_MESSAGES_MIB: usize = 512;
 
-/// A semaphore for each party.
+/// A separate semaphore for each key.
 pub struct KeyedSemaphore<Key> {
     each: usize,
     known: Mutex<HashMap<Key, Arc<Semaphore>>>,
@@ -27,14 +27,14 @@ impl<Key: Clone + Eq + Hash> KeyedSemaphore<Key> {
     }
 }
 
-/// Turns at something that only a few may do at once. No party has more in the line than can be
-/// served at once, so its backlog does not stand in front of the others.
+/// A semaphore that is fair between keys. No key has more waiters in the shared queue than there
+/// are permits, so its backlog does not delay the others for long.
 pub struct FairSemaphore<Key> {
     own: KeyedSemaphore<Key>,
     shared: Arc<Semaphore>,
 }
 
-/// The turn lasts until this is dropped.
+/// Releases its permit when dropped.
 pub struct FairPermit {
     _permits: [Option<OwnedSemaphorePermit>; 2],
 }
@@ -54,12 +54,12 @@ impl<Key: Clone + Eq + Hash> FairSemaphore<Key> {
     }
 }
 
-/// One party's room for messages, which is counted in whole KiB. So a short one always fits, and a
-/// party that has used up its room can still be told so.
+/// One client's budget for messages in memory. It counts whole KiB, so a short message always fits,
+/// and a client that has used up its budget can still be told so.
 #[derive(Clone)]
 pub struct ByteBudget(Arc<Semaphore>);
 
-/// The room that one message takes, until this is dropped.
+/// One message's part of a [`ByteBudget`], released on drop.
 #[derive(Default)]
 pub struct ByteReservation(Option<OwnedSemaphorePermit>);
 
@@ -83,7 +83,7 @@ impl ByteBudget {
         self.grow(&mut reservation, bytes).map(|()| reservation)
     }
 
-    /// Makes `space` hold `bytes` in all.
+    /// Grows the reservation to `bytes` in all.
     pub fn grow(
         &self,
         ByteReservation(permit): &mut ByteReservation,

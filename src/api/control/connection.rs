@@ -60,7 +60,8 @@ impl Connection {
         self.receive_within(None).await
     }
 
-    /// With a room, the message is held to the limits. An error that is a refusal holds an [`Error`].
+    /// With a `budget`, the message is also checked against it and the JSON limits. If it is
+    /// refused, the `io::Error` wraps an [`Error`].
     pub(super) async fn receive_within<T: DeserializeOwned>(
         &self,
         budget: Option<&ByteBudget>,
@@ -98,7 +99,7 @@ impl Connection {
     }
 }
 
-/// What a client is told whose connection is not taken.
+/// The message sent to a client whose connection is refused.
 pub fn refusal(error: &Error) -> Vec<u8> {
     let message = message::encode(&super::Event::Done(Err(error.clone())), &[]);
     [&(message.len() as u64).to_le_bytes(), &message[..]].concat()

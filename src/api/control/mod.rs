@@ -43,7 +43,7 @@ pub enum ControlRequest {
     #[serde(rename = "examine")]
     Doctor,
     Stop,
-    /// Gives nothing, if the caller may change images and tokens.
+    /// Succeeds if the caller may change images and tokens.
     CheckAdmin,
     /// Like `Run`, and takes input.
     Exec(Exec),
@@ -51,7 +51,7 @@ pub enum ControlRequest {
     CopyIn {
         sandbox: String,
         path: String,
-        /// What a folder is called if `path` is one already, and it goes into that.
+        /// If `path` is an existing folder, a copied folder goes inside it under this name.
         name: Option<String>,
         source: LocalSource,
     },
@@ -112,7 +112,7 @@ pub enum ClientMessage {
     Cancel,
     /// Comes with a descriptor, unless it is an error.
     Opened(Result<LocalSource>),
-    /// The body is for stdin, and if it is empty closes that.
+    /// The body is written to stdin. An empty body closes stdin.
     Input,
     Resize(TerminalSize),
 }

@@ -85,7 +85,7 @@ impl Session<'_> {
         input_sender: mpsc::Sender<Input>,
         ends_with_connection: bool,
     ) -> std::convert::Infallible {
-        // Its own, so that the user's other calls cannot cut this one off.
+        // A separate budget, so that the user's other calls cannot exhaust it and cut this one off.
         let budget = ByteBudget::of_mib(1);
         while let Ok(Received { message, file, body, .. }) =
             self.connection.receive_within(Some(&budget)).await
@@ -165,7 +165,7 @@ impl Session<'_> {
     }
 }
 
-/// Its name in the audit log and the metrics.
+/// The request's name in the audit log and the metrics.
 fn action(request: &ControlRequest) -> &'static str {
     match request {
         ControlRequest::Call { .. } => "call",
@@ -200,7 +200,7 @@ impl LocalFiles for Session<'_> {
     }
 }
 
-/// Reading anything else could hold one of the daemon's threads for ever.
+/// Accepts only a regular file: reading anything else could block a daemon thread for ever.
 fn regular_file(file: Option<File>) -> Result<File> {
     file.filter(|file| file.metadata().is_ok_and(|meta| meta.is_file())).ok_or_else(no_file)
 }

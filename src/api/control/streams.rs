@@ -1,4 +1,4 @@
-//! The requests whose bytes flow while they last: runs and copies.
+//! The control requests that stream bytes: runs and copies.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -103,7 +103,7 @@ impl Session<'_> {
         }
     }
 
-    /// Ends if the job takes no more.
+    /// Returns only when the job accepts no more input, or the client has gone.
     async fn pass_input(&self, lease: &Lease, job: &str) -> Result<Infallible> {
         let mut input = self.input.lock().await;
         loop {

@@ -1,4 +1,4 @@
-//! Files in and out, without passing through a model.
+//! The upload and download routes, which move files without passing them through a model.
 
 use std::sync::Arc;
 
@@ -52,7 +52,7 @@ pub async fn upload(
     let data = Box::new(SyncIoBridge::new(StreamReader::new(guard::with_idle_timeout(body))));
     let upload =
         Upload { kind: UploadKind::File { name: "upload".into(), executable: false }, data };
-    // In a task of its own, it gets to clear up after a sender who has hung up.
+    // In a task of its own, the upload can clean up after a sender who has hung up.
     let stored = tokio::spawn(async move {
         let _until_the_end = allowance;
         let store = |call: Call| async move {

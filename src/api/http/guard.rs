@@ -1,4 +1,4 @@
-//! Decides who is let in, and how much of the daemon each may take up.
+//! Checks each request's token, Host and Origin, and limits what one token may have in progress.
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::api::Wording;
 use crate::service::{Bearer, Code, Error};
 
 impl HttpState {
-    /// Takes from what a token's requests in progress may weigh. One weighs 1 and its size in MiB.
+    /// Reserves part of the token's allowance. A request costs 1 plus its size in MiB.
     pub fn reserve(
         &self,
         bearer: &Bearer,

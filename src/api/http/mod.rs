@@ -28,7 +28,8 @@ use crate::util::quota::{KeyedSemaphore, MAX_MESSAGES_MIB};
 pub use settings::Settings;
 
 const MAX_CONNECTIONS: usize = 4096;
-/// For a request's head, for each part of its body, and for the client to take more of an answer.
+/// The time allowed for a request's head, for each part of its body, and for the client to read
+/// more of an answer.
 const TIMEOUT: Duration = Duration::from_secs(30);
 const OVERLOADED: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n\r\n\
     unavailable: the daemon has as many connections as it takes; try again in a moment\n";

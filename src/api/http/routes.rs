@@ -32,7 +32,7 @@ pub fn all(state: Arc<HttpState>, endpoints: &[HttpEndpoint]) -> Router {
         .route("/downloads/{folder}/{name}", get(files::download))
         .fallback(unknown)
         .layer(from_fn_with_state(state.clone(), guard::check_host_and_origin))
-        // A load balancer asks by whatever name it has, and learns nothing else.
+        // Outside the Host check, since a load balancer may use any name. It reveals nothing.
         .route("/healthz", get(async || "ok\n"))
         .with_state(state)
 }

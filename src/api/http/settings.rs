@@ -36,7 +36,7 @@ impl Settings {
         Ok(Some(address))
     }
 
-    /// Any other name may be one that a web page has pointed at us. An address cannot be.
+    /// Guards against DNS rebinding, which works with any foreign name but not with an address.
     pub fn admits_host(&self, host: &str) -> bool {
         let is_address = |name: &str| name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
         let is_ours = |name: &str| self.is_own(name) || self.allow_remote && is_address(name);

@@ -150,18 +150,18 @@ fn unknown_key(place: &str, key: &str, properties: &Object) -> Error {
     ))
 }
 
-/// The candidate that `word` is a slip for, if any is near enough.
+/// The candidate that `word` is probably a mistake for, if any is close enough.
 pub fn nearest<'a>(word: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     const NEAR: f64 = 0.75;
     let word = format!("{word:.64}");
     let plain = |text: &str| text.to_lowercase().replace(['_', '-'], "");
-    // As `cmd` does `command`.
+    // For example, `cmd` for `command`.
     let abbreviates = |short: &str, long: &str| {
         let mut letters = long.chars();
         let ends = |text: &str| (text.chars().next(), text.chars().last());
         ends(short) == ends(long) && short.chars().all(|it| letters.any(|letter| letter == it))
     };
-    // As `path` is of `save_path`, and `run` of `runCode`.
+    // For example, `path` in `save_path`, or `run` in `runCode`.
     let is_part = |part: &str, whole: &str| {
         part.len() > 1 && (whole.starts_with(part) || whole.ends_with(part))
     };

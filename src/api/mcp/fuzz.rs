@@ -1,4 +1,4 @@
-//! What must hold of requests and their arguments, whatever the bytes.
+//! The fuzz target for MCP requests and their arguments.
 
 use futures_util::FutureExt;
 use rmcp::model::{ClientRequest, JsonRpcMessage};
@@ -28,7 +28,7 @@ pub fn arguments(data: &[u8]) {
     }
 }
 
-/// What the schema lets through, the tool can take. Anything else gets a short refusal.
+/// The tool must parse whatever the schema accepts. Anything else must get a short refusal.
 fn check(tool: &ToolEntry, given: Object) {
     match super::arguments::read(&tool.definition.input_schema, given) {
         Ok(read) => (tool.parse)(read).unwrap(),

@@ -87,7 +87,7 @@ impl<B: Backend> ServerHandler for Server<B> {
         Ok(ListToolsResult::with_all_items(tools))
     }
 
-    // Some clients ask for these whatever the server says that it has, and take an error amiss.
+    // Some clients ask for these whatever the server's capabilities, and treat an error as a fault.
     async fn list_resources(&self, _: Page, _: Context) -> Result<ListResourcesResult, ErrorData> {
         Ok(Default::default())
     }
@@ -131,7 +131,7 @@ impl<B: Backend> ServerHandler for Server<B> {
         let as_text = |error| {
             CallToolResult::error(vec![ContentBlock::text(Wording::Tools.error(error).to_string())])
         };
-        // Clients from before there were links refuse a result that has one.
+        // Clients that predate resource links refuse a result that has one.
         let knows_links = context.protocol_version().is_none_or(|it| it.as_str() >= "2025-06-18");
         let result =
             answer.and_then(|answer| self.present(answer, knows_links)).unwrap_or_else(as_text);

@@ -45,7 +45,7 @@ type InProgress = HashMap<RequestId, (CancellationToken, Slot)>;
 pub struct LineTransport {
     messages: mpsc::Receiver<ClientJsonRpcMessage>,
     replies: Option<Replies>,
-    /// Those of progress that a client has not read. Any more are dropped.
+    /// Limits the progress notifications that a client has not read. Any more are dropped.
     notifications: Arc<Semaphore>,
     reader: JoinHandle<()>,
     writer: JoinHandle<()>,
@@ -189,7 +189,7 @@ impl Replies {
                 }
                 Some(message)
             }
-            // We ask the client nothing, so these answer nothing.
+            // The server sends no requests, so it expects no responses.
             JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_) => None,
         }
     }
@@ -210,7 +210,7 @@ fn id_of(message: &ServerJsonRpcMessage) -> Option<&RequestId> {
     }
 }
 
-/// What a client is told whose connection is not taken.
+/// The message sent to a client whose connection is refused.
 pub fn refusal(error: &Error) -> Vec<u8> {
     let error = ErrorData::invalid_request(error.to_string(), None);
     line_of(&ServerJsonRpcMessage::error(error, None))

@@ -1,8 +1,8 @@
-//! The daemon's end of the channel to one agent.
+//! The daemon's end of the channel to one guest agent.
 //!
-//! The agent is not trusted: an answer is read only if it was asked for, only up to a size and
-//! only until a deadline, and anything that is not a frame breaks the channel. What nobody
-//! asked for is read slowly, once there has been much of it.
+//! The guest agent is not trusted: an answer is read only if it was asked for, only up to a size
+//! and only until a deadline, and anything that is not a frame breaks the channel. Unsolicited
+//! output is read slowly once there has been much of it.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
@@ -23,10 +23,10 @@ use crate::util::json_limits;
 use crate::wire::frame::{self, Decoder, Frame, Header};
 use crate::wire::{self, AgentRequest, Feature, Hello, Refusal, RequestId, message};
 
-/// How long the agent may take over anything, beyond a wait that it was asked for.
+/// How long the guest agent may take over anything, beyond a wait that it was asked for.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
-/// Answers that nobody waits for any more are no fault. Beyond this many bytes in a row, each read
-/// is followed by a pause, and the FIFO holds the agent back.
+/// Late answers to abandoned requests are not a fault. After this many such bytes in a row, each
+/// read is followed by a pause, so that the full FIFO throttles the guest agent.
 const MAX_STRAY_BYTES: usize = 32 << 20;
 const STRAY_DELAY: Duration = Duration::from_millis(100);
 
@@ -34,9 +34,9 @@ const STRAY_DELAY: Duration = Duration::from_millis(100);
 pub struct Health {
     /// A job is live.
     pub busy: bool,
-    /// The agent has broken the protocol.
+    /// The guest agent has broken the protocol.
     pub broken: bool,
-    /// It has let a deadline pass, and has sent nothing since.
+    /// The guest agent has missed a deadline, and has sent nothing since.
     pub silent: bool,
 }
 
@@ -53,9 +53,9 @@ struct Requests {
     last_id: RequestId,
     open: HashMap<RequestId, PartialAnswer>,
     closed_by: Option<Error>,
-    /// As the guest agent has listed them.
+    /// As listed in the guest agent's `Hello`.
     features: Vec<Feature>,
-    /// For deadlines.
+    /// Measures deadlines, and stops while the sandbox is frozen.
     clock: Clock,
 }
 
@@ -71,7 +71,7 @@ impl Channel {
         let channel = Arc::new(Self {
             session: rand::random::<u64>().max(1),
             frames,
-            // Not from 1, so that what is left of an earlier session's transfers is never in the way.
+            // Random, so that ids do not collide with transfers left over from an earlier session.
             requests: Mutex::new(Requests { last_id: rand::random(), ..Requests::default() }),
             health: watch::Sender::default(),
             closed: CancellationToken::new(),
@@ -185,7 +185,7 @@ impl Channel {
         )))
     }
 
-    /// Ends when the agent breaks the protocol.
+    /// Ends when the guest agent breaks the protocol.
     async fn read_frames(&self, pipe: pipe::Receiver) -> Option<()> {
         let mut decoder = Decoder::for_session(self.session);
         // What comes before our session's first frame is an earlier daemon's.
@@ -217,7 +217,7 @@ impl Channel {
 
     /// Returns whether the frame adds to an answer.
     fn accept(&self, Frame { header, payload }: Frame<&[u8]>) -> bool {
-        // The flag goes first, so that whoever gets this answer cannot pause a sandbox at work.
+        // Health is updated first, so that whoever gets this answer cannot pause a busy sandbox.
         self.health.send_if_modified(|health| {
             let new = Health { busy: header.busy, silent: false, ..*health };
             std::mem::replace(health, new) != new
@@ -260,7 +260,7 @@ fn too_large() -> Error {
         .because("the sandbox's answer is too large, and the call may have run; ask for less")
 }
 
-/// A task of its own writes the frames, so that a caller who gives up never tears one.
+/// A task of its own writes the frames, so that a caller who gives up never leaves half of one.
 async fn write_frames(mut pipe: pipe::Sender, mut queue: mpsc::Receiver<Vec<u8>>) {
     while let Some(frame) = queue.recv().await {
         if pipe.write_all(&frame).await.is_err() {

@@ -12,7 +12,7 @@ use crate::network::{Failure, Fetched, Gateway};
 use crate::util::quota::KeyedSemaphore;
 use crate::wire::Note;
 
-/// For each owner. Each takes one of the daemon's threads, and cannot be called off.
+/// For each owner. Each takes one of the daemon's threads, and cannot be cancelled.
 const MAX_FETCHES: usize = 64;
 
 pub struct Fetches {

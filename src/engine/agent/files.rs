@@ -165,7 +165,7 @@ impl Lease {
         Err(Error::cancelled())
     }
 
-    /// Lets the agent drop a transfer that failed on this side.
+    /// Lets the guest agent drop a transfer that failed on this side.
     async fn close_transfer<T>(&self, transfer: Option<RequestId>, result: Result<T>) -> Result<T> {
         if let (Some(request), Err(_)) = (transfer, &result) {
             let _ = self.channel.ask::<()>(&AgentRequest::Abandon { request }).await;

@@ -1,4 +1,4 @@
-//! A person's input to a piped job.
+//! Interactive input to a piped job.
 
 use std::time::Duration;
 
@@ -8,13 +8,13 @@ use crate::wire::{AgentRequest, TerminalSize};
 const STDIN_WAIT: Duration = Duration::from_secs(60);
 
 pub enum Input {
-    /// None at all close stdin.
+    /// An empty vector closes stdin.
     Bytes(Vec<u8>),
     TerminalSize(TerminalSize),
 }
 
 impl Lease {
-    /// Returns when the job has room for more.
+    /// Returns when the job can accept more input.
     pub async fn send_input(&self, job: &str, input: Input) -> Result<()> {
         let mut bytes = match input {
             Input::TerminalSize(size) => {
@@ -30,7 +30,7 @@ impl Lease {
         Ok(())
     }
 
-    /// Ends a job whose person has gone.
+    /// Ends a job whose client has gone.
     pub async fn cancel_job(&self, job: String) {
         let _ = self.channel.ask::<()>(&AgentRequest::Cancel { job, request: 0 }).await;
     }

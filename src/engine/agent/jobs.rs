@@ -25,7 +25,7 @@ pub struct RunOptions {
 }
 
 impl RunOptions {
-    /// For the only cell of a throwaway sandbox.
+    /// For the only cell of an ephemeral sandbox.
     pub fn last_cell(timeout: Option<Duration>) -> Self {
         Self { envs: Envs::from([(crate::wire::LAST_CELL.into(), "1".into())]), timeout }
     }
@@ -37,9 +37,10 @@ pub struct Run {
 }
 
 impl Lease {
-    /// Starts a job, and reports on it when it ends or the view's wait is over. Cancelling ends it.
+    /// Starts a job, and reports on it when it ends or `view.wait_ms` has passed. Cancelling ends
+    /// it.
     ///
-    /// Without a view it returns at once. The job's output is then all kept for [`Self::drain`],
+    /// Without `view`, it returns at once. The job's output is then all kept for [`Self::drain`],
     /// which must be called to the end.
     pub async fn run(
         &self,
@@ -58,7 +59,7 @@ impl Lease {
         }
     }
 
-    /// Runs a short command line of our own, and gives its report.
+    /// Runs a short command line for the daemon itself, and returns its report.
     pub async fn run_internal(&self, line: String) -> Result<Report> {
         let work = JobKind::Command(Command { line, ..Command::default() });
         let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
@@ -169,8 +170,8 @@ impl Lease {
     async fn finish_report(&self, job: String, mut report: Report) -> Run {
         report.notes.extend(self.sandbox.gateway.take_notes());
         if report.status == Status::OutOfMemory {
-            // Paused now, the sandbox would hold on to that memory, and the next run be blamed for
-            // it.
+            // If it were paused now, the sandbox would keep that memory, and the next run would be
+            // blamed for it.
             if let Some(meter) = self.sandbox.meter() {
                 oom::settle(&meter).await;
             }

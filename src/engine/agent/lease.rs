@@ -24,7 +24,7 @@ impl Drop for CountGuard<'_> {
     }
 }
 
-/// Keeps a sandbox running, and gives access to its agent.
+/// Keeps a sandbox running, and gives access to its guest agent.
 pub struct Lease {
     pub(in crate::engine) sandbox: Arc<Sandbox>,
     pub(in crate::engine) channel: Arc<Channel>,
@@ -35,9 +35,9 @@ pub enum LeaseKind {
     Full,
     /// Does not count as a use, and so does not put off an idle sandbox's end.
     Inspect,
-    /// The agent has let a deadline pass, and may have hung.
+    /// The guest agent has missed a deadline, and may have hung.
     Unresponsive(Rescuer),
-    /// The channel leads to a rescuing agent, which ends with this lease.
+    /// The channel leads to a second guest agent, which serves only files and ends with this lease.
     FilesOnly,
 }
 
@@ -47,7 +47,8 @@ impl Lease {
         self.sandbox.clone()
     }
 
-    /// Says that the call lasts as long as a person likes, so that nothing waits for its end.
+    /// Marks the call as an interactive stream of unbounded length, so that nothing waits for its
+    /// end.
     pub fn as_stream(&self) -> CountGuard<'_> {
         CountGuard::new(&self.sandbox.streams)
     }

@@ -1,6 +1,7 @@
-//! Reaches the files of a sandbox whose agent has hung.
+//! Reaches the files of a sandbox whose guest agent has hung.
 //!
-//! Each call then gets a second agent of its own, through `runsc exec`, which serves only files.
+//! Each call then gets a second guest agent of its own, through `runsc exec`, which serves only
+//! files.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use crate::wire::{AgentRequest, Remedy};
 const MAX_RESCUES: usize = 16;
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The places for one sandbox's rescuing agents.
+/// Limits how many extra guest agents one sandbox has at once.
 pub struct Rescues(Arc<Semaphore>);
 
 impl Default for Rescues {
@@ -40,7 +41,7 @@ impl Rescues {
 }
 
 impl Lease {
-    /// Gives a doubtful agent a moment to show that it lives, or else does without it.
+    /// Pings an unresponsive guest agent, and starts a second one if it does not answer.
     pub(in crate::engine) async fn or_rescue(mut self) -> Result<Self> {
         let LeaseKind::Unresponsive(rescuer) = std::mem::replace(&mut self.kind, LeaseKind::Full)
         else {
@@ -54,7 +55,7 @@ impl Lease {
         let (pipes, rescue) = rescuer.start()?;
         let (sandbox, channel) = (self.sandbox.clone(), Channel::open(pipes));
         let lease = Self { sandbox, channel: channel.clone(), kind: LeaseKind::FilesOnly };
-        // The first lease keeps the sandbox running until the second agent has gone.
+        // The first lease keeps the sandbox running until the second guest agent has gone.
         tokio::spawn(async move {
             let cause = rescue.await.err().map(|error| format!(" ({error:#})")).unwrap_or_default();
             channel.close(Code::Interrupted.because(format!(
@@ -66,7 +67,7 @@ impl Lease {
         Ok(lease)
     }
 
-    /// The channel, for anything but files.
+    /// The channel, for a request that is not about files and so needs the original guest agent.
     pub(in crate::engine) fn agent(&self) -> Result<&Channel> {
         match self.kind {
             LeaseKind::FilesOnly => Err(Code::Unavailable

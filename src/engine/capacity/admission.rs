@@ -1,6 +1,6 @@
-//! Decides whether there is room for more, by what is measured rather than what was promised:
-//! limits are ceilings, and most sandboxes use a small part of theirs. Memory is made by
-//! hibernating idle sandboxes, the least recently used first.
+//! Decides whether the host can take a boot or a save. It goes by measured use, because limits are
+//! ceilings and most sandboxes use a small part of theirs. Memory is freed by hibernating idle
+//! sandboxes, the least recently used first.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,9 +16,10 @@ use crate::runtime::{MemoryInfo, Meter, Usage};
 use crate::store::Checkpoint;
 use crate::wire::Remedy;
 
-/// With less than this free, a boot would endanger the sandboxes that there are.
+/// With less than this free, a boot would endanger the existing sandboxes.
 pub const MIN_FREE_MB: u64 = 256;
-/// What is left of the disk for the records, when more than that would cost someone their work.
+/// The disk kept free for the records, when insisting on `MIN_FREE_MB` would cost someone their
+/// work.
 pub const LAST_DISK_MB: u64 = 32;
 const EVICTION_LIMIT: Duration = Duration::from_secs(40);
 const EVICTION_POLL: Duration = Duration::from_millis(10);
@@ -43,10 +44,10 @@ impl Footprint {
     }
 }
 
-/// What the saves that are being written may yet take of the host's disk and memory, in MiB.
+/// The disk and the memory, in MiB, that saves in progress may still take.
 pub type ReservedForSaves = Arc<Mutex<(u64, u64)>>;
 
-/// One save's part of that.
+/// One save's share of [`ReservedForSaves`], released on drop.
 pub struct SaveReservation {
     total: ReservedForSaves,
     disk_mb: u64,
@@ -61,7 +62,7 @@ impl Drop for SaveReservation {
 }
 
 impl Capacity {
-    /// Sees to it that the host, and the owner's budget, can take one more instance now.
+    /// Ensures that the host, and the owner's budget, can take one more instance now.
     pub(in crate::engine) async fn admit(&self, owner: &Owner, footprint: Footprint) -> Result<()> {
         self.sandboxes.lock().check_open()?;
         check_free_disk(self.runtime.disk.free_mb()?, footprint.disk_mb)?;
@@ -99,7 +100,8 @@ impl Capacity {
         self.download_allowance(owner).map(drop)
     }
 
-    /// The bytes of the owner's budget that nothing else takes. Fails if downloads take those.
+    /// The bytes of the owner's disk budget that are left for downloads. Fails if existing
+    /// downloads already use them up.
     pub fn download_allowance(&self, owner: &Owner) -> Result<u64> {
         let Some(budget_mb) = self.limits.owner_disk_mb else { return Ok(u64::MAX) };
         let sandboxes = self.sandboxes.lock().owned_by(owner);
@@ -138,7 +140,7 @@ impl Capacity {
         Ok(SaveReservation { total: self.reserved_for_saves.clone(), disk_mb, memory_mb })
     }
 
-    /// Of each of the owner's sandboxes that is awake.
+    /// The usage of each of the owner's sandboxes that is awake.
     fn usage_of(&self, owner: &Owner) -> impl Iterator<Item = Usage> {
         let sandboxes = self.sandboxes.lock().owned_by(owner);
         sandboxes.into_iter().filter_map(|sandbox| Some(sandbox.meter()?.usage()))
@@ -163,7 +165,7 @@ impl Capacity {
                 }
                 let idle = sandboxes.iter().filter(|sandbox| sandbox.status().idle);
                 let Some(oldest) = idle.min_by_key(|it| it.record().last_used) else { return };
-                // Its task refuses if it has been wanted in the meantime, and logs a failure.
+                // Its task refuses if a request has come in the meantime, and logs a failure.
                 if oldest.hibernate(RequiredState::HibernatedIfIdle).await.is_err() {
                     tokio::time::sleep(EVICTION_POLL).await;
                 }

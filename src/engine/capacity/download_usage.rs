@@ -52,7 +52,8 @@ impl DownloadCharge {
         self.bytes
     }
 
-    /// Fails if the owner's other downloads take `room`, and at once makes way for those.
+    /// Fails if the owner's other downloads use up `allowance`. It then releases this charge at
+    /// once, so that they can go on.
     pub fn add(&mut self, bytes: u64, allowance: u64) -> Result<()> {
         let mut totals = self.usage.0.lock();
         let total = totals.entry(self.owner.clone()).or_default();

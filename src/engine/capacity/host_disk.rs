@@ -1,8 +1,9 @@
 //! Keeps a host's disk that fills up from damaging sandboxes' files.
 //!
-//! Before the last of it goes, every sandbox's disk is closed to new data, so that guests get an
-//! ordinary "no space left" and all that they have written still fits. Against another program
-//! that takes the rest at a stroke, the daemon holds a reserve, which also serves the records.
+//! Before the disk is full, every sandbox's disk is closed to new data, so that guests get an
+//! ordinary "no space left" and all that they have written still fits. In case another program
+//! takes the rest all at once, the daemon keeps a preallocated reserve, which also serves the
+//! records.
 
 use std::fs::File;
 use std::sync::{Arc, Weak};
@@ -17,12 +18,12 @@ use crate::runtime::HostDisk;
 const CLOSE_BELOW_MB: u64 = 128;
 pub const OPEN_ABOVE_MB: u64 = 192;
 const RESERVE_MB: u64 = 128;
-/// So low that the reserve does not open the disks again.
+/// Low enough that freeing the reserve does not open the disks again.
 const FREE_RESERVE_BELOW_MB: u64 = OPEN_ABOVE_MB - RESERVE_MB;
 const TAKE_RESERVE_ABOVE_MB: u64 = 512;
-/// With less, what guests write is not left waiting in memory.
+/// With less free, guests' dirty pages are written back at once.
 const WRITE_BACK_BELOW_MB: u64 = 1024;
-/// More than guests write, which makes it safe to look less often while much is free.
+/// Faster than guests can write, which makes it safe to poll less often while much is free.
 const MB_PER_SECOND_AND_CPU: f64 = 2000.0;
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
 const WHILE_CLOSED: Duration = Duration::from_millis(100);

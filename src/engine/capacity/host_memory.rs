@@ -18,17 +18,17 @@ use crate::engine::{Result, host_cpus};
 use crate::runtime::{MemoryInfo, Meter};
 use crate::wire::{AgentRequest, Pressure};
 
-/// Less than this is not growth, and its killing would free nothing worth having.
+/// Smaller growth is ignored, since a kill would free too little.
 const GROWTH_BYTES: u64 = 16 << 20;
 /// Growth is measured over at least this long.
 const WINDOW: Duration = Duration::from_secs(1);
 const READING_MAX_AGE: Duration = Duration::from_millis(5);
 const STEP: Duration = Duration::from_millis(20);
-/// Under the time that an agent has to answer, since a suspended one cannot.
+/// Shorter than the channel's timeout, since a suspended guest agent cannot answer.
 const SUSPENSION_LIMIT: Duration = Duration::from_secs(20);
-/// The part of that for which idle sandboxes may hibernate.
+/// The part of a suspension that may be spent on hibernating idle sandboxes.
 const EVICTION_LIMIT: Duration = Duration::from_secs(15);
-/// For a dead process's memory to come back, before another is blamed.
+/// How long a dead process's memory may take to come back, before another is blamed.
 const SETTLE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -40,7 +40,8 @@ pub struct HostMemoryGuard {
     enforcing: tokio::sync::Mutex<()>,
 }
 
-/// Of one instance. It lasts through pauses, so that many short calls add up.
+/// The recent memory growth of one instance. It lasts through pauses, so that many short calls add
+/// up.
 #[derive(Default)]
 pub struct Growth {
     /// What it used at the start of this window and of the one before, and when this one began.
@@ -75,7 +76,8 @@ impl Drop for GrowerEntry<'_> {
     }
 }
 
-/// Enough for what guests take between two looks, and until a kill takes effect.
+/// The memory kept free: enough for what guests take between two polls, and until a kill takes
+/// effect.
 pub fn margin_mb() -> u64 {
     (256 + 32 * host_cpus() as u64).min(2048)
 }
@@ -87,7 +89,8 @@ impl Capacity {
         Ok(self.runtime.free_under_cap_mb().map_or(of_host, |under_cap| under_cap.min(of_host)))
     }
 
-    /// Looks on behalf of a running instance. Returns how much is left before the margin, in bytes.
+    /// Checks the host's memory for one running instance. Returns how much is left before the
+    /// margin, in bytes.
     pub(in crate::engine) async fn guard_host_memory(
         &self,
         (meter, used): (&Meter, u64),
@@ -105,7 +108,7 @@ impl Capacity {
             if matches!(verdict, Ok(Some(_))) {
                 self.kill_for_host(meter, channel, growth).await;
             }
-            // Without a verdict, it is suspended again at the next look.
+            // Without a verdict, it is suspended again at the next poll.
             if verdict.is_ok() {
                 growth.forget();
             }
@@ -113,8 +116,8 @@ impl Capacity {
         headroom_mb << 20
     }
 
-    /// Returns None if the shortage is over. Otherwise this grower must give way, and the others
-    /// stay suspended for as long as the result lives.
+    /// Returns None if the shortage is over. Otherwise this instance must lose a job, and the
+    /// others stay suspended for as long as the result lives.
     async fn choose_victim(&self, grower: usize) -> Option<tokio::sync::MutexGuard<'_, ()>> {
         let evict_until = Instant::now() + EVICTION_LIMIT;
         loop {
@@ -124,7 +127,7 @@ impl Capacity {
             if self.free_memory_mb().unwrap_or(u64::MAX) > margin_mb() {
                 return None;
             }
-            // Others may be about to notice.
+            // Other growing instances may be about to join the list.
             sleep(STEP).await;
             let growers = self.host_memory.growers.lock().clone();
             if growers.into_iter().max_by_key(|&(_, grown)| grown).is_some_and(|it| it.0 == grower)
@@ -150,7 +153,7 @@ impl Capacity {
         }
     }
 
-    /// Many instances look every few milliseconds.
+    /// Cached, because many instances poll every few milliseconds.
     fn recent_free_mb(&self) -> u64 {
         let mut reading = self.host_memory.reading.lock();
         let recent = reading.filter(|(_, at)| at.elapsed() < READING_MAX_AGE);

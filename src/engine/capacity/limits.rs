@@ -33,7 +33,7 @@ pub struct Limits {
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
     pub disk_mb: u64,
-    /// What an owner's sandboxes may be using, for another to be made.
+    /// An owner whose sandboxes use this much cannot start another.
     pub owner_memory_mb: Option<u64>,
     /// The same for their disks, together with the owner's checkpoints and downloads.
     pub owner_disk_mb: Option<u64>,
@@ -134,7 +134,7 @@ pub fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
     check_size("metadata", map_size(metadata), MAX_METADATA_BYTES, "keep large data in a file")
 }
 
-/// No message may show a value.
+/// Values may be secrets, so no error shows one.
 pub fn check_envs(envs: &Envs) -> Result<()> {
     let remedy = "pass large values in a file";
     check_size("envs", map_size(envs), MAX_ENVS_BYTES, remedy)?;

@@ -3,7 +3,7 @@
 //! | File | Keeps |
 //! |---|---|
 //! | `limits` | A request within the operator's ceilings |
-//! | `admission` | A boot or a save from starting without room |
+//! | `admission` | A boot or a save from starting without enough memory or disk |
 //! | `oom` | One sandbox within its memory limit |
 //! | `host_memory` | All sandboxes together within the host's memory |
 //! | `host_disk` | A full disk from damaging sandboxes' files |

@@ -1,7 +1,7 @@
 //! Stands in for the out-of-memory killer that gVisor lacks.
 //!
 //! If a sandbox reached its cgroup's limit, the host would kill all of it, files included. So the
-//! cgroup has headroom, and while the sandbox runs this watches it and has the agent kill the
+//! cgroup has headroom, and while the sandbox runs this watches it and has the guest agent kill the
 //! offender.
 
 use std::sync::{Arc, Weak};
@@ -18,7 +18,7 @@ use crate::wire::{AgentRequest, Pressure};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_millis(100);
-/// More than any guest can allocate, which makes it safe to look less often when far from the
+/// Faster than any guest can allocate, which makes it safe to poll less often when far from the
 /// limit.
 const BYTES_PER_SECOND: f64 = 4e9;
 const RUNAWAY_BYTES: u64 = 512 << 20;
@@ -34,7 +34,7 @@ pub async fn watch(
     channel: Arc<Channel>,
     growth: Arc<Growth>,
 ) {
-    // A short call is over before the first look, and pays nothing.
+    // A short call is over before the first poll, and pays nothing.
     let mut pause = MIN_INTERVAL;
     loop {
         sleep(pause).await;
@@ -79,8 +79,8 @@ async fn enforce_limit(meter: &Meter, channel: &Channel) {
     }
 }
 
-/// One huge system call can hold up the agent too, so that the offender starts a second before it
-/// is killed. While this lives, there is room for both.
+/// One huge system call can block the guest agent too, so that the offender starts another before
+/// it is killed. While this lives, the cgroup has headroom for both.
 struct DoubleHeadroom<'a>(&'a Meter);
 
 impl<'a> DoubleHeadroom<'a> {

@@ -1,15 +1,15 @@
-//! What is kept ready, so that a caller need not wait for it.
+//! Instances and checkpoints that are prepared in advance, so that a caller need not wait.
 //!
-//! | Thing | Is | Saves |
+//! | Entry | What it is | What it saves |
 //! |---|---|---|
 //! | A ready sandbox | Paused, with Python and a shell started | All of a boot |
-//! | A template | The checkpoint of one such | Importing the usual libraries |
+//! | A template | A checkpoint of a ready sandbox | Importing the usual libraries |
 //! | A spare | gVisor's processes, with no guest | `runsc create`, for any boot or waking |
 //!
-//! The first two are kept for each shape of sandbox that is in demand. What starts from one template
-//! shares a hash seed and an address layout, so a shape belongs to the first owner who takes from
-//! it. Nothing here is recorded, so a later daemon takes it all for debris. Nothing that has been
-//! handed out ever comes back.
+//! The first two are kept for each shape in demand. A shape is all that is fixed at boot, such as
+//! the image and the limits. Sandboxes from one template share a hash seed and an address layout,
+//! so a shape belongs to the first owner who uses it. Nothing here is recorded, so the next daemon
+//! sweeps it all away. Nothing that has been handed out returns to the pool.
 
 pub mod refill;
 
@@ -30,7 +30,7 @@ use crate::runtime::{CheckpointFiles, HostDisk, InstanceSpec};
 use crate::store::SandboxConfig;
 use crate::wire::NetworkMode;
 
-/// Beside the default one: for one owner, and for all.
+/// The most shapes, apart from the default one: for each owner, and in all.
 const MAX_SHAPES_PER_OWNER: usize = 3;
 const MAX_SHAPES: usize = 12;
 /// A shape other than the default is stocked from its second use, until it is this long unused.
@@ -53,7 +53,7 @@ pub struct Pool {
     inventory: Mutex<Inventory>,
     changed: Notify,
     closed: CancellationToken,
-    /// Held while scrap is destroyed, so that whoever needs the room can wait for it.
+    /// Held while discarded instances are destroyed, so that whoever needs their memory can wait.
     destroying: tokio::sync::Mutex<()>,
     teardown: Arc<Teardown>,
 }
@@ -75,7 +75,7 @@ struct Shape {
     uses: u32,
     wanted_at: Instant,
     template: Option<CheckpointFiles>,
-    /// When its templates last could not be restored.
+    /// The last two times that one of its templates could not be restored.
     rejections: [Option<Instant>; 2],
     /// After a failure, it is not stocked before this.
     retry_at: Instant,
@@ -128,7 +128,7 @@ impl Pool {
         inventory.want_spare(instance_spec).instance.take()
     }
 
-    /// It could not be restored.
+    /// Drops a template that could not be restored.
     pub fn reject(&self, template: &CheckpointFiles) {
         for shape in &mut self.inventory().shapes {
             if shape.template.take_if(|it| it.files.name == template.files.name).is_some() {
@@ -137,14 +137,14 @@ impl Pool {
         }
     }
 
-    /// Lets go of everything, and has the default shape stocked anew if there is room.
+    /// Discards everything. The default shape is refilled once the host has enough headroom.
     pub async fn empty(&self) {
         self.inventory().discard_where(|_| true, |_| true);
         self.changed.notify_one();
         self.destroy_discarded().await;
     }
 
-    /// Templates take room that a checkpoint may need.
+    /// Templates take disk space that a checkpoint may need.
     pub async fn empty_if_disk_is_low(&self, disk: &HostDisk) {
         if disk.free_mb().is_ok_and(|free| free < MIN_HEADROOM_MB / 2) {
             self.empty().await;
@@ -175,7 +175,8 @@ impl Pool {
 }
 
 impl Inventory {
-    /// Without an owner, whichever was wanted last.
+    /// Finds or adds the shape, and marks it as wanted now. Without `owner`, any owner's shape
+    /// matches, the most recently wanted first.
     fn want_shape(&mut self, boot_spec: &BootSpec, owner: Option<&Owner>) -> &mut Shape {
         let is_open = |shape: &Shape| {
             owner.is_none() || shape.owner.as_ref().is_none_or(|it| Some(it) == owner)
@@ -210,7 +211,7 @@ impl Inventory {
         })
     }
 
-    /// Scraps what has died, is no longer in demand, or is too much.
+    /// Discards what has died, is no longer in demand, or is over the limits.
     fn prune(&mut self, settings: Settings) {
         for shape in &mut self.shapes {
             let dead = shape.ready.extract_if(.., |live| live.instance.has_exited());

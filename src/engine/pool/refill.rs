@@ -1,4 +1,4 @@
-//! Fills the pool, one thing at a time, and gives way to callers.
+//! Fills the pool, one entry at a time, and gives way to callers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,8 @@ use crate::engine::{Engine, Error, Result, State, blocking};
 use crate::runtime::{CheckpointFiles, InstanceSpec, MemoryInfo, Priority};
 use crate::wire::AgentRequest;
 
-/// After a taking, the taker's first calls have the CPUs to themselves for between these two.
+/// After an entry is taken, refilling waits for between these two times, so that the new sandbox's
+/// first calls have the CPUs to themselves.
 const MIN_DELAY: Duration = Duration::from_millis(30);
 const MAX_DELAY: Duration = Duration::from_millis(600);
 const TICK: Duration = Duration::from_secs(60);
@@ -64,7 +65,8 @@ impl Refill {
         self.engine.storage.collect_garbage().await;
     }
 
-    /// A shape that fails is put off. A spare that fails means that nothing would work.
+    /// A shape that fails is retried later. If a spare fails, nothing would work, so all refilling
+    /// waits.
     async fn attempt(&self, step: RefillStep) {
         let id = match &step {
             RefillStep::Template(id, _) | RefillStep::Ready(id, ..) => Some(*id),
@@ -109,7 +111,8 @@ impl Refill {
         }
     }
 
-    /// On a host that is not ready, callers are told why.
+    /// Keeps the default shape and its spare in demand. Errors are ignored, since callers get the
+    /// same ones.
     async fn want_default(&self) {
         let Ok(boot_spec) = self.engine.default_boot_spec().await else { return };
         let mut inventory = self.engine.pool.inventory();
@@ -188,7 +191,8 @@ impl Refill {
 }
 
 impl Pool {
-    /// In a rush, a spare would be taken as often as it was made, and a template never get its turn.
+    /// Under load, templates come first. Otherwise spares would be taken as fast as they were made,
+    /// and no template would ever be.
     fn next_step(&self, under_load: bool) -> Option<RefillStep> {
         let inventory = self.inventory();
         let spare = inventory.spares.iter().rev().find(|spare| spare.instance.is_none());

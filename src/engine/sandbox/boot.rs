@@ -1,4 +1,4 @@
-//! Makes a running instance of a plan. A failure leaves nothing behind.
+//! Boots an instance from a [`BootSpec`]. A failure leaves nothing behind.
 
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
@@ -41,7 +41,7 @@ impl BootSpec {
 }
 
 impl Sandbox {
-    /// What its record says that it is.
+    /// The boot spec that the sandbox's record describes.
     pub fn boot_spec(&self) -> Result<BootSpec> {
         let artifacts = self.artifacts().clone().ok_or_else(|| self.exit_error())?;
         let record = self.record();
@@ -53,16 +53,16 @@ impl Sandbox {
     }
 }
 
-/// An instance that has its link, and no guest yet.
+/// An instance after `runsc create`: it has its network link, and no guest yet.
 pub struct CreatedInstance {
     pub container: CreatedContainer,
     link: Option<Link>,
 }
 
 impl Engine {
-    /// Starts a guest afresh, or else `from` a checkpoint, and greets its agent. It is for the
-    /// sandbox with the id `claimant`, or with none is ahead of need. One that has hung is let be,
-    /// if `allow_hung`.
+    /// Starts a guest afresh, or else `from` a checkpoint, and connects to its guest agent.
+    /// `sandbox_id` is None for the pool and the wake probe. With `allow_hung`, a guest agent that
+    /// does not answer is not an error.
     pub(in crate::engine) async fn boot(
         &self,
         sandbox_id: Option<&str>,
@@ -76,7 +76,8 @@ impl Engine {
         let start = async |CreatedInstance { container, link }| {
             let name = container.name().to_owned();
             let started = async {
-                // A template holds nobody's work and reaches nothing yet, so it need not wait.
+                // A template holds nobody's work and reaches nothing yet, so it may start before it
+                // is verified.
                 if boot_spec.checkpoint.is_some() {
                     verified.clone().await?;
                 }
@@ -120,7 +121,7 @@ impl Engine {
         self.teardown.destroy_on_error(&name, made.await).await
     }
 
-    /// Gives a guest that has started afresh what the operator wants in all of them.
+    /// Installs the operator's certificates, files and variables in a freshly started guest.
     pub(in crate::engine) async fn provision(&self, live: &LiveInstance) -> Result<()> {
         let Provisioning { certificates, files } = self.network.provisioning.clone();
         if !certificates.is_empty() || !files.is_empty() {

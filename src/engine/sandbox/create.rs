@@ -1,4 +1,4 @@
-//! Turns a request for a sandbox into one that is booting, or into the reason why not.
+//! Validates a request for a new sandbox, and starts its task.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -55,7 +55,7 @@ impl Engine {
         let (sandbox, created) = self.start(owner, new, false).await?;
         let description = sandbox.describe(&self.limits).await?;
         if created && cancel.is_cancelled() {
-            // Under the lock, so that nobody can come upon it between the look and its end.
+            // Under the lock, so that nobody can find it between this check and its removal.
             let mut index = self.sandboxes.lock();
             if !sandbox.was_looked_up.load(Ordering::Relaxed) {
                 index.remove(&sandbox);
@@ -155,7 +155,7 @@ impl Engine {
         Ok((sandbox, true))
     }
 
-    /// What a sandbox is made of that asks for nothing.
+    /// The boot spec of a sandbox that is created with every default.
     pub(in crate::engine) async fn default_boot_spec(&self) -> Result<BootSpec> {
         let new = NewSandbox::default();
         self.images.choose(None, None)?;

@@ -14,8 +14,8 @@ const MIN_INTERVAL: Duration = Duration::from_millis(50);
 /// gVisor samples CPU time in ticks, so a process that only polls is charged a few by chance.
 const CPU_NOISE: Duration = Duration::from_millis(20);
 
-/// Returns once the jobs are all servers, and have for `spell` written nothing, started no process,
-/// had no connection, and used under a hundredth of a core.
+/// Returns once the jobs are all servers, and have for `period` written nothing, started no
+/// process, had no connection, and used under a hundredth of a core.
 pub async fn quiet_for(period: Duration, channel: Arc<Channel>, gateway: Arc<Gateway>) {
     let mut start: Option<(Instant, Activity)> = None;
     loop {

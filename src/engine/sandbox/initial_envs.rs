@@ -1,6 +1,6 @@
 //! The variables that a sandbox was given, kept until a checkpoint has them, so that it can go back
-//! to its start. They may be secrets, so they are in a file that goes with the need for it, and
-//! never in the records.
+//! to its start. They may be secrets, so they are in a file that is removed once it is not needed,
+//! and never in the records.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
@@ -11,7 +11,7 @@ use crate::wire::Envs;
 
 const FILE: &str = "envs.json";
 
-/// They reach the disk in the background.
+/// Writes the file, and syncs it in the background.
 pub async fn write(artifact: ArtifactRef, envs: &Envs) -> Result<()> {
     let text = serde_json::to_vec(envs).map_err(Error::internal)?;
     blocking(move || {
@@ -24,7 +24,7 @@ pub async fn write(artifact: ArtifactRef, envs: &Envs) -> Result<()> {
     .await
 }
 
-/// None if a power cut came too soon.
+/// None if a power cut came before the file was synced.
 pub async fn read(artifact: ArtifactRef) -> Option<Envs> {
     serde_json::from_slice(&tokio::fs::read(artifact.path.join(FILE)).await.ok()?).ok()
 }

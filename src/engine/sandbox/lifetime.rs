@@ -1,4 +1,5 @@
-//! When a sandbox or a snapshot ends by itself, which it does only if someone has said so.
+//! When a sandbox or a snapshot ends by itself, which it does only if its owner or the operator has
+//! set a limit.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! A sandbox's instance, with the channel to its agent.
+//! A sandbox's instance, with the channel to its guest agent.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -14,7 +14,8 @@ use crate::network::{Gateway, Link};
 use crate::runtime::{Instance, Pipes};
 use crate::wire::{AgentRequest, LiveJob, MAX_LIVE_JOBS, Note};
 
-/// An agent that takes longer to freeze is saved as it is, since its files still count.
+/// A guest agent that takes longer to freeze is saved as it is, since its files are still worth
+/// keeping.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_JOB_BYTES: usize = 512;
 
@@ -61,7 +62,7 @@ impl LiveInstance {
         done.ok_or_else(|| Error::internal(self.exit_cause()))?
     }
 
-    /// Has a new copy draw its own random numbers. Returns notes on what will not.
+    /// Reseeds the random generators of a new copy. Returns notes on any that were not reseeded.
     pub async fn reseed(&self) -> Vec<Note> {
         const MAX_NOTES: usize = 8;
         const MAX_NOTE_BYTES: usize = 1024;
@@ -79,7 +80,7 @@ impl LiveInstance {
         }
     }
 
-    /// Opens a session with the agent. One that has hung is let be, if `allow_hung`.
+    /// Opens a session with the guest agent. With `allow_hung`, a missed deadline is not an error.
     pub async fn handshake(&mut self, allow_hung: bool) -> Result<()> {
         self.watch_memory();
         match self.during(self.channel.handshake()).await {
@@ -102,27 +103,28 @@ impl LiveInstance {
         self.watch_memory();
         if std::mem::take(&mut self.frozen) {
             self.channel.start_clock();
-            // Also needed after an unanswered freeze: a save moves what is in the agent's FIFO to
-            // where `poll` does not see it, until more arrives.
+            // Also needed after an unanswered freeze: a save moves what is in the guest agent's
+            // FIFO to where `poll` does not see it, until more arrives.
             self.during(self.channel.tell(&AgentRequest::Thaw)).await;
         }
         Ok(())
     }
 
-    /// Readies a running agent for a save, and returns its live jobs. The next resume undoes it.
+    /// Readies a running guest agent for a save, and returns its live jobs. The next resume undoes
+    /// it.
     pub async fn freeze(&mut self) -> Vec<LiveJob> {
         let jobs = tokio::time::timeout(FREEZE_TIMEOUT, self.channel.ask(&AgentRequest::Freeze));
         let jobs = self.during(jobs).await;
         self.frozen = true;
         self.channel.stop_clock();
         let mut jobs: Vec<LiveJob> = jobs.and_then(|jobs| jobs.ok()?.ok()).unwrap_or_default();
-        // These go into the record, and an honest agent's are within the bounds.
+        // These go into the record, and an honest guest agent's are within the bounds.
         jobs.retain(|job| job.id.len() + job.summary.len() <= MAX_JOB_BYTES);
         jobs.truncate(MAX_LIVE_JOBS);
         jobs
     }
 
-    /// Returns when the agent's health has changed, or gVisor has died.
+    /// Returns when the guest agent's health has changed, or gVisor has died.
     pub async fn changed(&mut self) {
         tokio::select! {
             _ = self.health.changed() => {}

@@ -43,16 +43,16 @@ const SHELL_START: Duration = Duration::from_millis(1200);
 
 pub type ReplySender<T> = oneshot::Sender<Result<T>>;
 
-/// What is wanted of a sandbox, and must wait its turn.
+/// A request that waits in the sandbox's lifecycle queue.
 pub enum SandboxRequest {
     /// Wake the sandbox, and keep it running until the lease is dropped.
     Enter(ReplySender<Lease>),
-    /// The need says how firmly.
+    /// The required state says how active calls are treated.
     Hibernate(RequiredState, ReplySender<()>),
     Save(ReplySender<Box<SavedState>>),
     Update(Box<Update>, ReplySender<()>),
     Restore(Arc<Snapshot>, ReplySender<()>),
-    /// Open or close this port. Gives the host's.
+    /// Open or close this port. Answers with the port on the host.
     Expose(u16, bool, ReplySender<Option<u16>>),
 }
 
@@ -88,7 +88,7 @@ pub enum TaskCommand {
     /// The record has changed in a way that need not reach the disk at once.
     Record,
     End(EndReason, String),
-    /// End unless it has been used since then. Only one that stays answers.
+    /// End unless the sandbox has been used since this time. It answers only if it stays.
     Prune(Timestamp, ReplySender<()>),
     /// The daemon is stopping.
     Close,
@@ -109,9 +109,9 @@ pub struct SandboxStatus {
     pub state: State,
     /// Awake, with nothing asked of it and no job.
     pub idle: bool,
-    /// On its way to the disk.
+    /// A hibernation is in progress.
     pub hibernating: bool,
-    /// A call is inside, or waiting.
+    /// A call is active.
     pub in_use: bool,
     pub meter: Weak<Meter>,
     pub growth: Weak<Growth>,
@@ -126,15 +126,15 @@ pub struct Sandbox {
     pub gateway: Arc<Gateway>,
     /// Some call other than the one that made it has found it by its id or name.
     pub was_looked_up: AtomicBool,
-    /// How many of its leases are for people's streams, which cannot be hurried, and how many for
-    /// connections to its ports, which can be cut.
+    /// How many of its leases are for interactive streams, which cannot be hurried, and how many
+    /// for connections to its ports, which can be cut.
     pub streams: AtomicUsize,
     pub tunnels: AtomicUsize,
     pub(in crate::engine) pending_notices: Mutex<PendingNotices>,
     pub(in crate::engine) idle_since: Mutex<Instant>,
     pub(in crate::engine) writing: tokio::sync::Mutex<()>,
     record: Mutex<Record>,
-    /// Here rather than with the task, so that neither a panic nor a shutdown lets go of them.
+    /// Here rather than with the task, so that neither a panic nor a shutdown releases them.
     artifacts: Mutex<Option<Artifacts>>,
     status: Mutex<SandboxStatus>,
     commands: mpsc::UnboundedSender<TaskCommand>,
@@ -265,7 +265,8 @@ impl Sandbox {
         let _ = self.commands.send(command);
     }
 
-    /// For a command that may stop the guest, which first gets to send what it has left.
+    /// For a command that may stop the guest. It waits until the guest has sent its pending network
+    /// data.
     pub fn command_once_sent(self: &Arc<Self>, command: TaskCommand) {
         if !self.gateway.outbound.is_active() {
             return self.command(command);

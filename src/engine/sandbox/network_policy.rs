@@ -63,7 +63,7 @@ fn rules(hosts: &[String]) -> Result<Vec<Rule>> {
     rules.map_err(|reason| Code::InvalidArgument.because(format!("allow_hosts: {reason}")))
 }
 
-/// Why a sandbox that was born without a link can have no network.
+/// Why a sandbox that was created without a network link can have no network.
 pub fn unlinked() -> Error {
     Code::Conflict.because(
         "this sandbox was made without a network, and cannot be given one; make a new sandbox, not \
@@ -72,8 +72,8 @@ pub fn unlinked() -> Error {
 }
 
 impl NetworkRequest {
-    /// The policy of a sandbox from an image, and whether it has a link. It has one wherever
-    /// possible, so that its policy can be widened later.
+    /// The policy of a sandbox from an image, and whether it has a network link. It has one
+    /// wherever possible, so that its policy can be widened later.
     pub(in crate::engine) async fn initial_policy(
         &self,
         network: &Network,

@@ -1,4 +1,5 @@
-//! What has happened to a sandbox between calls, such as a crash, which its next result must report.
+//! What has happened to a sandbox between calls, such as a crash, which its next result must
+//! report.
 
 use jiff::Timestamp;
 
@@ -6,17 +7,17 @@ use super::{Sandbox, TaskCommand};
 use crate::store::Rollback;
 use crate::wire::{Note, Remedy};
 
-/// Who gets a result. A notice is delivered once to each kind of reader, since a
-/// person at a terminal and a model may be working in the same one.
+/// Who gets a result. A notice is delivered once to each kind of reader, since a person at a
+/// terminal and a model may be working in the same sandbox.
 #[derive(Clone, Copy, PartialEq)]
 pub enum NoticeReader {
     Tool,
     Terminal,
-    /// Someone who may not read it, so it is told again.
+    /// A reader who may never see the result, so the notice stays pending.
     Unconfirmed,
 }
 
-/// The part of it that is not worth a record.
+/// The notices that are kept only in memory, and not in the record.
 #[derive(Default)]
 pub struct PendingNotices {
     /// Why its autosaves do not happen, and whether a tool's result has said so.
@@ -59,7 +60,7 @@ impl Notices {
 }
 
 impl Sandbox {
-    /// Has the next result say this.
+    /// Adds notes to the next result.
     pub(in crate::engine) fn add_notes(&self, notes: Vec<Note>) {
         let pending = &mut self.pending_notices.lock().notes;
         pending.retain(|note| !notes.contains(note));
@@ -83,7 +84,8 @@ impl Sandbox {
     /// Notes in the record if the host has lost any of its writes.
     pub(in crate::engine) fn check_disk(&self) {
         let Some(meter) = self.meter() else { return };
-        // The kernel tells only once, so nobody may read the record between that and the note.
+        // The kernel reports the loss only once, so nobody may read the record between that and the
+        // note.
         let mut record = self.record();
         if meter.backing.iter().any(|backing| backing.has_lost_writes()) {
             record.damaged_at = Some(Timestamp::now());
@@ -92,7 +94,7 @@ impl Sandbox {
         }
     }
 
-    /// To follow the cause of a failure of gVisor's.
+    /// Text to append to the cause of a gVisor failure, if the disk has lost writes.
     pub(in crate::engine) fn damage_suffix(&self) -> &'static str {
         match self.is_damaged() {
             true => ", after the host's disk, being full or faulty, lost some of its writes",
@@ -100,7 +102,7 @@ impl Sandbox {
         }
     }
 
-    /// Each is then no longer pending for this kind of reader.
+    /// Returns the pending notices, and marks them as delivered to this kind of reader.
     pub fn take_notices(&self, reader: NoticeReader) -> Notices {
         self.check_disk();
         let cannot_write = self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_closed());
@@ -141,7 +143,7 @@ impl Sandbox {
         notices
     }
 
-    /// For a reader who has not heard of an earlier one, what may be lost starts with that.
+    /// If an earlier rollback is still unreported, it is extended, so that the notice covers both.
     pub(in crate::engine) fn note_rollback(&self, rollback: Rollback) {
         self.pending_notices.lock().shown.clear();
         let record = &mut *self.record();

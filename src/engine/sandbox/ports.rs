@@ -21,7 +21,7 @@ use crate::wire::{AgentRequest, Remedy};
 
 pub const MAX_PORTS: usize = 32;
 const MAX_CONNECTIONS: usize = 128;
-/// Below those that Linux gives to outgoing connections, one of which could take ours in a restart.
+/// Below Linux's ephemeral range, where an outgoing connection could take a port during a restart.
 const HOST_PORTS: Range<u16> = 20_000..32_000;
 const RETRY: Duration = Duration::from_millis(500);
 const TUNNEL_LIMIT: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ impl Sandbox {
     }
 }
 
-/// Binds a port that no sandbox has, not even one that has yet to get its own back.
+/// Binds a port that no sandbox has, not even one that has yet to bind it again after a restart.
 pub fn bind_free(engine: &Engine, owner: &Owner) -> Result<(u16, TcpListener)> {
     let sandboxes = engine.sandboxes.lock().owned_by(owner);
     let own = sandboxes.iter().map(|sandbox| sandbox.record().ports.len()).sum();
@@ -61,7 +61,8 @@ fn check_share(own: usize, unreserved: usize) -> Result<()> {
     Ok(())
 }
 
-/// Serves `port` of the sandbox at `host_port`. Without a listener it binds that, as soon as it can.
+/// Serves `port` of the sandbox at `host_port`. Without a listener it binds that, as soon as it
+/// can.
 pub fn listen(
     network: &Arc<Network>,
     sandbox: &Arc<Sandbox>,

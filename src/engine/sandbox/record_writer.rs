@@ -1,4 +1,4 @@
-//! Writes a sandbox's record. Its task and its autosave both do, and so take turns.
+//! Writes a sandbox's record. Its task and its autosave both do, so a lock orders their writes.
 
 use tokio::sync::MutexGuard;
 
@@ -41,7 +41,7 @@ impl RecordWriter<'_> {
         Ok(())
     }
 
-    /// Makes it the sandbox's own, and only then lets go of the one before.
+    /// Records the checkpoint as the sandbox's own, and only then releases the previous one.
     pub async fn commit_checkpoint(
         &self,
         (checkpoint, files): (Checkpoint, ArtifactRef),

@@ -1,4 +1,4 @@
-//! The live sandboxes, and how a caller's words pick among them.
+//! The live sandboxes, and their lookup by id, name or metadata.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::collections::{BTreeMap, BTreeSet};
@@ -185,7 +185,7 @@ impl RegistryIndex {
         self.owners.values().flat_map(|owned| owned.by_id.values()).cloned().collect()
     }
 
-    /// All of the owner's sandboxes, throwaway ones too.
+    /// All of the owner's sandboxes, ephemeral ones too.
     pub fn owned_by(&self, owner: &Owner) -> Vec<Arc<Sandbox>> {
         self.owners.get(owner).into_iter().flat_map(|it| it.by_id.values()).cloned().collect()
     }

@@ -1,4 +1,4 @@
-//! When a sandbox that has changed is saved unasked, and how much of the host that may take.
+//! When a sandbox that has changed is saved automatically, and how much of the host that may take.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,15 +9,17 @@ use tokio::time::{Instant, sleep_until};
 use crate::engine::{Owner, host_cpus};
 use crate::util::quota::{FairPermit, FairSemaphore};
 
-/// A save cannot be called off, so it waits for a gap between calls: this long, and ten times its
+/// A save cannot be cancelled, so it waits for a gap between calls: this long, and ten times its
 /// own likely length.
 const QUIET_PERIOD: Duration = Duration::from_secs(3);
-/// With changes this old it holds up whatever is going on. From two thirds of that, it follows the
-/// next call at once, when another is least likely. A long save waits as long as its share asks.
+/// Once changes are this old, a save interrupts whatever is running. From two thirds of this age,
+/// it starts as soon as a call ends, when another call is least likely. For a long save the age is
+/// raised to keep within `TIME_SHARE`.
 const MAX_UNSAVED_AGE: Duration = Duration::from_secs(45);
-/// Of a sandbox's time.
+/// The share of a sandbox's time for which autosaves may block it.
 const TIME_SHARE: f64 = 0.05;
-/// Of the host's CPU. Long saves have their own, so that they never keep a short one waiting.
+/// Shares of the host's CPU. Long saves have their own, so that they never keep a short one
+/// waiting.
 const SMALL_SHARE: f64 = 0.07;
 const LARGE_SHARE: f64 = 0.03;
 const LONG: Duration = Duration::from_secs(1);
@@ -43,9 +45,9 @@ impl RateLimit {
     }
 }
 
-/// Of one sandbox.
+/// When one sandbox's next autosave is due.
 pub struct Schedule {
-    /// Of the oldest change that is not saved.
+    /// The time of the oldest unsaved change.
     changed_at: Option<Instant>,
     /// When the last call ended, unless another has begun or a save has followed.
     quiet_since: Option<Instant>,
@@ -74,12 +76,12 @@ impl Schedule {
         self.quiet_since = None;
     }
 
-    /// A call or the last job.
+    /// A call or the last job has ended.
     pub fn work_ended(&mut self, now: Instant) {
         self.quiet_since = Some(now);
     }
 
-    /// A save has held the sandbox up for this long.
+    /// A save has blocked the sandbox for this long.
     pub fn charge(&mut self, blocked: Duration, now: Instant) {
         self.limit.charge(blocked, now);
         (self.changed_at, self.quiet_since) = (None, None);
@@ -122,7 +124,7 @@ struct BudgetClass {
     limit: Mutex<RateLimit>,
 }
 
-/// Leave for one save.
+/// Permission for one autosave.
 pub struct AutosavePermit {
     class: Arc<BudgetClass>,
     _permit: FairPermit,
@@ -172,7 +174,8 @@ mod tests {
     const TICK: Duration = Duration::from_millis(100);
 
     /// For an hour of a call every `gap` ticks, with saves that take `cost`: the share of the time
-    /// that they took, the oldest change that one saved, and how many did not follow a call at once.
+    /// that they took, the oldest change that one saved, and how many did not follow a call at
+    /// once.
     fn simulate(gap: u32, cost: Duration) -> (f64, Duration, u32) {
         let (mut schedule, start) = (Schedule::default(), Instant::now());
         let (mut blocked, mut oldest, mut untimely) = (Duration::ZERO, Duration::ZERO, 0);

@@ -70,7 +70,7 @@ impl Snapshots {
         self.replaced_by(owner, &new)?;
         self.capacity.check_disk_budget(owner)?;
         if let Some(meter) = sandbox.meter() {
-            // If there is not enough even so, the save says that.
+            // If too little is freed, the save reports it.
             let _ = self.capacity.free_memory(meter.bytes_to_save() >> 20).await;
         }
         let SavedState { config, checkpoint, artifacts } =

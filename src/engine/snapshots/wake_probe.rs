@@ -20,7 +20,7 @@ use crate::wire::{
     AgentRequest, Command, JobControl, JobKind, NewJob, Report, ReportOptions, Status,
 };
 
-/// A failure is believed for this long.
+/// A failure is cached for this long.
 const BACKOFF: Duration = Duration::from_secs(600);
 const WAIT: Duration = Duration::from_secs(20);
 
@@ -36,7 +36,8 @@ impl WakeProbe {
         Self { passed, failed: Mutex::default() }
     }
 
-    /// A state folder can move to another machine, so the name says which this is.
+    /// The file that marks a pass. A state folder can move to another machine, so its name includes
+    /// the architecture and the kernel.
     fn proof(&self, boot_spec: &BootSpec) -> PathBuf {
         let host = nix::sys::utsname::uname().ok();
         let kernel = host.as_ref().map(|host| host.release().to_string_lossy()).unwrap_or_default();
@@ -52,7 +53,7 @@ impl WakeProbe {
         if self.proof(&boot_spec).exists() {
             return Ok(());
         }
-        // In a task of its own, it clears up even if nobody waits for it any more.
+        // In a task of its own, the probe cleans up even if nobody waits for it any more.
         let (tasks, engine) = (&engine.tasks, engine.clone());
         let probed = tasks.spawn(async move {
             let probed = engine.wake_probe.run(&engine, &boot_spec, false).await;
@@ -105,7 +106,7 @@ impl WakeProbe {
     }
 }
 
-/// Gives the id of a shell that waits in the checkpoint, unless the image has none.
+/// Returns a checkpoint and the id of a shell job that waits in it, unless the image has no shell.
 async fn save(engine: &Engine, boot_spec: &BootSpec) -> Result<(CheckpointFiles, Option<String>)> {
     let mut live = engine.boot(None, boot_spec, None, false).await?;
     let saved = async {
@@ -151,7 +152,7 @@ async fn discard(engine: &Engine, live: Box<LiveInstance>) {
     engine.teardown.destroy(&name).await;
 }
 
-/// Returns the job's id, once the shell is deep in its own code.
+/// Returns the job's id, once the shell has started and printed its first line.
 async fn start_shell(live: &LiveInstance) -> Result<String> {
     let (id, line) = (ids::job(), "echo; read n; echo $((n * 7))".into());
     let work = JobKind::Command(Command { line, keep_stdin: true, ..Command::default() });

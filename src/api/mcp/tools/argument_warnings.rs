@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// Seconds that a caller could well mean, unless they are also round in milliseconds.
+/// Above this, a multiple of 1000 seconds was probably meant as milliseconds.
 const PLAUSIBLE_SECONDS: f64 = 4000.0;
 
 pub fn notes(arguments: &Value) -> Vec<String> {

@@ -20,7 +20,7 @@ use crate::wire::{Note, ReportOptions};
 pub struct ToolClient<'a> {
     pub service: &'a Arc<Service>,
     pub owner: &'a Owner,
-    /// Only a client of our own can offer files.
+    /// Only cryobox's own commands can open local files.
     pub files: Option<&'a dyn LocalFiles>,
     pub download_url: Option<&'a DownloadUrl>,
 }
@@ -40,8 +40,8 @@ impl Deref for ToolCall<'_> {
 }
 
 impl ToolCall<'_> {
-    /// Takes the time that a wake took out of the view's wait, since the client's own limit has been
-    /// running all along. Enough is left for a quick run to end.
+    /// Enters the sandbox, and subtracts the time that waking took from `view.wait_ms`, since the
+    /// client's own timeout has been running all along. Enough is left for a quick run to end.
     pub async fn enter_to_wait(&self, sandbox: &str, view: &mut ReportOptions) -> Result<Lease> {
         const LEAST_MS: u64 = 2000;
         let arrived = Instant::now();
@@ -94,7 +94,7 @@ pub(super) async fn run<T: Tool>(arguments: Value, call: &ToolCall<'_>) -> Resul
     Ok(Answer { value, links: T::links(&output), pictures: T::pictures(output) })
 }
 
-/// For a result's `notes`.
+/// Words notes for the `notes` field of a result.
 pub fn worded(notes: Vec<Note>) -> Vec<String> {
     Wording::Tools.notes(notes)
 }

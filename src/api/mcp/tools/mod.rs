@@ -116,7 +116,8 @@ pub struct ResourceLink {
     pub size: u64,
 }
 
-/// What a call may do. Every hint is set from this, since the protocol's defaults are the worst.
+/// What a call may do. Every annotation is set from this, since the protocol's defaults assume the
+/// worst.
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
     Reads,
@@ -151,7 +152,7 @@ trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
 pub struct ToolEntry {
     pub definition: Definition,
     run: for<'a> fn(Value, &'a ToolCall<'a>) -> BoxFuture<'a, Result<Answer>>,
-    /// Goes as far as a call does before it acts.
+    /// Parses the arguments as a call would, without running the tool.
     #[cfg(any(test, fuzzing))]
     pub(super) parse: fn(Value) -> serde_json::Result<()>,
 }

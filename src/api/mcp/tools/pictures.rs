@@ -1,4 +1,4 @@
-//! Pictures, as they follow a result.
+//! Fetches and encodes the pictures that are attached to a tool's result.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

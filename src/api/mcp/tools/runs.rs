@@ -13,7 +13,7 @@ use crate::service::{Lease, NetworkRequest, NewSandbox, Result, RunOptions};
 use crate::wire::{Cell, Command, Envs, JobKind, Language, Note, Report, Source};
 
 const DEFAULT_TIMEOUT: f64 = 300.0;
-/// Added to a throwaway run's timeout, for the interpreter to start and to stop.
+/// Added to an ephemeral run's timeout, for the interpreter to start and to stop.
 const EPHEMERAL_MARGIN: f64 = 90.0;
 
 /// The language that a caller means, with a note if that is a guess.

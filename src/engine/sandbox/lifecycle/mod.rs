@@ -1,8 +1,9 @@
-//! Decides when a sandbox runs, pauses, is saved, sleeps and wakes. It does nothing itself.
+//! The state machine that decides when a sandbox runs, pauses, is saved, hibernates and wakes. It
+//! does no I/O.
 //!
-//! Whatever is wanted of a sandbox joins one queue. The need at its head decides the next step,
-//! until it can be served, so nothing is ever refused because of a transition. A step that fails
-//! fails that one need and no other.
+//! Every request joins one queue. The [`RequiredState`] of the request at its head decides the next
+//! step, until that request can be served, so nothing is ever refused because of a transition. A
+//! step that fails fails only that request.
 
 use std::collections::VecDeque;
 
@@ -18,15 +19,15 @@ pub enum Phase {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RequiredState {
-    /// It must run, and go on running until the call leaves.
+    /// It must run, and go on running until the call ends.
     Running,
-    /// Its checkpoint must hold its present state. Calls that are inside are held up, not ended.
+    /// Its checkpoint must hold its present state. Active calls are delayed, not ended.
     Saved,
-    /// It must hibernate, once the calls that are inside have left.
+    /// It must hibernate, once the active calls have ended.
     Hibernated,
-    /// The same, unless something else is wanted first.
+    /// The same, unless another request arrives first.
     HibernatedIfIdle,
-    /// It must hibernate, whoever is inside.
+    /// It must hibernate, even with active calls.
     HibernatedNow,
     /// It can be served in any phase.
     Any,
@@ -38,13 +39,14 @@ pub enum Step {
     Pause,
     /// Pause, and make a durable checkpoint. A failure may leave it paused.
     Save,
-    /// The same as nobody has asked, at a moment that the task chooses. The guest keeps what it
-    /// has started ahead, so a hibernation or a snapshot makes a smaller checkpoint of its own.
+    /// A save that nobody asked for, at a moment that the task chooses. The guest keeps the
+    /// processes that it started in advance, so a hibernation or a snapshot makes a smaller
+    /// checkpoint of its own.
     Autosave,
     /// Destroy the instance, whose state is saved.
     Unload,
     Wake,
-    /// The need at the head of the queue is met.
+    /// The request at the head of the queue has its required state.
     Serve,
 }
 
@@ -128,7 +130,7 @@ impl<T> Lifecycle<T> {
         self.queue.push_back((required_state, request));
     }
 
-    /// Lets in a visitor who does not wake a sandbox. Returns false if it is not running.
+    /// Admits a call that must not wake the sandbox. Returns false if it is not running.
     pub fn try_enter(&mut self) -> bool {
         let running = self.phase == Phase::Running;
         self.active_calls += usize::from(running);
@@ -139,7 +141,7 @@ impl<T> Lifecycle<T> {
         self.active_calls -= 1;
     }
 
-    /// With a queue and no step, the head is waiting for calls to leave.
+    /// With a queue and no step, the head is waiting for calls to end.
     pub fn next_step(&self) -> Option<Step> {
         use Phase::*;
         let Some(&(required_state, _)) = self.queue.front() else { return self.run_while_needed() };
@@ -157,7 +159,7 @@ impl<T> Lifecycle<T> {
                 return self.run_while_needed();
             }
             _ if self.saved => Step::Unload,
-            // The agent has a part in a save.
+            // The guest agent must run to prepare for a save.
             (_, Paused) => Step::Resume,
             (_, Running | Stuck) => Step::Save,
         })
@@ -191,7 +193,7 @@ impl<T> Lifecycle<T> {
         self.stop_running();
     }
 
-    /// The hibernation at the head waits no longer for those inside.
+    /// The hibernation at the head waits no longer for active calls.
     pub fn force_hibernation(&mut self) {
         self.queue
             .front_mut()
@@ -199,12 +201,12 @@ impl<T> Lifecycle<T> {
             .for_each(|(required_state, _)| *required_state = RequiredState::HibernatedNow);
     }
 
-    /// Takes the errand at the head, unserved.
+    /// Removes the request at the head without serving it.
     pub fn cancel_head(&mut self) -> Option<T> {
         self.queue.pop_front().map(|(_, request)| request)
     }
 
-    /// Takes all errands with this need, unserved.
+    /// Removes all requests with this required state without serving them.
     pub fn remove(&mut self, unwanted: RequiredState) -> Vec<T> {
         let (removed, kept): (VecDeque<_>, _) =
             self.queue.drain(..).partition(|(required_state, _)| *required_state == unwanted);
@@ -212,7 +214,8 @@ impl<T> Lifecycle<T> {
         removed.into_iter().map(|(_, request)| request).collect()
     }
 
-    /// Nobody knows whether the instance runs, so it must leave before anything else is done.
+    /// Nobody knows whether the instance runs, so it must be saved and destroyed before anything
+    /// else is done.
     pub fn mark_stuck(&mut self, request: T) {
         (self.phase, self.saved, self.changed) = (Phase::Stuck, false, true);
         self.queue.push_front((RequiredState::HibernatedNow, request));

@@ -8,7 +8,8 @@ use crate::util::testing::seeded;
 
 #[derive(Clone, Debug)]
 enum Event {
-    /// `HibernatedIfIdle` is the idle timer, and `HibernatedNow` a shutdown that has run out of patience.
+    /// `HibernatedIfIdle` is the idle timer, and `HibernatedNow` a shutdown that has stopped
+    /// waiting for calls.
     Want(RequiredState),
     Inspect,
     CallLeaves,
@@ -181,7 +182,7 @@ impl Model {
         self.instance.as_ref().is_some_and(|instance| instance.pauses == Some(0))
     }
 
-    /// With no more failures, and calls that leave when they can.
+    /// Runs until nothing is left to do, with no more failures, ending calls when it can.
     fn settle(&mut self) {
         for _ in 0..8 * (self.queue.len() + self.active_calls + 1) {
             match self.lifecycle.next_step() {

@@ -1,6 +1,6 @@
-//! Saves a sandbox that has changed, unasked, and leaves it awake.
+//! Saves a changed sandbox automatically, and leaves it awake.
 //!
-//! The sandbox is held up only while gVisor writes. The checkpoint is hashed, synced and recorded
+//! The sandbox is blocked only while gVisor writes. The checkpoint is hashed, synced and recorded
 //! in the background, and until then the one before it counts.
 
 use std::sync::Arc;
@@ -19,7 +19,8 @@ use crate::engine::snapshots::checkpoint::Draft;
 use crate::engine::{Code, Engine, Error, Result, blocking};
 use crate::wire::{Note, Remedy};
 
-/// While it has a connection that a save would cut, and after a failure.
+/// The delays before another attempt: while the sandbox has a connection that a save would cut, and
+/// after a failure.
 const CONNECTION_RETRY: Duration = Duration::from_secs(1);
 const FAILURE_RETRY: Duration = Duration::from_secs(30);
 /// What the runsc command and the kernel's writing take, outside the sandbox's cgroup.
@@ -52,7 +53,7 @@ impl Autosave {
         Some(Event::Admitted(permit))
     }
 
-    /// Waits until a save that has been overtaken has cleared up after itself.
+    /// Waits until a superseded autosave has cleaned up after itself.
     pub async fn discard(&mut self) {
         self.sealed().await;
     }
@@ -70,7 +71,8 @@ impl Autosave {
 }
 
 impl Task {
-    /// Asks for the host's leave if a save is due. Otherwise returns how long it is until then.
+    /// Asks the host's budget for a permit if a save is due. Otherwise returns how long it is until
+    /// then.
     pub(super) fn plan_autosave(&mut self) -> Option<Duration> {
         let (Autosave { schedule, admission, sealing }, now) = (&mut self.autosave, Instant::now());
         let budget = self.engine.autosaves.as_ref()?;
@@ -141,13 +143,13 @@ impl Task {
                 }
             };
         let (began, cpu_before) = (Instant::now(), live.instance.meter.cpu_seconds());
-        // One that is paused has no call and no job, so its agent need not know.
+        // One that is paused has no call and no job, so its guest agent need not know.
         let running = self.lifecycle.phase() == Phase::Running;
         let jobs = if running { live.freeze().await } else { Vec::new() };
         if let Err(error) = live.pause().await {
             return self.on_pause_error(error).await;
         }
-        // The guest may have begun to connect before it stood still.
+        // The guest may have begun to connect before it was paused.
         if block_connections().is_none() {
             self.lifecycle.paused();
             self.defer_for_connections();
@@ -156,7 +158,7 @@ impl Task {
         let written = Draft::write(&engine, live, jobs, reservation).await;
         let cpu = (live.instance.meter.cpu_seconds() - cpu_before).max(0.0);
         permit.charge(Duration::from_secs_f64(cpu) + UNMETERED_CPU);
-        // That is not the owner's doing.
+        // The owner is not charged for the CPU time of an autosave.
         sandbox.record().cpu_seconds -= cpu;
         self.autosave.schedule.charge(began.elapsed(), Instant::now());
         self.lifecycle.done(Step::Autosave);

@@ -32,7 +32,7 @@ impl Task {
         Ok(())
     }
 
-    /// After gVisor has failed at something: the cause, if that is because it is dying.
+    /// After a gVisor error, waits briefly for it to exit. Returns the cause if it does.
     pub(super) async fn await_exit(&self) -> Option<String> {
         let live = self.live.as_ref()?;
         tokio::time::timeout(EXIT_WAIT, live.instance.exited()).await.ok()?;
@@ -96,8 +96,8 @@ impl Task {
         Code::Interrupted.because(format!("sandbox {id} crashed while this call was in progress"))
     }
 
-    /// Lets go of the instance, and gives the calls in progress `error`. Returns its name, which
-    /// the caller must destroy.
+    /// Detaches the instance, and gives the calls in progress `error`. Returns its name, which the
+    /// caller must destroy.
     pub(super) fn detach_instance(&mut self, error: Error) -> Option<String> {
         (self.idle_watch, self.pause_failed) = (None, false);
         self.autosave.abandon();
@@ -131,13 +131,13 @@ impl Task {
         self.destroy(name).await;
         self.sandbox.artifacts().take();
         self.engine.storage.collect_garbage().await;
-        // On a full disk, there may be room for the tombstone only now.
+        // On a full disk, there may be space for the tombstone only now.
         if !has_tombstone && let Err(error) = self.commit(Durability::Synced, |_| {}).await {
             tracing::error!(sandbox = self.sandbox.id, "{error}");
         }
     }
 
-    /// Leaves the tombstone. Returns whether that could be stored.
+    /// Records how the sandbox ended. Returns whether that could be stored.
     async fn write_tombstone(&mut self, reason: EndReason, cause: String) -> bool {
         tracing::info!(sandbox = self.sandbox.id, reason = reason.name(), cause, "ended");
         let had_checkpoint = {

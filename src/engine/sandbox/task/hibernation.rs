@@ -21,8 +21,8 @@ use crate::wire::AgentRequest;
 
 /// How long a hibernation leaves calls alone, before those that wait for a job are answered early.
 const GRACE: Duration = Duration::from_secs(2);
-/// How long it waits for the rest, such as transfers, and holds up new calls. Then it fails, or at
-/// shutdown cuts them off.
+/// How long it waits for other calls, such as transfers, while it blocks new ones. Then it fails,
+/// or at shutdown cuts them off.
 const DRAIN_LIMIT: Duration = Duration::from_secs(4);
 const CLOSING_DRAIN_LIMIT: Duration = Duration::from_secs(6);
 const DRAIN_POLL: Duration = Duration::from_millis(250);
@@ -46,7 +46,7 @@ impl Task {
             },
         };
         if step == Step::Save {
-            // The checkpoint before, or what there is of one that failed.
+            // Removes the previous checkpoint, or the remains of one that failed.
             self.engine.storage.collect_garbage().await;
         }
         let Err(error) = result else {
@@ -63,7 +63,8 @@ impl Task {
         }
     }
 
-    /// Helps calls to leave, and returns how long to wait before doing so again.
+    /// Hurries active calls so that a hibernation can start. Returns how long to wait before doing
+    /// so again.
     pub(super) async fn drain(&mut self) -> Duration {
         let waited = self.draining_since.get_or_insert_with(Instant::now).elapsed();
         let [streams, tunnels] =
@@ -100,7 +101,7 @@ impl Task {
             request.refuse(registry::stopping());
         }
         (self.closing, self.draining_since) = (true, None);
-        // Either may hold a turn at saving, for which the last save would wait for ever.
+        // Either may hold a save permit, for which the last save would wait for ever.
         (self.idle_watch, self.save_permit) = (None, None);
         self.queue(|reply| SandboxRequest::Hibernate(RequiredState::Hibernated, reply));
         Ok(())
@@ -145,7 +146,7 @@ impl Task {
                 Err(error) => error,
             };
             drop(permit);
-            // This is its last chance, and the others that are hibernating make room.
+            // This is its last chance, and the others that are hibernating free memory.
             if !self.closing || engine.saves.is_idle() {
                 return Ok(Err(error));
             }
@@ -153,7 +154,8 @@ impl Task {
         };
         let running = self.lifecycle.phase() == Phase::Running;
         if running && !self.lifecycle.stays_awake() {
-            // Newer versions of gVisor would restore them as if they had ended in good order.
+            // Newer versions of gVisor would restore the connections as if they had closed
+            // normally.
             sandbox.gateway.cut_all().await;
         }
         let jobs = if running { live.freeze().await } else { Vec::new() };
@@ -175,8 +177,8 @@ impl Task {
         Ok(saved)
     }
 
-    /// A hibernation that no caller has asked for needs proof, and one that a caller has the lack
-    /// of any against it. A sandbox that is stuck has nothing to lose.
+    /// An automatic hibernation needs a wake probe that has passed. One that a caller asks for
+    /// needs only that none has failed. A stuck sandbox has nothing to lose.
     async fn check_it_would_wake(&mut self) -> Result<()> {
         let boot_spec = self.boot_spec()?;
         match self.lifecycle.head() {

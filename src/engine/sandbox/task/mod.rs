@@ -1,8 +1,8 @@
 //! The task that owns one sandbox, from its boot or adoption until it ends or the daemon stops.
 //!
-//! Only this task touches the instance, so transitions never overlap. Every
-//! way of ending, a failed boot included, goes through the same teardown, which no caller can cut
-//! short. Long steps are boxed, since a hibernated sandbox costs the daemon this task's size.
+//! Only this task touches the instance, so transitions never overlap. Every way of ending, a failed
+//! boot included, goes through the same teardown, which no caller can cut short. Long steps are
+//! boxed, since a hibernated sandbox costs the daemon this task's size.
 
 mod autosave;
 mod changes;
@@ -77,7 +77,7 @@ pub async fn run(
 /// Why the task is over. It travels as an error, so that `?` leaves the loop.
 enum Exit {
     Ended(EndReason, String),
-    /// The sandbox never came to be.
+    /// The sandbox's first boot failed.
     Failed(Error),
     /// It lives on, for the next daemon.
     Closed,
@@ -97,14 +97,14 @@ struct Task {
     /// For the hibernation that follows.
     save_permit: Option<FairPermit>,
     autosave: autosave::Autosave,
-    /// Since its last call.
+    /// Crashes since the sandbox's last call.
     unattended_crashes: u8,
-    /// Since when a hibernation has waited for calls to leave.
+    /// Since when a hibernation has waited for calls to end.
     draining_since: Option<Instant>,
     closing: bool,
     /// gVisor has failed to pause or resume. If it cannot be saved either, it is given up.
     pause_failed: bool,
-    /// After a failed save, none is tried unasked before this.
+    /// After a failed save, no automatic hibernation is tried before this.
     retry_at: Instant,
 }
 
@@ -121,7 +121,7 @@ impl Task {
             if health.broken {
                 return Box::pin(self.on_crash("its agent broke the protocol".into())).await;
             }
-            // An agent that has hung cannot end its jobs, so they must not run unwatched.
+            // A guest agent that has hung cannot end its jobs, so they must not run unwatched.
             let busy = health.busy && !health.silent;
             if busy != self.lifecycle.is_busy() {
                 self.idle_watch = None;
@@ -158,7 +158,7 @@ impl Task {
         wait_limit: Duration,
     ) -> Result<(), Exit> {
         tokio::select! {
-            // Callers come before all that is done unasked.
+            // Callers come before all background work.
             biased;
             Some(command) = commands.recv() => return self.accept(command).await,
             Some(()) = OptionFuture::from(self.live.as_mut().map(|live| live.changed())) => {}
@@ -260,7 +260,7 @@ impl Task {
     }
 
     /// Whatever the hibernation would have to wait for is waited for here, where a call can still
-    /// call it off.
+    /// cancel it.
     fn watch_idleness(&self) -> Option<BoxedFuture<FairPermit>> {
         let period = self.engine.hibernate_after.filter(|_| !self.sandbox.ephemeral)?;
         let channel = &self.live.as_ref()?.channel;
@@ -285,7 +285,7 @@ impl Task {
         }))
     }
 
-    /// Whether it can hibernate to make room, and harm nobody.
+    /// Whether it can hibernate to free memory, without disturbing a call or a job.
     fn may_hibernate(&self) -> bool {
         let live = matches!(self.lifecycle.phase(), Phase::Paused | Phase::Running);
         let unused = !self.lifecycle.in_use() && !self.lifecycle.is_busy();
@@ -307,7 +307,7 @@ impl Task {
         *self.sandbox.status() = SandboxStatus { state, idle, hibernating, in_use, meter, growth };
     }
 
-    /// Queues an errand of the task's own, for whose answer nobody waits.
+    /// Queues a request of the task's own, for whose answer nobody waits.
     fn queue<T>(&mut self, request: impl FnOnce(ReplySender<T>) -> SandboxRequest) {
         let request = request(oneshot::channel().0);
         self.lifecycle.push(request.required_state(), request);
@@ -352,7 +352,8 @@ impl Task {
         self.sandbox.record_writer(&self.engine.storage).await.commit(durability, change).await
     }
 
-    /// Changes the record to say what has happened anyway.
+    /// Records something that has already happened, so the change stays even if it cannot be
+    /// stored.
     async fn record_fact(&mut self, durability: Durability, change: impl FnOnce(&mut Record)) {
         change(&mut self.sandbox.record());
         if let Err(error) = self.commit(durability, |_| {}).await {

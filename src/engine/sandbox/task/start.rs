@@ -1,4 +1,4 @@
-//! How a task comes by an instance: it boots one, or takes over an earlier daemon's.
+//! How a task gets an instance: it boots one, or takes over an earlier daemon's.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ impl Task {
         self.sandbox.boot_spec()
     }
 
-    /// Boots a running instance from the plan's checkpoint.
+    /// Boots a running instance from the boot spec's checkpoint.
     pub(super) async fn restore_instance(
         &self,
         boot_spec: &BootSpec,
@@ -52,7 +52,8 @@ impl Task {
     ) -> Result<Box<LiveInstance>> {
         let (engine, sandbox) = (&self.engine, &self.sandbox);
         let footprint = Footprint::of_boot(boot_spec.checkpoint.as_ref(), is_new);
-        // Making room can be slow, so most of it is done before others have to wait for it.
+        // Freeing memory can be slow, so most of it is done before taking a permit that others wait
+        // for.
         engine.capacity.admit(&sandbox.owner, footprint).await?;
         let _permit = engine.boots.acquire(&sandbox.owner).await;
         engine.capacity.admit(&sandbox.owner, footprint).await?;
@@ -62,8 +63,8 @@ impl Task {
         Ok(live)
     }
 
-    /// Names a revived instance in the record, durably, or else destroys it. No call may get in
-    /// before this, or a crash would lose its work without a word.
+    /// Names a restored instance in the record, durably, or else destroys it. No call may get in
+    /// before this, or a crash would lose its work unreported.
     pub(super) async fn record_instance(
         &mut self,
         live: Box<LiveInstance>,
@@ -142,7 +143,7 @@ impl Task {
             }
         };
         if phase == Phase::Paused {
-            // What it took to get ready is not the owner's doing.
+            // The owner is not charged for the CPU time spent in the pool.
             self.sandbox.record().cpu_seconds -= live.instance.meter.cpu_seconds();
         }
         let personalize = async {
@@ -160,7 +161,7 @@ impl Task {
         self.engine.teardown.destroy_on_error(&name, done.map(|()| (live, phase))).await
     }
 
-    /// An instance of the plan's image, by the quickest way that there is.
+    /// An instance of the boot spec's image, by the quickest way that there is.
     async fn take_or_boot(
         &self,
         boot_spec: &BootSpec,
