@@ -1,7 +1,8 @@
-//! A folder of things that never change, each kept for as long as something holds it.
+//! A store of immutable, reference-counted folders, such as images and checkpoints.
 //!
-//! Holding and letting go touch no file. Only [`ArtifactStore::collect`] and [`ArtifactStore::sweep`] remove
-//! anything, so a daemon that exits leaves everything for the next one to hold again.
+//! Acquiring and dropping a reference touch no file. Only [`ArtifactStore::collect`] and
+//! [`ArtifactStore::sweep`] remove anything, so a daemon that exits leaves everything for the next
+//! one to acquire again.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 
 pub type ArtifactRef = Arc<Artifact>;
 
-/// A folder on a shelf. It need not exist.
+/// One folder in an [`ArtifactStore`]. It need not exist on the disk yet.
 pub struct Artifact {
     pub name: String,
     pub path: PathBuf,
@@ -29,16 +30,16 @@ impl Drop for Artifact {
 #[derive(Clone)]
 pub struct ArtifactStore {
     folder: Arc<Path>,
-    held: Arc<Mutex<HashMap<String, Weak<Artifact>>>>,
+    referenced: Arc<Mutex<HashMap<String, Weak<Artifact>>>>,
     released: Arc<Mutex<HashSet<String>>>,
 }
 
 impl ArtifactStore {
     pub fn open(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        // runsc refuses a path that passes through a link.
+        // runsc refuses a path that passes through a symlink.
         let folder = folder.canonicalize()?.into();
-        Ok(Self { folder, held: Arc::default(), released: Arc::default() })
+        Ok(Self { folder, referenced: Arc::default(), released: Arc::default() })
     }
 
     pub fn path(&self) -> &Path {
@@ -46,15 +47,16 @@ impl ArtifactStore {
     }
 
     pub fn acquire(&self, name: &str) -> ArtifactRef {
-        self.acquire_in(&mut self.held.lock(), name)
+        self.acquire_in(&mut self.referenced.lock(), name)
     }
 
-    /// Holds a name that nothing has.
+    /// Acquires a new, random name.
     pub fn acquire_new(&self) -> ArtifactRef {
         self.acquire(&new_name())
     }
 
-    /// Holds `name`. If it is not there, `write` fills a folder, which appears whole or not at all.
+    /// Acquires `name`. If it does not exist, `write` fills a folder, which appears whole or not at
+    /// all.
     pub fn install(
         &self,
         name: &str,
@@ -72,14 +74,14 @@ impl ArtifactStore {
         Ok(artifact)
     }
 
-    /// Removes what has been let go since the last time, but for what `keep` says.
+    /// Removes the artifacts released since the last collection, except those that `keep` accepts.
     pub fn collect(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
         let names = std::mem::take(&mut *self.released.lock());
         let removals: Vec<_> = names.iter().map(|name| self.remove(name, &keep)).collect();
         removals.into_iter().collect()
     }
 
-    /// Like `collect`, for all that nothing holds. Whatever is wanted must be held by now.
+    /// Like `collect`, for every unreferenced folder. All that is wanted must be acquired by now.
     pub fn sweep(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
         for entry in fs::read_dir(&self.folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
@@ -89,19 +91,19 @@ impl ArtifactStore {
     }
 
     fn remove(&self, name: &str, keep: impl Fn(&str) -> bool) -> io::Result<()> {
-        let mut held = self.held.lock();
-        if held.get(name).is_some_and(|artifact| artifact.strong_count() > 0) {
+        let mut referenced = self.referenced.lock();
+        if referenced.get(name).is_some_and(|artifact| artifact.strong_count() > 0) {
             return Ok(());
         }
-        held.remove(name);
+        referenced.remove(name);
         let path = self.folder.join(name);
         if name.is_empty() || !path.exists() || keep(name) {
             return Ok(());
         }
         // Under another name, a half-removed folder is never taken for a whole one.
-        let trash = self.acquire_in(&mut held, &new_name());
+        let trash = self.acquire_in(&mut referenced, &new_name());
         match fs::rename(&path, &trash.path) {
-            Ok(()) => drop(held),
+            Ok(()) => drop(referenced),
             // Even a rename can need space, and removing is how space is got back.
             Err(error) if error.kind() == ErrorKind::StorageFull => {
                 return fs::remove_dir_all(path);
@@ -111,17 +113,21 @@ impl ArtifactStore {
         fs::remove_dir_all(&trash.path)
     }
 
-    fn acquire_in(&self, held: &mut HashMap<String, Weak<Artifact>>, name: &str) -> ArtifactRef {
-        held.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+    fn acquire_in(
+        &self,
+        referenced: &mut HashMap<String, Weak<Artifact>>,
+        name: &str,
+    ) -> ArtifactRef {
+        referenced.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (path, released) = (self.folder.join(name), self.released.clone());
             let artifact = Arc::new(Artifact { name: name.into(), path, released });
-            held.insert(name.into(), Arc::downgrade(&artifact));
+            referenced.insert(name.into(), Arc::downgrade(&artifact));
             artifact
         })
     }
 }
 
-/// Puts a folder, all that is in it and its name safely on the disk.
+/// Syncs a folder, its contents and its entry in its parent.
 pub fn sync(folder: &Path) -> io::Result<()> {
     for entry in walkdir::WalkDir::new(folder) {
         let entry = entry?;
@@ -146,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn an_item_goes_with_its_last_holder() {
+    fn an_artifact_is_removed_with_its_last_reference() {
         let folder = tempfile::tempdir().unwrap();
         let store = ArtifactStore::open(folder.path()).unwrap();
         let first = store.install("a", |draft| fs::write(draft.join("f"), "1")).unwrap();

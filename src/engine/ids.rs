@@ -1,4 +1,4 @@
-//! Who owns things, and what things are called.
+//! Owners, and the ids of sandboxes, snapshots, instances and jobs.
 
 use std::fmt;
 use std::str::FromStr;
@@ -43,12 +43,12 @@ impl FromStr for Owner {
 }
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum IdKind {
     Sandbox,
     Snapshot,
 }
 
-impl Kind {
+impl IdKind {
     pub fn new_id(self) -> String {
         format!("{}{}", self.prefix(), hex::encode(rand::random::<[u8; DIGITS / 2]>()))
     }
@@ -66,8 +66,8 @@ impl Kind {
     }
 }
 
-/// A name for an instance of a sandbox, or for one that is made ahead of need. runsc matches names
-/// by prefix, so they all have one length.
+/// A name for an instance of a sandbox, or for one that belongs to no sandbox yet. runsc matches
+/// names by prefix, so they all have one length.
 pub fn instance(sandbox: Option<&str>) -> String {
     let random = hex::encode(rand::random::<[u8; 8]>());
     format!("{:.25}", format!("{}-{random}", sandbox.unwrap_or("sbx-ahead")))

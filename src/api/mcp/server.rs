@@ -87,7 +87,7 @@ impl<B: Backend> ServerHandler for Server<B> {
         Ok(ListToolsResult::with_all_items(tools))
     }
 
-    // Some clients ask for these whatever the server says that it has, and take an error amiss.
+    // Some clients ask for these whatever the server's capabilities, and treat an error as a fault.
     async fn list_resources(&self, _: Page, _: Context) -> Result<ListResourcesResult, ErrorData> {
         Ok(Default::default())
     }
@@ -131,7 +131,7 @@ impl<B: Backend> ServerHandler for Server<B> {
         let as_text = |error| {
             CallToolResult::error(vec![ContentBlock::text(Wording::Tools.error(error).to_string())])
         };
-        // Clients from before there were links refuse a result that has one.
+        // Clients that predate resource links refuse a result that has one.
         let knows_links = context.protocol_version().is_none_or(|it| it.as_str() >= "2025-06-18");
         let result =
             answer.and_then(|answer| self.present(answer, knows_links)).unwrap_or_else(as_text);
@@ -166,18 +166,18 @@ impl<B> Server<B> {
     ) -> Result<CallToolResult> {
         let text = value.to_string();
         let size = 2 * text.len() + text.matches(['"', '\\']).count();
-        let mut room = MAX_MESSAGE_BYTES.checked_sub(size).ok_or_else(|| {
+        let mut bytes_left = MAX_MESSAGE_BYTES.checked_sub(size).ok_or_else(|| {
  Code::LimitExceeded.because("the call has run, but its result would not fit in a message of 10 MiB; ask for less at once")
 })?;
         let mut content = vec![ContentBlock::text(text)];
         for picture in pictures {
-            let Some(left) = room.checked_sub(picture.base64.len()) else {
+            let Some(left) = bytes_left.checked_sub(picture.base64.len()) else {
                 content.push(ContentBlock::text(
                     "The other pictures do not fit here; see them with readSandboxFile.",
                 ));
                 break;
             };
-            room = left;
+            bytes_left = left;
             content.push(ContentBlock::image(picture.base64, picture.mime_type));
         }
         let link = |link: ResourceLink| {

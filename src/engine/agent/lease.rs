@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::channel::Channel;
 use crate::engine::Error;
-use crate::engine::sandbox::{Command, Sandbox};
+use crate::engine::sandbox::{Sandbox, TaskCommand};
 use crate::runtime::Rescuer;
 
 /// Counts as one of a sandbox's `streams` or `tunnels` while it lives.
@@ -24,7 +24,7 @@ impl Drop for CountGuard<'_> {
     }
 }
 
-/// Keeps a sandbox running, and gives access to its agent.
+/// Keeps a sandbox running, and gives access to its guest agent.
 pub struct Lease {
     pub(in crate::engine) sandbox: Arc<Sandbox>,
     pub(in crate::engine) channel: Arc<Channel>,
@@ -35,9 +35,9 @@ pub enum LeaseKind {
     Full,
     /// Does not count as a use, and so does not put off an idle sandbox's end.
     Inspect,
-    /// The agent has let a deadline pass, and may have hung.
+    /// The guest agent has missed a deadline, and may have hung.
     Unresponsive(Rescuer),
-    /// The channel leads to a rescuing agent, which ends with this lease.
+    /// The channel leads to a second guest agent, which serves only files and ends with this lease.
     FilesOnly,
 }
 
@@ -47,7 +47,8 @@ impl Lease {
         self.sandbox.clone()
     }
 
-    /// Says that the call lasts as long as a person likes, so that nothing waits for its end.
+    /// Marks the call as an interactive stream of unbounded length, so that nothing waits for its
+    /// end.
     pub fn as_stream(&self) -> CountGuard<'_> {
         CountGuard::new(&self.sandbox.streams)
     }
@@ -57,9 +58,9 @@ impl Drop for Lease {
     fn drop(&mut self) {
         match self.kind {
             LeaseKind::FilesOnly => self.channel.close(Error::internal("the call is over")),
-            LeaseKind::Inspect => self.sandbox.command(Command::Release { used: false }),
+            LeaseKind::Inspect => self.sandbox.command(TaskCommand::Release { used: false }),
             LeaseKind::Full | LeaseKind::Unresponsive(_) => {
-                self.sandbox.command_once_sent(Command::Release { used: true })
+                self.sandbox.command_once_sent(TaskCommand::Release { used: true })
             }
         }
     }

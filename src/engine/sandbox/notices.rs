@@ -1,22 +1,23 @@
-//! What has happened to a sandbox between calls, such as a crash, which its next result must report.
+//! What has happened to a sandbox between calls, such as a crash, which its next result must
+//! report.
 
 use jiff::Timestamp;
 
-use super::{Command, Sandbox};
+use super::{Sandbox, TaskCommand};
 use crate::store::Rollback;
 use crate::wire::{Note, Remedy};
 
-/// Who gets a result. A notice is delivered once to each kind of reader, since a
-/// person at a terminal and a model may be working in the same one.
+/// Who gets a result. A notice is delivered once to each kind of reader, since a person at a
+/// terminal and a model may be working in the same sandbox.
 #[derive(Clone, Copy, PartialEq)]
 pub enum NoticeReader {
     Tool,
     Terminal,
-    /// Someone who may not read it, so it is told again.
+    /// A reader who may never see the result, so the notice stays pending.
     Unconfirmed,
 }
 
-/// The part of it that is not worth a record.
+/// The notices that are kept only in memory, and not in the record.
 #[derive(Default)]
 pub struct PendingNotices {
     /// Why its autosaves do not happen, and whether a tool's result has said so.
@@ -59,11 +60,11 @@ impl Notices {
 }
 
 impl Sandbox {
-    /// Has the next result say this.
+    /// Adds notes to the next result.
     pub(in crate::engine) fn add_notes(&self, notes: Vec<Note>) {
-        let pending_notices = &mut self.pending_notices.lock().notes;
-        pending_notices.retain(|note| !notes.contains(note));
-        pending_notices.extend(notes);
+        let pending = &mut self.pending_notices.lock().notes;
+        pending.retain(|note| !notes.contains(note));
+        pending.extend(notes);
     }
 
     /// Why its latest autosave did not happen, if it did not.
@@ -83,16 +84,17 @@ impl Sandbox {
     /// Notes in the record if the host has lost any of its writes.
     pub(in crate::engine) fn check_disk(&self) {
         let Some(meter) = self.meter() else { return };
-        // The kernel tells only once, so nobody may read the record between that and the note.
+        // The kernel reports the loss only once, so nobody may read the record between that and the
+        // note.
         let mut record = self.record();
         if meter.backing.iter().any(|backing| backing.has_lost_writes()) {
             record.damaged_at = Some(Timestamp::now());
             tracing::warn!(sandbox = self.id, "the host's disk has lost some of its writes");
-            self.command(Command::Record);
+            self.command(TaskCommand::Record);
         }
     }
 
-    /// To follow the cause of a failure of gVisor's.
+    /// Text to append to the cause of a gVisor failure, if the disk has lost writes.
     pub(in crate::engine) fn damage_suffix(&self) -> &'static str {
         match self.is_damaged() {
             true => ", after the host's disk, being full or faulty, lost some of its writes",
@@ -100,7 +102,7 @@ impl Sandbox {
         }
     }
 
-    /// Each is then no longer pending for this kind of reader.
+    /// Returns the pending notices, and marks them as delivered to this kind of reader.
     pub fn take_notices(&self, reader: NoticeReader) -> Notices {
         self.check_disk();
         let cannot_write = self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_closed());
@@ -131,7 +133,7 @@ impl Sandbox {
             && (notices.rollback.is_some() || notices.damaged_at.is_some())
         {
             record.rollback_for_terminal = None;
-            self.command(Command::Record);
+            self.command(TaskCommand::Record);
         }
         notices.notes.extend(cannot_write.then(|| {
             let text = "the host's disk is nearly full, so the sandbox's writes fail with \"no space \
@@ -141,12 +143,12 @@ impl Sandbox {
         notices
     }
 
-    /// For a reader who has not heard of an earlier one, what may be lost starts with that.
+    /// If an earlier rollback is still unreported, it is extended, so that the notice covers both.
     pub(in crate::engine) fn note_rollback(&self, rollback: Rollback) {
         self.pending_notices.lock().shown.clear();
         let record = &mut *self.record();
-        for pending_notices in [&mut record.rollback, &mut record.rollback_for_terminal] {
-            pending_notices.get_or_insert_with(|| rollback.clone()).at = rollback.at;
+        for unreported in [&mut record.rollback, &mut record.rollback_for_terminal] {
+            unreported.get_or_insert_with(|| rollback.clone()).at = rollback.at;
         }
     }
 }

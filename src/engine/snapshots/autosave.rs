@@ -1,4 +1,4 @@
-//! When a sandbox that has changed is saved unasked, and how much of the host that may take.
+//! When a sandbox that has changed is saved automatically, and how much of the host that may take.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,15 +9,17 @@ use tokio::time::{Instant, sleep_until};
 use crate::engine::{Owner, host_cpus};
 use crate::util::quota::{FairPermit, FairSemaphore};
 
-/// A save cannot be called off, so it waits for a gap between calls: this long, and ten times its
+/// A save cannot be cancelled, so it waits for a gap between calls: this long, and ten times its
 /// own likely length.
 const QUIET_PERIOD: Duration = Duration::from_secs(3);
-/// With changes this old it holds up whatever is going on. From two thirds of that, it follows the
-/// next call at once, when another is least likely. A long save waits as long as its share asks.
+/// Once changes are this old, a save interrupts whatever is running. From two thirds of this age,
+/// it starts as soon as a call ends, when another call is least likely. For a long save the age is
+/// raised to keep within `TIME_SHARE`.
 const MAX_UNSAVED_AGE: Duration = Duration::from_secs(45);
-/// Of a sandbox's time.
+/// The share of a sandbox's time for which autosaves may block it.
 const TIME_SHARE: f64 = 0.05;
-/// Of the host's CPU. Long saves have their own, so that they never keep a short one waiting.
+/// Shares of the host's CPU. Long saves have their own, so that they never keep a short one
+/// waiting.
 const SMALL_SHARE: f64 = 0.07;
 const LARGE_SHARE: f64 = 0.03;
 const LONG: Duration = Duration::from_secs(1);
@@ -43,9 +45,9 @@ impl RateLimit {
     }
 }
 
-/// Of one sandbox.
+/// When one sandbox's next autosave is due.
 pub struct Schedule {
-    /// Of the oldest change that is not saved.
+    /// The time of the oldest unsaved change.
     changed_at: Option<Instant>,
     /// When the last call ended, unless another has begun or a save has followed.
     quiet_since: Option<Instant>,
@@ -74,14 +76,14 @@ impl Schedule {
         self.quiet_since = None;
     }
 
-    /// A call or the last job.
+    /// A call or the last job has ended.
     pub fn work_ended(&mut self, now: Instant) {
         self.quiet_since = Some(now);
     }
 
-    /// A save has held the sandbox up for this long.
-    pub fn charge(&mut self, held: Duration, now: Instant) {
-        self.limit.charge(held, now);
+    /// A save has blocked the sandbox for this long.
+    pub fn charge(&mut self, blocked: Duration, now: Instant) {
+        self.limit.charge(blocked, now);
         (self.changed_at, self.quiet_since) = (None, None);
     }
 
@@ -113,18 +115,18 @@ impl Schedule {
 
 /// What all autosaves together may take of the host's CPU.
 pub struct Budget {
-    small: Arc<Class>,
-    large: Arc<Class>,
+    small: Arc<BudgetClass>,
+    large: Arc<BudgetClass>,
 }
 
-struct Class {
+struct BudgetClass {
     semaphore: FairSemaphore<Owner>,
     limit: Mutex<RateLimit>,
 }
 
-/// Leave for one save.
-pub struct Permit {
-    class: Arc<Class>,
+/// Permission for one autosave.
+pub struct AutosavePermit {
+    class: Arc<BudgetClass>,
     _permit: FairPermit,
 }
 
@@ -132,27 +134,34 @@ impl Default for Budget {
     fn default() -> Self {
         let class = |share: f64| {
             let limit = RateLimit::new(share * host_cpus() as f64).into();
-            Arc::new(Class { semaphore: FairSemaphore::new(host_cpus().div_ceil(4) + 1), limit })
+            Arc::new(BudgetClass {
+                semaphore: FairSemaphore::new(host_cpus().div_ceil(4) + 1),
+                limit,
+            })
         };
         Self { small: class(SMALL_SHARE), large: class(LARGE_SHARE) }
     }
 }
 
 impl Budget {
-    pub fn admit(&self, owner: Owner, length: Duration) -> impl Future<Output = Permit> + use<> {
+    pub fn admit(
+        &self,
+        owner: Owner,
+        length: Duration,
+    ) -> impl Future<Output = AutosavePermit> + use<> {
         let class = if length < LONG { self.small.clone() } else { self.large.clone() };
         async move {
-            let turn = class.semaphore.acquire(&owner).await;
+            let permit = class.semaphore.acquire(&owner).await;
             let next = || Some(class.limit.lock().next).filter(|&at| at > Instant::now());
             while let Some(at) = next() {
                 sleep_until(at).await;
             }
-            Permit { class, _permit: turn }
+            AutosavePermit { class, _permit: permit }
         }
     }
 }
 
-impl Permit {
+impl AutosavePermit {
     pub fn charge(&self, cpu: Duration) {
         self.class.limit.lock().charge(cpu, Instant::now());
     }
@@ -165,10 +174,11 @@ mod tests {
     const TICK: Duration = Duration::from_millis(100);
 
     /// For an hour of a call every `gap` ticks, with saves that take `cost`: the share of the time
-    /// that they took, the oldest change that one saved, and how many did not follow a call at once.
+    /// that they took, the oldest change that one saved, and how many did not follow a call at
+    /// once.
     fn simulate(gap: u32, cost: Duration) -> (f64, Duration, u32) {
         let (mut schedule, start) = (Schedule::default(), Instant::now());
-        let (mut held, mut oldest, mut untimely) = (Duration::ZERO, Duration::ZERO, 0);
+        let (mut blocked, mut oldest, mut untimely) = (Duration::ZERO, Duration::ZERO, 0);
         for tick in 0..36_000 {
             let now = start + TICK * tick;
             if tick % gap == 0 {
@@ -178,11 +188,11 @@ mod tests {
             }
             if schedule.due().is_some_and(|due| due <= now) {
                 oldest = oldest.max(now - schedule.changed_at.unwrap());
-                (held, untimely) = (held + cost, untimely + u32::from(tick % gap != 0));
+                (blocked, untimely) = (blocked + cost, untimely + u32::from(tick % gap != 0));
                 schedule.charge(cost, now);
             }
         }
-        (held.as_secs_f64() / 3600.0, oldest, untimely)
+        (blocked.as_secs_f64() / 3600.0, oldest, untimely)
     }
 
     #[test]

@@ -31,7 +31,7 @@ use super::{arguments, schema};
 use crate::service::{Code, Result};
 use crate::util::json_limits;
 use call::{ToolCall, worded};
-use pictures::Image;
+use pictures::EncodedPicture;
 
 pub use super::schema::Object;
 pub use call::ToolClient;
@@ -105,7 +105,7 @@ pub enum LocalSource {
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
     pub value: Value,
-    pub pictures: Vec<Image>,
+    pub pictures: Vec<EncodedPicture>,
     pub links: Vec<ResourceLink>,
 }
 
@@ -116,7 +116,8 @@ pub struct ResourceLink {
     pub size: u64,
 }
 
-/// What a call may do. Every hint is set from this, since the protocol's defaults are the worst.
+/// What a call may do. Every annotation is set from this, since the protocol's defaults assume the
+/// worst.
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
     Reads,
@@ -143,7 +144,7 @@ trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
         Vec::new()
     }
 
-    fn pictures(_: Self::Output) -> Vec<Image> {
+    fn pictures(_: Self::Output) -> Vec<EncodedPicture> {
         Vec::new()
     }
 }
@@ -151,7 +152,7 @@ trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
 pub struct ToolEntry {
     pub definition: Definition,
     run: for<'a> fn(Value, &'a ToolCall<'a>) -> BoxFuture<'a, Result<Answer>>,
-    /// Goes as far as a call does before it acts.
+    /// Parses the arguments as a call would, without running the tool.
     #[cfg(any(test, fuzzing))]
     pub(super) parse: fn(Value) -> serde_json::Result<()>,
 }

@@ -8,7 +8,8 @@ use crate::util::testing::seeded;
 
 #[derive(Clone, Debug)]
 enum Event {
-    /// `HibernatedIfIdle` is the idle timer, and `HibernatedNow` a shutdown that has run out of patience.
+    /// `HibernatedIfIdle` is the idle timer, and `HibernatedNow` a shutdown that has stopped
+    /// waiting for calls.
     Want(RequiredState),
     Inspect,
     CallLeaves,
@@ -165,7 +166,7 @@ impl Model {
 
     fn serve(&mut self) {
         let required_state = self.queue.pop_front().unwrap();
-        assert_eq!(self.lifecycle.serve(), Some(required_state), "needs are served in order");
+        assert_eq!(self.lifecycle.serve(), Some(required_state), "requests are served in order");
         self.active_calls += usize::from(required_state == RequiredState::Running);
         let met = match required_state {
             RequiredState::Running => self.runs(),
@@ -181,7 +182,7 @@ impl Model {
         self.instance.as_ref().is_some_and(|instance| instance.pauses == Some(0))
     }
 
-    /// With no more failures, and calls that leave when they can.
+    /// Runs until nothing is left to do, with no more failures, ending calls when it can.
     fn settle(&mut self) {
         for _ in 0..8 * (self.queue.len() + self.active_calls + 1) {
             match self.lifecycle.next_step() {
@@ -201,7 +202,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn every_need_is_met_and_nothing_is_lost_unsaid(events in prop::collection::vec(event(), 0..400)) {
+    fn every_request_is_served_and_every_loss_is_reported(events in prop::collection::vec(event(), 0..400)) {
         let mut model = Model {
             lifecycle: Lifecycle::new(Phase::Hibernated),
             instance: None,

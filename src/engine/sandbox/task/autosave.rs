@@ -1,6 +1,6 @@
-//! Saves a sandbox that has changed, unasked, and leaves it awake.
+//! Saves a changed sandbox automatically, and leaves it awake.
 //!
-//! The sandbox is held up only while gVisor writes. The checkpoint is hashed, synced and recorded
+//! The sandbox is blocked only while gVisor writes. The checkpoint is hashed, synced and recorded
 //! in the background, and until then the one before it counts.
 
 use std::sync::Arc;
@@ -11,17 +11,18 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::{Exit, Task, Watch};
+use super::{BoxedFuture, Exit, Task};
 use crate::engine::sandbox::Sandbox;
 use crate::engine::sandbox::lifecycle::{Phase, Step};
-use crate::engine::snapshots::autosave::{Permit, Schedule};
+use crate::engine::snapshots::autosave::{AutosavePermit, Schedule};
 use crate::engine::snapshots::checkpoint::Draft;
 use crate::engine::{Code, Engine, Error, Result, blocking};
 use crate::wire::{Note, Remedy};
 
-/// While it has a connection that a save would cut, and after a failure.
-const SOON: Duration = Duration::from_secs(1);
-const LATER: Duration = Duration::from_secs(30);
+/// The delays before another attempt: while the sandbox has a connection that a save would cut, and
+/// after a failure.
+const CONNECTION_RETRY: Duration = Duration::from_secs(1);
+const FAILURE_RETRY: Duration = Duration::from_secs(30);
 /// What the runsc command and the kernel's writing take, outside the sandbox's cgroup.
 const UNMETERED_CPU: Duration = Duration::from_millis(40);
 
@@ -33,12 +34,12 @@ const OVERLOADED: &str = "more sandboxes have changed than the host can save in 
 pub struct Autosave {
     pub schedule: Schedule,
     /// Present while one is due, and waits for the host's budget.
-    admission: Option<Watch<Permit>>,
+    admission: Option<BoxedFuture<AutosavePermit>>,
     sealing: Option<JoinHandle<Result<()>>>,
 }
 
 pub enum Event {
-    Admitted(Permit),
+    Admitted(AutosavePermit),
     Sealed(Result<()>),
 }
 
@@ -52,7 +53,7 @@ impl Autosave {
         Some(Event::Admitted(permit))
     }
 
-    /// Waits until a save that has been overtaken has cleared up after itself.
+    /// Waits until a superseded autosave has cleaned up after itself.
     pub async fn discard(&mut self) {
         self.sealed().await;
     }
@@ -70,7 +71,8 @@ impl Autosave {
 }
 
 impl Task {
-    /// Asks for the host's leave if a save is due. Otherwise returns how long it is until then.
+    /// Asks the host's budget for a permit if a save is due. Otherwise returns how long it is until
+    /// then.
     pub(super) fn plan_autosave(&mut self) -> Option<Duration> {
         let (Autosave { schedule, admission, sealing }, now) = (&mut self.autosave, Instant::now());
         let budget = self.engine.autosaves.as_ref()?;
@@ -113,7 +115,7 @@ impl Task {
         }
     }
 
-    async fn run_autosave(&mut self, permit: Permit) -> Result<(), Exit> {
+    async fn run_autosave(&mut self, permit: AutosavePermit) -> Result<(), Exit> {
         let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
         let (Some(live), Some(artifacts)) = (&mut self.live, sandbox.artifacts().clone()) else {
             return Ok(());
@@ -121,14 +123,14 @@ impl Task {
         // The last checkpoint is worth more than one of a sandbox that has hung or is damaged.
         let has_hung = live.health.borrow().silent;
         if has_hung || sandbox.is_damaged() {
-            self.autosave.schedule.retry(LATER, Instant::now());
+            self.autosave.schedule.retry(FAILURE_RETRY, Instant::now());
             sandbox.set_unsaved(Some(if has_hung { HUNG } else { DAMAGED }.into()));
             return Ok(());
         }
         let harmless = engine.runtime.saves_without_cutting(&artifacts.binaries).await;
-        let hold =
+        let block_connections =
             || if harmless { Some(None) } else { sandbox.gateway.hold_connections().map(Some) };
-        let Some(_hold) = hold() else {
+        let Some(_blocked) = block_connections() else {
             self.defer_for_connections();
             return Ok(());
         };
@@ -141,14 +143,14 @@ impl Task {
                 }
             };
         let (began, cpu_before) = (Instant::now(), live.instance.meter.cpu_seconds());
-        // One that is paused has no call and no job, so its agent need not know.
+        // One that is paused has no call and no job, so its guest agent need not know.
         let running = self.lifecycle.phase() == Phase::Running;
         let jobs = if running { live.freeze().await } else { Vec::new() };
         if let Err(error) = live.pause().await {
             return self.on_pause_error(error).await;
         }
-        // The guest may have begun to connect before it stood still.
-        if hold().is_none() {
+        // The guest may have begun to connect before it was paused.
+        if block_connections().is_none() {
             self.lifecycle.paused();
             self.defer_for_connections();
             return Ok(());
@@ -156,7 +158,7 @@ impl Task {
         let written = Draft::write(&engine, live, jobs, reservation).await;
         let cpu = (live.instance.meter.cpu_seconds() - cpu_before).max(0.0);
         permit.charge(Duration::from_secs_f64(cpu) + UNMETERED_CPU);
-        // That is not the owner's doing.
+        // The owner is not charged for the CPU time of an autosave.
         sandbox.record().cpu_seconds -= cpu;
         self.autosave.schedule.charge(began.elapsed(), Instant::now());
         self.lifecycle.done(Step::Autosave);
@@ -176,7 +178,7 @@ impl Task {
 
     fn defer_for_connections(&mut self) {
         let (schedule, now) = (&mut self.autosave.schedule, Instant::now());
-        schedule.retry(SOON, now);
+        schedule.retry(CONNECTION_RETRY, now);
         if schedule.is_overdue(now) {
             self.sandbox.set_unsaved(Some(
                 "it has a connection open, which its old gVisor would cut; a new sandbox on a \
@@ -190,7 +192,7 @@ impl Task {
         let cause = result.err().map(Error::into_note);
         if cause.is_some() {
             self.lifecycle.set_changed(true);
-            self.autosave.schedule.retry(LATER, Instant::now());
+            self.autosave.schedule.retry(FAILURE_RETRY, Instant::now());
         }
         self.sandbox.set_unsaved(cause);
     }
@@ -201,7 +203,7 @@ async fn seal(
     engine: &Arc<Engine>,
     sandbox: &Sandbox,
     draft: Draft,
-    permit: &Permit,
+    permit: &AutosavePermit,
     (instance, before): (String, Option<String>),
 ) -> Result<()> {
     let thread_cpu =
