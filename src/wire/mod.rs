@@ -72,6 +72,7 @@ pub enum AgentRequest {
     /// Takes a piped job's output. Answered by [`Drained`], with the output as the body.
     Drain { job: String, wait_ms: u64 },
     /// Feeds or signals a job. Answered by its [`Status`].
+    #[serde(rename = "control")]
     JobControl { job: String, control: JobControl },
     /// Ends a job as its timeout would, and drops the `Run` that waits for it. Answered by `()`.
     Cancel { job: String, request: RequestId },
