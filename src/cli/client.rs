@@ -16,7 +16,7 @@ use crate::api::control::{Code, Error, Result};
 use crate::api::mcp::tools::{Answer, Object};
 use crate::daemon::{Layout, Options};
 
-const DELIVERIES: usize = 5;
+const MAX_ATTEMPTS: usize = 5;
 
 pub struct Client {
     options: Options,
@@ -76,7 +76,7 @@ impl Client {
         cancel: &CancellationToken,
     ) -> Result<Answer> {
         let request = ControlRequest::Call { tool: tool.into(), arguments };
-        for _ in 0..DELIVERIES {
+        for _ in 0..MAX_ATTEMPTS {
             let connection = self.connect_or_launch().await?;
             let sent = connection.send(&request, &[], None).await.is_ok();
             match cancel.run_until_cancelled(connection.receive()).await {

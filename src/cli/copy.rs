@@ -80,7 +80,7 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
     let name = own_name(from).filter(|name| is_folder && *name != Path::new("~"));
     let target = name.map_or(real.clone(), |name| real.join(name));
     let (failure, scratch) = (format!("cannot write {target:?}"), staging.path().join("unpacked"));
-    let target = move || {
+    let install = move || {
         if exported.zipped {
             return unzip(&received, &scratch, &target);
         }
@@ -89,7 +89,7 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
         set_mode(&received, target.metadata().map_or(mode, |old| old.mode()))?;
         fs::rename(received, &target)
     };
-    tokio::task::spawn_blocking(target).await?.context(failure)
+    tokio::task::spawn_blocking(install).await?.context(failure)
 }
 
 async fn receive(client: &Client, sandbox: &str, path: &str, mut file: File) -> Result<Exported> {

@@ -94,13 +94,13 @@ async fn pass_input(
     let (mut stdin, mut bytes) = (tokio::io::stdin(), vec![0; INPUT_BYTES]);
     let mut resized = signal(SignalKind::window_change()).ok().filter(|_| tty);
     loop {
-        let (warn, count) = tokio::select! {
+        let (message, count) = tokio::select! {
             count = stdin.read(&mut bytes), if open => (ClientMessage::Input, count.unwrap_or(0)),
             Some(()) = async { resized.as_mut()?.recv().await } => (ClientMessage::Resize(size()), 0),
             else => return std::future::pending().await,
         };
-        open &= count > 0 || !matches!(warn, ClientMessage::Input);
-        let _ = connection.send(&warn, &bytes[..count], None).await;
+        open &= count > 0 || !matches!(message, ClientMessage::Input);
+        let _ = connection.send(&message, &bytes[..count], None).await;
         input_taken.notified().await;
     }
 }

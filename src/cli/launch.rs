@@ -19,7 +19,7 @@ use crate::api::control::Connection;
 use crate::api::control::Result;
 use crate::daemon::{AlreadyRunning, Layout, Options};
 
-const LIMIT: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(3);
 /// A daemon that holds the lock and has no socket is starting, or is stopping and must be replaced.
 const RETRY: Duration = Duration::from_millis(200);
@@ -28,7 +28,7 @@ pub async fn launch(options: &Options, layout: &Layout) -> Result<Connection> {
     if layout.is_service() {
         return systemd::await_service(layout).await;
     }
-    let (deadline, mut next_try) = (Instant::now() + LIMIT, Instant::now());
+    let (deadline, mut next_try) = (Instant::now() + TIMEOUT, Instant::now());
     let (mut attempt, mut by_systemd): (Option<Attempt>, _) = (None, true);
     while Instant::now() < deadline {
         if let Some(connection) = connect(layout).await? {
@@ -45,7 +45,7 @@ pub async fn launch(options: &Options, layout: &Layout) -> Result<Connection> {
     }
     Err(unavailable(format_args!(
         "the daemon did not start within {} s; see {:?}",
-        LIMIT.as_secs(),
+        TIMEOUT.as_secs(),
         layout.log()
     )))
 }
@@ -93,9 +93,9 @@ impl Attempt {
         if status.success() || status.code() == Some(EXIT_ALREADY_RUNNING.into()) {
             return Ok(Outcome::Lost);
         }
-        let mut said = String::new();
-        let _ = (&self.log).take(16 << 10).read_to_string(&mut said);
-        let cause = match said.split_once("cryobox: ") {
+        let mut output = String::new();
+        let _ = (&self.log).take(16 << 10).read_to_string(&mut output);
+        let cause = match output.split_once("cryobox: ") {
             Some((_, cause)) if cause.starts_with(&AlreadyRunning.to_string()) => {
                 return Ok(Outcome::Lost);
             }

@@ -21,8 +21,8 @@ use super::progress;
 use crate::image::layout::{self, Document};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-const PAUSES_MS: [u64; 4] = [200, 1000, 3000, 8000];
-const AT_ONCE: usize = 3;
+const RETRY_DELAYS_MS: [u64; 4] = [200, 1000, 3000, 8000];
+const PARALLEL_FETCHES: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Source {
@@ -77,7 +77,7 @@ pub async fn pull(source: &Source, folder: &Path) -> Result<()> {
         blobs.dedup_by_key(|blob| blob.digest().to_string());
         let bars = MultiProgress::new();
         let fetches = blobs.iter().map(|blob| registry.fetch(blob, folder, &bars));
-        return stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect().await;
+        return stream::iter(fetches).buffer_unordered(PARALLEL_FETCHES).try_collect().await;
     }
     bail!("the registry's indexes lead to no image")
 }
@@ -161,7 +161,7 @@ fn saved_login(host: &str) -> Option<RegistryAuth> {
 }
 
 async fn with_retries<T>(attempt: impl AsyncFn() -> Result<T, Failure>) -> Result<T> {
-    let mut pauses = PAUSES_MS.into_iter();
+    let mut pauses = RETRY_DELAYS_MS.into_iter();
     loop {
         let failure = match attempt().await {
             Ok(result) => return Ok(result),

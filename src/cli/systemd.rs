@@ -23,13 +23,13 @@ pub async fn await_service(layout: &Layout) -> Result<Connection> {
     if geteuid().is_root() {
         systemctl("start").await;
     }
-    let (since, mut next_look) = (Instant::now(), Duration::ZERO);
+    let (since, mut next_check) = (Instant::now(), Duration::ZERO);
     while since.elapsed() < RESTART_TIMEOUT {
         if let Some(connection) = connect(layout).await? {
             return Ok(connection);
         }
-        if since.elapsed() > next_look + CHECK_INTERVAL {
-            next_look = since.elapsed();
+        if since.elapsed() > next_check + CHECK_INTERVAL {
+            next_check = since.elapsed();
             if !["activating", "active", "deactivating"]
                 .contains(&systemctl("is-active").await.trim())
             {

@@ -25,7 +25,7 @@ pub struct GuestAgent {
     /// While frozen: the requests that have been put off.
     frozen: Option<Vec<Incoming>>,
     /// Is answered once nothing is left that was started ahead of need.
-    freezer: Option<ReplyTo>,
+    freeze_reply_to: Option<ReplyTo>,
 }
 
 impl GuestAgent {
@@ -33,7 +33,7 @@ impl GuestAgent {
         let workers = Workers::start(outbox.clone())?;
         let files = Files::new(outbox.clone(), workers.clone());
         let (jobs, waiters) = (Jobs::new(cgroups), Waiters::default());
-        Ok(Self { outbox, jobs, waiters, files, workers, frozen: None, freezer: None })
+        Ok(Self { outbox, jobs, waiters, files, workers, frozen: None, freeze_reply_to: None })
     }
 
     /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
@@ -41,7 +41,7 @@ impl GuestAgent {
         self.jobs.advance();
         self.outbox.set_busy(self.jobs.is_busy());
         self.waiters.answer_due(&mut self.jobs, &self.outbox);
-        if let Some(reply_to) = self.freezer.take_if(|_| !self.jobs.has_prestarted()) {
+        if let Some(reply_to) = self.freeze_reply_to.take_if(|_| !self.jobs.has_prestarted()) {
             self.outbox.answer(reply_to, Ok(self.jobs.list_live()));
         }
         // After the answers, which need not wait for it.
@@ -97,8 +97,8 @@ impl GuestAgent {
     fn accept(&mut self, incoming: Incoming) {
         let thaws =
             matches!(incoming.request, Ok((AgentRequest::Hello { .. } | AgentRequest::Thaw, _)));
-        if let Some(put_off) = self.frozen.as_mut().filter(|_| !thaws) {
-            return put_off.push(incoming);
+        if let Some(deferred) = self.frozen.as_mut().filter(|_| !thaws) {
+            return deferred.push(incoming);
         }
         let Incoming { reply_to, request } = incoming;
         if let Err(refusal) =
@@ -132,7 +132,7 @@ impl GuestAgent {
             AgentRequest::Freeze => {
                 clock::stop();
                 self.jobs.discard_prestarted();
-                (self.frozen, self.freezer) = (Some(Vec::new()), Some(reply_to));
+                (self.frozen, self.freeze_reply_to) = (Some(Vec::new()), Some(reply_to));
             }
             AgentRequest::Thaw => {
                 self.thaw().into_iter().for_each(|incoming| self.accept(incoming));

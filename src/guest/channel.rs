@@ -34,9 +34,9 @@ pub fn open() -> io::Result<(Inbox, Outbox)> {
         input,
         buffer: vec![0; 4 * frame::MAX_FRAME],
         decoder: Decoder::default(),
-        parts: Parts::default(),
+        assembler: Assembler::default(),
     };
-    let writer = Writer { output, session: 0, busy: false, told_busy: false };
+    let writer = Writer { output, session: 0, busy: false, sent_busy: false };
     Ok((inbox, Outbox(Arc::new(Mutex::new(writer)))))
 }
 
@@ -44,12 +44,12 @@ pub struct Inbox {
     input: File,
     buffer: Vec<u8>,
     decoder: Decoder,
-    parts: Parts,
+    assembler: Assembler,
 }
 
 /// The requests that have begun to arrive.
 #[derive(Default)]
-struct Parts {
+struct Assembler {
     session: u64,
     partial: HashMap<RequestId, Vec<u8>>,
 }
@@ -70,13 +70,13 @@ impl Inbox {
         self.decoder.feed(&self.buffer[..count]);
         let mut requests = Vec::new();
         while let Some(frame) = self.decoder.next_frame() {
-            requests.extend(self.parts.assemble(frame));
+            requests.extend(self.assembler.assemble(frame));
         }
         Ok(requests)
     }
 }
 
-impl Parts {
+impl Assembler {
     fn assemble(&mut self, Frame { header, payload }: Frame<&[u8]>) -> Option<Incoming> {
         if header.session != self.session {
             self.session = header.session;
@@ -108,7 +108,7 @@ struct Writer {
     output: File,
     session: u64,
     busy: bool,
-    told_busy: bool,
+    sent_busy: bool,
 }
 
 impl Outbox {
@@ -142,7 +142,7 @@ impl Outbox {
     /// Sends the flag by itself, unless an answer has already carried it.
     pub fn announce_busy(&self) {
         let mut writer = self.writer();
-        if writer.busy != writer.told_busy {
+        if writer.busy != writer.sent_busy {
             let nobody = ReplyTo { session: writer.session, id: 0 };
             writer.send(nobody, false, &[]);
         }
@@ -155,7 +155,7 @@ impl Outbox {
 
 impl Writer {
     fn send(&mut self, ReplyTo { session, id }: ReplyTo, more: bool, payload: &[u8]) {
-        self.told_busy = self.busy;
+        self.sent_busy = self.busy;
         let bytes = frame::encode(Header { session, id, more, busy: self.busy }, payload);
         let mut rest = &bytes[..];
         while !rest.is_empty() {

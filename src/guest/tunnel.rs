@@ -11,12 +11,13 @@ use nix::sys::socket::{setsockopt, sockopt};
 use super::Result;
 use crate::wire::{GATEWAY, GUEST, RefusalKind, TUNNEL_PORT};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The server's end and the gateway's.
 pub fn open(port: u16, token: u64) -> Result<[TcpStream; 2]> {
-    let connect =
-        |address: IpAddr, port| TcpStream::connect_timeout(&(address, port).into(), CONNECT_LIMIT);
+    let connect = |address: IpAddr, port| {
+        TcpStream::connect_timeout(&(address, port).into(), CONNECT_TIMEOUT)
+    };
     let addresses = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), GUEST.into()];
     let server = addresses.into_iter().find_map(|address| connect(address, port).ok());
     let server = server.ok_or_else(|| RefusalKind::NotFound.because("nothing listens there"))?;

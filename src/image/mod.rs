@@ -72,8 +72,8 @@ impl ImageStore {
         for part in ["names", "staging"] {
             fs::create_dir_all(folder.join(part))?;
         }
-        for debris in fs::read_dir(folder.join("staging"))? {
-            fs::remove_dir_all(debris?.path())?;
+        for leftover in fs::read_dir(folder.join("staging"))? {
+            fs::remove_dir_all(leftover?.path())?;
         }
         Ok(Self {
             roots: ArtifactStore::open(&folder.join("roots"))?,
@@ -202,7 +202,7 @@ fn load(content: ArtifactRef) -> Result<Image> {
     let root = Root::open(&root_of(&content))?;
     let path = root.read_json::<ImageConfig>(ImageConfig::FILE).unwrap_or_default().path();
     let has = |language: &Language| {
-        path.split(':').any(|trash| root.has_file(&Path::new(trash).join(language.program())))
+        path.split(':').any(|folder| root.has_file(&Path::new(folder).join(language.program())))
     };
     Ok(Image { languages: Language::all().filter(has).collect(), size: manifest.size, content })
 }

@@ -88,7 +88,7 @@ fn unpack_tar(
             )));
         }
         allowance.set(entry.size() + MAX_HEADER_BYTES);
-        place(&mut entry, root, layer.as_mut())?;
+        unpack_entry(&mut entry, root, layer.as_mut())?;
         allowance.set(MAX_HEADER_BYTES);
     }
     // A whole archive ends with a block of zeros, which is read before the end of the stream.
@@ -107,7 +107,7 @@ fn unpack_tar(
     Ok(size)
 }
 
-fn place(
+fn unpack_entry(
     entry: &mut tar::Entry<impl Read>,
     root: &Root,
     layer: Option<&mut Whiteouts>,
@@ -116,39 +116,40 @@ fn place(
     let link = entry.link_name().map_err(unreadable)?.unwrap_or_default().into_owned();
     let kind = entry.header().entry_type();
     check_path(&path)?;
-    let misplaced = |error: io::Error| match error.kind() {
+    let entry_error = |error: io::Error| match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Error::Io(error),
         _ if error.get_ref().is_some_and(|it| it.is::<TooDeep>()) => {
             Error::TooLarge(error.to_string())
         }
         _ => Error::Invalid(format!("cannot unpack {path:?}: {error}; rebuild the tarball")),
     };
-    if layer.map_or(Ok(false), |layer| layer.apply(&path, root)).map_err(misplaced)? {
+    if layer.map_or(Ok(false), |layer| layer.apply(&path, root)).map_err(entry_error)? {
         return Ok(());
     }
-    let target = || root.entry(&path).map_err(misplaced);
+    let target = || root.entry(&path).map_err(entry_error);
     let target = match kind {
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             let target = target()?;
-            copy(entry, target.create_file().map_err(misplaced)?)?;
+            copy(entry, target.create_file().map_err(entry_error)?)?;
             target
         }
-        EntryType::Directory => root.create_folder(&path).map_err(misplaced)?,
-        EntryType::Symlink => target()
-            .and_then(|target| target.create_symlink(&link).map(|()| target).map_err(misplaced))?,
+        EntryType::Directory => root.create_folder(&path).map_err(entry_error)?,
+        EntryType::Symlink => target().and_then(|target| {
+            target.create_symlink(&link).map(|()| target).map_err(entry_error)
+        })?,
         EntryType::Link => {
             check_path(&link)?;
             return target()?
-                .create_hard_link(&root.entry(&link).map_err(misplaced)?)
-                .map_err(misplaced);
+                .create_hard_link(&root.entry(&link).map_err(entry_error)?)
+                .map_err(entry_error);
         }
         // A device or a FIFO in an image would be the host's. It still takes an older file away.
         EntryType::Char | EntryType::Block | EntryType::Fifo => {
-            return target()?.remove().map_err(misplaced);
+            return target()?.remove().map_err(entry_error);
         }
         _ => return io::copy(entry, &mut io::sink()).map(drop).map_err(unreadable),
     };
-    target.set(attributes(entry.header()).map_err(unreadable)?).map_err(misplaced)
+    target.set(attributes(entry.header()).map_err(unreadable)?).map_err(entry_error)
 }
 
 fn check_path(path: &Path) -> Result<()> {

@@ -22,15 +22,15 @@ pub async fn serve_udp(gateway: Arc<Gateway>, socket: UdpSocket) {
     let (socket, mut pending) = (Arc::new(socket), JoinSet::new());
     loop {
         let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
-        let Ok((_, asker)) = socket.recv_buf_from(&mut query).await else { continue };
+        let Ok((_, client)) = socket.recv_buf_from(&mut query).await else { continue };
         while pending.try_join_next().is_some() {}
         if pending.len() >= MAX_PENDING {
             pending.join_next().await;
         }
         let (gateway, socket) = (gateway.clone(), socket.clone());
-        pending.spawn(
-            async move { socket.send_to(&answer(&gateway, &query).await?, asker).await.ok() },
-        );
+        pending.spawn(async move {
+            socket.send_to(&answer(&gateway, &query).await?, client).await.ok()
+        });
     }
 }
 

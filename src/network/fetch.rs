@@ -25,8 +25,8 @@ use crate::util::tls;
 use crate::wire::Note;
 
 const MAX_REDIRECTS: u32 = 10;
-const ANSWER_LIMIT: Duration = Duration::from_secs(30);
-const TIME_LIMIT: Duration = Duration::from_secs(600);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const TOTAL_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Each has its cause in words, which never quote the URL: that may hold a secret.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -64,7 +64,7 @@ struct AllowedHost {
 impl Gateway {
     /// Blocks until the response has begun.
     pub fn fetch(self: &Arc<Self>, url: &Url, max_bytes: u64) -> Result<Fetched, Failure> {
-        let (runtime, deadline) = (Handle::current(), Instant::now() + TIME_LIMIT);
+        let (runtime, deadline) = (Handle::current(), Instant::now() + TOTAL_TIMEOUT);
         let tls = tls_config(&self.network.provisioning.certificates);
         let (response, host) = runtime.block_on(self.follow_redirects(url.clone(), &tls))?;
         match response.status().as_u16() {
@@ -91,11 +91,11 @@ impl Gateway {
                 .no_proxy()
                 .redirect(redirect::Policy::none())
                 .dns_resolver(host.clone())
-                .connect_timeout(ANSWER_LIMIT)
+                .connect_timeout(ANSWER_TIMEOUT)
                 .tls_backend_preconfigured(tls.clone())
                 .user_agent(concat!("cryobox/", env!("CARGO_PKG_VERSION")));
             let sent = client.build().map_err(explain)?.get(url.clone()).send();
-            let response = within(Instant::now() + ANSWER_LIMIT, sent).await?;
+            let response = within(Instant::now() + ANSWER_TIMEOUT, sent).await?;
             let location = response.headers().get(header::LOCATION);
             let Some(location) = location.filter(|_| response.status().is_redirection()) else {
                 return Ok((response, host));
@@ -217,7 +217,7 @@ fn failed(cause: impl fmt::Display) -> Failure {
 fn too_slow() -> Failure {
     Failure::Other(format!(
         "a server has {} s to answer, and {} s to finish; for a slow one, run curl in the background",
-        ANSWER_LIMIT.as_secs(),
-        TIME_LIMIT.as_secs()
+        ANSWER_TIMEOUT.as_secs(),
+        TOTAL_TIMEOUT.as_secs()
     ))
 }

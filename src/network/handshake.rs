@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use super::syn::{PacketSockets, Syn};
 
 /// A guest that has not completed a handshake by then has given up, or is paused.
-const COMPLETION_LIMIT: Duration = Duration::from_secs(5);
+const COMPLETION_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(100);
 
 /// Those of one link.
@@ -141,7 +141,7 @@ impl Handshake {
         {
             pending.release(&self.all.packets);
         }
-        timeout(COMPLETION_LIMIT, &mut self.accepted).await.ok()?.ok()
+        timeout(COMPLETION_TIMEOUT, &mut self.accepted).await.ok()?.ok()
     }
 }
 

@@ -26,7 +26,7 @@ use super::{Gateway, dns, redirect, relay, veth};
 use crate::util::{descriptors, namespace};
 use crate::wire::GATEWAY;
 
-const HELPER_LIMIT: Duration = Duration::from_secs(60);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 /// With the limit on connections, this bounds what a guest can make the kernel hold.
 const SOCKET_BUFFER_BYTES: usize = 1 << 20;
 
@@ -84,16 +84,16 @@ async fn ask_helper(sentry: Option<Pid>) -> Result<([OwnedFd; 2], PacketSockets)
         // The daemon's reaper waits for it.
         drop(command.spawn()?);
         drop(command);
-        ours.set_read_timeout(Some(HELPER_LIMIT))?;
+        ours.set_read_timeout(Some(HELPER_TIMEOUT))?;
         let receive = || descriptors::receive(&ours, &mut [0]).map(|(_, pair)| pair.try_into());
         if let Ok(listening) = receive()?
             && let Ok(packets) = receive()?
         {
             return Ok((listening, PacketSockets::new(packets)?));
         }
-        let mut said = String::new();
-        let _ = ours.read_to_string(&mut said);
-        bail!("{}", said.split_once(": ").map_or("the helper died", |(_, cause)| cause.trim()))
+        let mut output = String::new();
+        let _ = ours.read_to_string(&mut output);
+        bail!("{}", output.split_once(": ").map_or("the helper died", |(_, cause)| cause.trim()))
     };
     tokio::task::spawn_blocking(ask).await?
 }
@@ -115,7 +115,7 @@ pub fn helper(sentry: Option<i32>) -> Result<()> {
     setsockopt(&tcp, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES)?;
     rustix::net::listen(&tcp, MAX_CONNECTIONS as i32)?;
     let packets =
-        PacketSockets::open(veth::Ends::find()?, &tcp).context("opening packet sockets")?;
+        PacketSockets::open(veth::VethPair::find()?, &tcp).context("opening packet sockets")?;
     for pair in [[tcp.as_fd(), udp.as_fd()], packets.each_ref().map(AsFd::as_fd)] {
         descriptors::send(io::stderr(), &[IoSlice::new(b"!")], &pair)?;
     }

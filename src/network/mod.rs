@@ -47,7 +47,7 @@ pub use settings::{Audience, Provisioning, Settings};
 /// How long the list of the host's own addresses is trusted.
 const OWN_ADDRESSES_TTL: Duration = Duration::from_millis(200);
 const MAX_LOOKUPS: usize = 1024;
-const MAX_OWNERS_LOOKUPS: usize = 256;
+const MAX_OWNER_LOOKUPS: usize = 256;
 
 /// What all gateways share.
 pub struct Network {
@@ -59,7 +59,7 @@ pub struct Network {
     host_checked: OnceCell<()>,
     /// Each takes one of the daemon's threads, and cannot be called off.
     lookups: Arc<Semaphore>,
-    owners_lookups: KeyedSemaphore<String>,
+    owner_lookups: KeyedSemaphore<String>,
 }
 
 /// While this lives, no gateway dials the port on any of the host's addresses.
@@ -75,7 +75,7 @@ impl Network {
             own_ports: Mutex::default(),
             host_checked: OnceCell::new(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
-            owners_lookups: KeyedSemaphore::new(MAX_OWNERS_LOOKUPS),
+            owner_lookups: KeyedSemaphore::new(MAX_OWNER_LOOKUPS),
         }))
     }
 

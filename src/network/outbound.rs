@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 /// A guest that has more to send does so within this.
 const QUIET_PERIOD: Duration = Duration::from_millis(50);
-const LIMIT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How many writes are under way, and when the last one ended.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl OutboundActivity {
 
     pub async fn ended(&self) {
         let since = Instant::now();
-        while self.is_active() && since.elapsed() < LIMIT {
+        while self.is_active() && since.elapsed() < TIMEOUT {
             tokio::time::sleep(QUIET_PERIOD / 5).await;
         }
     }

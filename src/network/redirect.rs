@@ -17,7 +17,7 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProto
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::veth::Ends;
+use super::veth::VethPair;
 use super::{dns, netlink};
 use crate::wire::GATEWAY;
 
@@ -26,7 +26,7 @@ pub const PORT: u16 = 15001;
 const CLOSED_PORT: u16 = 9;
 const TABLE: &str = "cryobox";
 
-pub fn install(ends: Ends) -> Result<Socket> {
+pub fn install(ends: VethPair) -> Result<Socket> {
     let from = |index: u32| is(MetaKey::Iif, &index.to_ne_bytes());
     let by = |protocol: i32| [from(ends.gateway), is(MetaKey::L4Proto, &[protocol as u8])].concat();
     let drop = vec![VerdictAttribute::Code(Verdict::Other(libc::NF_DROP as u32))];
@@ -36,9 +36,9 @@ pub fn install(ends: Ends) -> Result<Socket> {
         chain("raw", "filter", libc::NF_IP_PRI_RAW),
         rule("raw", [from(ends.guest), vec![set(Register::Verdict, DataAttribute::Verdict(drop))]]),
         chain("nat", "nat", libc::NF_IP_PRI_NAT_DST),
-        rule("nat", [by(libc::IPPROTO_TCP), lead_to(PORT)]),
-        rule("nat", [by(libc::IPPROTO_UDP), has_port(dns::PORT), lead_to(PORT)]),
-        rule("nat", [by(libc::IPPROTO_UDP), lead_to(CLOSED_PORT)]),
+        rule("nat", [by(libc::IPPROTO_TCP), dnat_to(PORT)]),
+        rule("nat", [by(libc::IPPROTO_UDP), has_port(dns::PORT), dnat_to(PORT)]),
+        rule("nat", [by(libc::IPPROTO_UDP), dnat_to(CLOSED_PORT)]),
     ];
     let change = |change| {
         let header = NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0);
@@ -95,7 +95,7 @@ fn has_port(port: u16) -> Vec<Expressions> {
     vec![numeric("payload", (1..).zip(fields)), equals(&port.to_be_bytes())]
 }
 
-fn lead_to(port: u16) -> Vec<Expressions> {
+fn dnat_to(port: u16) -> Vec<Expressions> {
     // The kind, the family, and the registers of the address and the port.
     let fields = [
         (1, libc::NFT_NAT_DNAT),

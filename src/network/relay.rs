@@ -34,8 +34,8 @@ const MAX_LARGE_BUFFERS: usize = 32;
 const SMALL_BUFFER_BYTES: u32 = 128 << 10;
 const RESET_DELAY: Duration = Duration::from_millis(100);
 const FLUSH_POLL: Duration = Duration::from_millis(250);
-const DIAL_LIMIT: Duration = Duration::from_secs(30);
-const TOKEN_LIMIT: Duration = Duration::from_secs(10);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
 /// After this long in silence, the kernel asks whether the other end is still there.
 const KEEPALIVE_SECONDS: u32 = 600;
 
@@ -92,12 +92,12 @@ async fn serve_connection(handshake: Handshake, guard: ConnectionGuard) {
         None
     });
     if let Some((token, stream)) = tunnel.await.flatten() {
-        gateway.hand_over(token, Tunnel { stream, guard });
+        gateway.deliver_tunnel(token, Tunnel { stream, guard });
     }
 }
 
 async fn read_token(mut guest: TcpStream) -> Option<(u64, TcpStream)> {
-    Some((timeout(TOKEN_LIMIT, guest.read_u64()).await.ok()?.ok()?, guest))
+    Some((timeout(TOKEN_TIMEOUT, guest.read_u64()).await.ok()?.ok()?, guest))
 }
 
 /// A refusal follows its note, so that a run which ends at once still gets that.
@@ -105,7 +105,7 @@ async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     let (gateway, to) = (&guard.gateway, handshake.destination.into());
     let label = guard.authorize(to).await?;
     let dialled =
-        timeout(DIAL_LIMIT, dial(to, gateway.connection_count() > MAX_LARGE_BUFFERS)).await;
+        timeout(DIAL_TIMEOUT, dial(to, gateway.connection_count() > MAX_LARGE_BUFFERS)).await;
     let note = |error: io::Error| {
         gateway.note(format!("the host could not connect to {label}: {}", error.kind()));
     };

@@ -20,7 +20,7 @@ use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, SockRef, Socket, Ty
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::veth::Ends;
+use super::veth::VethPair;
 
 /// The source of a SYN that has been released.
 const RELEASED: [u8; 6] = [2, 0, 0, 0, 0, 3];
@@ -62,26 +62,26 @@ pub struct PacketSockets(Option<(AsyncFd<Socket>, Socket)>);
 
 impl PacketSockets {
     /// Opens the sockets for [`PacketSockets::new`], in the link's namespace.
-    pub fn open(ends: Ends, listener: &TcpListener) -> io::Result<[Socket; 2]> {
+    pub fn open(ends: VethPair, listener: &TcpListener) -> io::Result<[Socket; 2]> {
         // With no protocol, a socket receives nothing until it is bound.
         let open = || Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None);
-        let (gateways, guests) = (open()?, open()?);
-        gateways.attach_filter(&filter(MAX_FRAME_BYTES as u32, 0))?;
-        gateways.set_recv_buffer_size(QUEUE_BYTES)?;
+        let (gateway_end, guest_end) = (open()?, open()?);
+        gateway_end.attach_filter(&filter(MAX_FRAME_BYTES as u32, 0))?;
+        gateway_end.set_recv_buffer_size(QUEUE_BYTES)?;
         // A kernel may forbid filters on TCP sockets. Every connection then comes unannounced.
         let is_filtered = SockRef::from(listener).attach_filter(&filter(0, u32::MAX)).is_ok();
-        gateways
+        gateway_end
             .bind(&address(ends.gateway, if is_filtered { libc::ETH_P_IP as u16 } else { 0 }))?;
-        guests.bind(&address(ends.guest, 0))?;
-        hide_from_other_sockets(&guests)?;
-        Ok([gateways, guests])
+        guest_end.bind(&address(ends.guest, 0))?;
+        hide_from_other_sockets(&guest_end)?;
+        Ok([gateway_end, guest_end])
     }
 
-    pub fn new([gateways, guests]: [OwnedFd; 2]) -> io::Result<Self> {
+    pub fn new([gateway_end, guest_end]: [OwnedFd; 2]) -> io::Result<Self> {
         // SAFETY: a `Socket` owns its descriptor, which stays open and the same.
-        let gateways =
-            unsafe { AsyncFd::register_with_interest(gateways.into(), Interest::READABLE) }?;
-        Ok(Self(Some((gateways, guests.into()))))
+        let gateway_end =
+            unsafe { AsyncFd::register_with_interest(gateway_end.into(), Interest::READABLE) }?;
+        Ok(Self(Some((gateway_end, guest_end.into()))))
     }
 
     pub async fn readable(&self) -> io::Result<()> {
@@ -132,7 +132,8 @@ impl PacketSockets {
 impl Drop for PacketSockets {
     /// Closing a packet socket waits for an RCU grace period, which takes milliseconds.
     fn drop(&mut self) {
-        let sockets = self.0.take().map(|(gateways, guests)| (gateways.into_inner(), guests));
+        let sockets =
+            self.0.take().map(|(gateway_end, guest_end)| (gateway_end.into_inner(), guest_end));
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn_blocking(move || drop(sockets));
         }

@@ -15,25 +15,25 @@ use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
 use crate::wire::{GATEWAY, GUEST};
 
 /// An interface's name, and a hardware address that is the same in every sandbox.
-const GUESTS_END: (&str, [u8; 6]) = ("eth0", [2, 0, 0, 0, 0, 2]);
-const GATEWAYS_END: (&str, [u8; 6]) = ("gateway", [2, 0, 0, 0, 0, 1]);
+const GUEST_END: (&str, [u8; 6]) = ("eth0", [2, 0, 0, 0, 0, 2]);
+const GATEWAY_END: (&str, [u8; 6]) = ("gateway", [2, 0, 0, 0, 0, 1]);
 const PREFIX: u8 = 29;
 
 /// The indexes of the two interfaces.
-pub struct Ends {
+pub struct VethPair {
     pub guest: u32,
     pub gateway: u32,
 }
 
-impl Ends {
+impl VethPair {
     pub fn find() -> Result<Self> {
-        Ok(Self { guest: if_nametoindex(GUESTS_END.0)?, gateway: if_nametoindex(GATEWAYS_END.0)? })
+        Ok(Self { guest: if_nametoindex(GUEST_END.0)?, gateway: if_nametoindex(GATEWAY_END.0)? })
     }
 }
 
 /// Returns None if the link is there already.
-pub fn build() -> Result<Option<Ends>> {
-    if if_nametoindex(GATEWAYS_END.0).is_ok() {
+pub fn build() -> Result<Option<VethPair>> {
+    if if_nametoindex(GATEWAY_END.0).is_ok() {
         return Ok(None);
     }
     let is_up = |it: &nix::ifaddrs::InterfaceAddress| {
@@ -55,18 +55,18 @@ pub fn build() -> Result<Option<Ends>> {
     })
 }
 
-async fn add_pair(handle: &Handle) -> Result<Ends> {
-    let peer = LinkUnspec::new_with_name(GUESTS_END.0).address(GUESTS_END.1.into()).build();
-    let pair = LinkVeth::new(GATEWAYS_END.0, GUESTS_END.0).address(GATEWAYS_END.1.into());
+async fn add_pair(handle: &Handle) -> Result<VethPair> {
+    let peer = LinkUnspec::new_with_name(GUEST_END.0).address(GUEST_END.1.into()).build();
+    let pair = LinkVeth::new(GATEWAY_END.0, GUEST_END.0).address(GATEWAY_END.1.into());
     let pair = pair.set_info_data(InfoData::Veth(InfoVeth::Peer(peer)));
     handle.link().add(pair.build()).execute().await?;
-    for name in ["lo", GUESTS_END.0, GATEWAYS_END.0] {
+    for name in ["lo", GUEST_END.0, GATEWAY_END.0] {
         handle.link().set(LinkUnspec::new_with_name(name).up().build()).execute().await?;
     }
-    Ends::find()
+    VethPair::find()
 }
 
-async fn add_routes(handle: &Handle, ends: &Ends) -> Result<()> {
+async fn add_routes(handle: &Handle, ends: &VethPair) -> Result<()> {
     handle.address().add(ends.guest, GUEST.into(), PREFIX).execute().await?;
     let through = |index| RouteMessageBuilder::<Ipv4Addr>::new().output_interface(index);
     let local = through(if_nametoindex("lo")?).kind(RouteType::Local).scope(RouteScope::Host);
@@ -78,7 +78,7 @@ async fn add_routes(handle: &Handle, ends: &Ends) -> Result<()> {
         handle.route().add(route.build()).execute().await?;
     }
     for (index, address, hardware) in
-        [(ends.guest, GATEWAY, GATEWAYS_END.1), (ends.gateway, GUEST, GUESTS_END.1)]
+        [(ends.guest, GATEWAY, GATEWAY_END.1), (ends.gateway, GUEST, GUEST_END.1)]
     {
         handle
             .neighbours()

@@ -63,7 +63,7 @@ impl Host {
         let (directfs, sized_overlay) = (runtime.settings.directfs, sizes_overlays && !is_root());
         let options = RunscOptions { directfs, sized_overlay, linked: false };
         let binaries = RuntimeBinaries { runsc: runsc.await?, agent: agent.await?, options };
-        runtime.version_flags.note(&binaries, version_flags);
+        runtime.version_flags.insert(&binaries, version_flags);
         Ok(Self { binaries, runsc_path, runsc_version })
     }
 }
@@ -77,10 +77,10 @@ fn install_runsc(store: &ArtifactStore, original: &Path) -> io::Result<ArtifactR
         return store.install(&name, |to| std::os::unix::fs::symlink(original, to.join(RUNSC)));
     }
     let program = original.canonicalize()?;
-    let parts =
+    let sidecars =
         fs::read_dir(program.with_file_name(RUNSC_SIDECARS)).into_iter().flatten().flatten();
-    let mut files: Vec<(PathBuf, PathBuf)> = parts
-        .map(|part| (Path::new(RUNSC_SIDECARS).join(part.file_name()), part.path()))
+    let mut files: Vec<(PathBuf, PathBuf)> = sidecars
+        .map(|entry| (Path::new(RUNSC_SIDECARS).join(entry.file_name()), entry.path()))
         .filter(|(_, path)| path.is_file())
         .chain([(RUNSC.into(), program)])
         .collect();

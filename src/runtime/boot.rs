@@ -29,7 +29,7 @@ pub struct InstanceSpec {
     spec: Value,
     pub(super) binaries: RuntimeBinaries,
     pub(super) resources: Resources,
-    pub(super) spare_disk_bytes: u64,
+    pub(super) disk_slack_bytes: u64,
     /// The spec names the root in this.
     _image: ArtifactRef,
 }
@@ -50,7 +50,7 @@ impl InstanceSpec {
             },
             binaries: binaries.clone(),
             resources,
-            spare_disk_bytes: disk::spare_bytes(resources, incoming),
+            disk_slack_bytes: disk::slack_bytes(resources, incoming),
             _image: image.clone(),
         })
     }
@@ -62,7 +62,7 @@ impl InstanceSpec {
 
 impl PartialEq for InstanceSpec {
     fn eq(&self, other: &Self) -> bool {
-        (self.resources, self.spare_disk_bytes) == (other.resources, other.spare_disk_bytes)
+        (self.resources, self.disk_slack_bytes) == (other.resources, other.disk_slack_bytes)
             && (&self.binaries.runsc.name, self.binaries.options)
                 == (&other.binaries.runsc.name, other.binaries.options)
             && self.spec == other.spec
@@ -105,7 +105,7 @@ impl CreatedContainer {
             Some(checkpoint) => runsc.restore(&disk, checkpoint).await?,
             None => runsc.start(&disk).await?,
         }
-        disk.trim().await?;
+        disk.remove_slack().await?;
         let (state_file, pipes) =
             (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
         let instance = Instance::find(runsc, state_file, memory_mb)?;
@@ -167,7 +167,7 @@ impl Runtime {
             version_flags: Vec::new(),
         };
         let instance = Instance::find(runsc, state_file, memory_mb)?;
-        instance.finish_writing().await?;
+        instance.wait_for_checkpoint().await?;
         Ok((instance, pipes))
     }
 
@@ -195,7 +195,7 @@ impl Runtime {
                 cgroup_procs = cgroup.cgroup_procs();
             }
             let (fake_cgroup, log) = (Some(fake_cgroup), Some(paths.log()));
-            Ok(Confinement { cgroup_procs, fake_cgroup, log, read_only_null, linked: None })
+            Ok(Confinement { cgroup_procs, fake_cgroup, log, read_only_null, netns_pid: None })
         })
     }
 }

@@ -35,7 +35,7 @@ pub struct Confinement {
     /// What to show runsc in place of the host's cgroups.
     pub fake_cgroup: Option<PathBuf>,
     /// gVisor's process, if runsc is to hand it the interfaces of its network namespace.
-    pub linked: Option<i32>,
+    pub netns_pid: Option<i32>,
     /// runsc would give its stderr, which is the host's `/dev/null`, to the user nobody.
     pub read_only_null: bool,
     /// runsc's log. Without one, errors go to stderr.
@@ -55,7 +55,7 @@ impl Confinement {
             fs::write(procs_file, "0")
                 .with_context(|| format!("joining the cgroup by {procs_file:?}"))?;
         }
-        match self.linked {
+        match self.netns_pid {
             Some(sentry) => namespace::become_root_over(Pid::from_raw(sentry))?,
             None => namespace::become_root()?,
         }
@@ -63,7 +63,7 @@ impl Confinement {
         let none = None::<&str>;
         mount(none, "/", none, MsFlags::MS_SLAVE | MsFlags::MS_REC, none)
             .context("setting up a mount namespace")?;
-        if self.linked.is_some() {
+        if self.netns_pid.is_some() {
             // On recent kernels, older versions take any namespace for the host's by what is here.
             mount(Some("empty"), "/proc/sys/net", Some("tmpfs"), MsFlags::empty(), none)
                 .context("covering /proc/sys/net")?;

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-const LIMIT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 64 << 10;
 
 pub const PAUSE: &str = "containerManager.Pause";
@@ -50,7 +50,7 @@ impl ControlSocket {
                 }
             }
         };
-        let answer = tokio::time::timeout(LIMIT, exchange).await;
+        let answer = tokio::time::timeout(TIMEOUT, exchange).await;
         answer.map_err(Into::into).flatten().with_context(|| format!("calling gVisor's {method}"))
     }
 }

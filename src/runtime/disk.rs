@@ -39,7 +39,7 @@ pub struct Disk {
     pub medium: String,
     root: Option<OwnedFd>,
     /// By how much it is larger than its limit.
-    spare_bytes: u64,
+    slack_bytes: u64,
 }
 
 impl Disk {
@@ -60,18 +60,18 @@ impl Disk {
         instance_spec: &InstanceSpec,
         reaper: &Reaper,
     ) -> Result<Self> {
-        let (limit, spare_bytes) =
-            (instance_spec.resources.disk_mb << 20, instance_spec.spare_disk_bytes);
+        let (limit, slack_bytes) =
+            (instance_spec.resources.disk_mb << 20, instance_spec.disk_slack_bytes);
         if !is_root() {
             // runsc runs in the bundle, whose real path may hold what the flag cannot.
             let size =
                 instance_spec.binaries.options.sized_overlay.then(|| format!(",size={limit}"));
             let medium = format!("dir=/proc/self/cwd{}", size.unwrap_or_default());
-            return Ok(Self { medium, root: None, spare_bytes: 0 });
+            return Ok(Self { medium, root: None, slack_bytes: 0 });
         }
         let image = paths.disk();
         let file = File::options().read(true).write(true).create_new(true).open(&image)?;
-        file.set_len(limit + spare_bytes)?;
+        file.set_len(limit + slack_bytes)?;
         // It holds one file, which means nothing after a reboot: no journal, and few inodes.
         let mut mkfs = Command::new("mkfs.ext4");
         mkfs.env_clear()
@@ -96,15 +96,15 @@ impl Disk {
         ensure!(status.success(), "mkfs.ext4 failed ({status})");
         let root = blocking(move || mount(&file)).await?;
         let medium = format!("dir=/proc/{}/fd/{}", std::process::id(), root.as_raw_fd());
-        Ok(Self { medium, root: Some(root), spare_bytes })
+        Ok(Self { medium, root: Some(root), slack_bytes })
     }
 
     /// Takes the spare room away, with a file that is never written and so costs the host nothing.
-    pub async fn trim(self) -> Result<()> {
-        let Some(root) = self.root.filter(|_| self.spare_bytes > 0) else { return Ok(()) };
+    pub async fn remove_slack(self) -> Result<()> {
+        let Some(root) = self.root.filter(|_| self.slack_bytes > 0) else { return Ok(()) };
         blocking(move || {
             let ballast = File::create(format!("/proc/self/fd/{}/ballast", root.as_raw_fd()))?;
-            match fallocate(ballast, FallocateFlags::empty(), 0, self.spare_bytes as i64) {
+            match fallocate(ballast, FallocateFlags::empty(), 0, self.slack_bytes as i64) {
                 Err(Errno::ENOSPC) => Ok(()),
                 result => result.context("limiting the sandbox's disk"),
             }
@@ -114,8 +114,8 @@ impl Disk {
 }
 
 /// What a restore writes can take more blocks than it did before, so a disk that will be anywhere
-/// near full has spare room until [`Disk::trim`].
-pub fn spare_bytes(resources: Resources, incoming: u64) -> u64 {
+/// near full has spare room until [`Disk::remove_slack`].
+pub fn slack_bytes(resources: Resources, incoming: u64) -> u64 {
     if incoming > (resources.disk_mb << 20) / 8 { incoming + (64 << 20) } else { 0 }
 }
 

@@ -24,7 +24,7 @@ use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking, process};
 use crate::artifacts::ArtifactRef;
 use crate::util::pidfd::Pidfd;
 
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// What is left of the overhead once it has not fallen for this long is not garbage.
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -32,7 +32,7 @@ const RECLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 enum PauseMethod {
     Untried,
     Socket(ControlSocket),
-    Program,
+    Runsc,
 }
 
 pub struct Instance {
@@ -92,7 +92,7 @@ impl Instance {
 
     pub async fn pause(&mut self) -> Result<()> {
         match self.state_file.get() {
-            PauseState::PausedBySocket | PauseState::PausedByProgram => {}
+            PauseState::PausedBySocket | PauseState::PausedByRunsc => {}
             PauseState::Running => {
                 self.state_file.set(PauseState::Unknown)?;
                 let paused = self.pause_tasks().await?;
@@ -123,7 +123,7 @@ impl Instance {
         self.state_file.set(PauseState::Unknown)?;
         match &mut self.pause_method {
             PauseMethod::Socket(control) => call(control, RESUME).await?,
-            PauseMethod::Untried | PauseMethod::Program => self.runsc.resume().await?,
+            PauseMethod::Untried | PauseMethod::Runsc => self.runsc.resume().await?,
         }
         Ok(self.state_file.set(PauseState::Running)?)
     }
@@ -137,7 +137,7 @@ impl Instance {
             }
             anyhow::Ok(())
         };
-        timeout(DRAIN_LIMIT, drained).await.context("the agent's output is unread")??;
+        timeout(DRAIN_TIMEOUT, drained).await.context("the agent's output is unread")??;
         let (folder, meter) = (files.path.clone(), self.meter.clone());
         let usage = blocking(move || {
             fs::create_dir(folder)?;
@@ -193,7 +193,7 @@ impl Instance {
     }
 
     /// Waits out a checkpoint that an earlier daemon asked for, which gVisor goes on writing.
-    pub(super) async fn finish_writing(&self) -> Result<()> {
+    pub(super) async fn wait_for_checkpoint(&self) -> Result<()> {
         self.sentry.signal(Signal::SIGCONT)?;
         // By the end of its path: that daemon may have had a mount namespace of its own.
         let is_checkpoint = |file: &Path| {
@@ -230,11 +230,11 @@ impl Instance {
         match &mut self.pause_method {
             PauseMethod::Untried => self.pause_method = self.first_pause().await?,
             PauseMethod::Socket(control) => call(control, PAUSE).await?,
-            PauseMethod::Program => self.runsc.pause().await?,
+            PauseMethod::Runsc => self.runsc.pause().await?,
         }
         Ok(match self.pause_method {
             PauseMethod::Socket(_) => PauseState::PausedBySocket,
-            PauseMethod::Untried | PauseMethod::Program => PauseState::PausedByProgram,
+            PauseMethod::Untried | PauseMethod::Runsc => PauseState::PausedByRunsc,
         })
     }
 
@@ -250,7 +250,7 @@ impl Instance {
             "the control socket is unusable; pausing through runsc, which is slower"
         );
         self.runsc.pause().await?;
-        Ok(PauseMethod::Program)
+        Ok(PauseMethod::Runsc)
     }
 }
 

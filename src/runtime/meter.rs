@@ -98,13 +98,13 @@ impl Meter {
     /// What counts against the user's limit.
     pub fn memory_bytes(&self) -> u64 {
         let (heap, guest) = self.heap_and_guest_bytes();
-        heap + guest - self.overhead.lock().within(heap)
+        heap + guest - self.overhead.lock().bytes_in(heap)
     }
 
     /// What a save would take beyond what is held now.
     pub fn bytes_to_save(&self) -> u64 {
         let heap = self.heap_and_guest_bytes().0;
-        let overhead = self.overhead.lock().within(heap);
+        let overhead = self.overhead.lock().bytes_in(heap);
         (SAVE_FACTOR * (heap - overhead)).saturating_sub(overhead)
     }
 
@@ -121,17 +121,17 @@ impl Meter {
     }
 
     pub(super) fn overhead_bytes(&self) -> u64 {
-        self.overhead.lock().within(self.heap_and_guest_bytes().0)
+        self.overhead.lock().bytes_in(self.heap_and_guest_bytes().0)
     }
 
     pub(super) fn before_save(&self) {
         let baseline = self.heap_and_guest_bytes().0.saturating_sub(self.overhead_bytes());
-        self.overhead.lock().open(baseline);
+        self.overhead.lock().begin(baseline);
         self.allow_overhead(SAVE_FACTOR * baseline);
     }
 
     pub(super) fn after_save(&self) {
-        self.overhead.lock().close(self.heap_and_guest_bytes().0);
+        self.overhead.lock().end(self.heap_and_guest_bytes().0);
         self.allow_overhead(self.overhead_bytes());
     }
 
@@ -139,7 +139,7 @@ impl Meter {
     pub(super) fn after_restore(&self, saved_bytes: u64) {
         let (heap, guest) = self.heap_and_guest_bytes();
         self.extra.lock().for_overhead_mb = extra_to_restore_mb(saved_bytes);
-        self.overhead.lock().open(saved_bytes.saturating_sub(guest).min(heap));
+        self.overhead.lock().begin(saved_bytes.saturating_sub(guest).min(heap));
         self.after_save();
     }
 

@@ -170,7 +170,7 @@ impl Runtime {
 
     /// The limits that cannot be enforced on a sandbox with this kit, each with its remedy.
     pub fn unenforced_limits(&self, options: RunscOptions) -> Vec<String> {
-        let unenforced_limits = [
+        let limits = [
             (
                 self.cgroups.is_none(),
                 "cpus is not enforced, and memory_mb only by killing the offender, with no hard \
@@ -189,7 +189,7 @@ impl Runtime {
                  cryobox service, or a current release of gVisor",
             ),
         ];
-        unenforced_limits.into_iter().filter(|(open, _)| *open).map(|(_, gap)| gap.into()).collect()
+        limits.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect()
     }
 
     /// What all sandboxes together may still take before the kernel kills one, in MiB.
@@ -203,7 +203,7 @@ impl Runtime {
     }
 
     /// Whether an instance on this kit keeps its outside connections through a checkpoint.
-    pub async fn saves_without_cutting(&self, binaries: &RuntimeBinaries) -> bool {
+    pub async fn checkpoint_keeps_connections(&self, binaries: &RuntimeBinaries) -> bool {
         self.version_flags
             .of(binaries, &self.reaper)
             .await

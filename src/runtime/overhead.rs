@@ -16,37 +16,37 @@ pub struct Overhead {
     /// The heap's size without the overhead.
     baseline: u64,
     /// It only shrinks. None during a save, when all that the heap gains is overhead.
-    most: Option<u64>,
+    max_bytes: Option<u64>,
 }
 
 impl Overhead {
     pub fn load_saved(file: PathBuf) -> Self {
         let baseline = fs::read_to_string(&file).ok().and_then(|text| text.parse().ok());
-        let most = Some(baseline.map_or(0, |_| u64::MAX));
-        Self { file, baseline: baseline.unwrap_or(0), most }
+        let max_bytes = Some(baseline.map_or(0, |_| u64::MAX));
+        Self { file, baseline: baseline.unwrap_or(0), max_bytes }
     }
 
     /// How much of a heap of this size is overhead.
-    pub fn within(&mut self, heap: u64) -> u64 {
+    pub fn bytes_in(&mut self, heap: u64) -> u64 {
         let gain = heap.saturating_sub(self.baseline);
-        let Some(most) = &mut self.most else { return gain };
-        *most = gain.min(*most);
-        *most
+        let Some(max_bytes) = &mut self.max_bytes else { return gain };
+        *max_bytes = gain.min(*max_bytes);
+        *max_bytes
     }
 
-    /// From now until `close`, whatever the heap has beyond `baseline` is overhead.
-    pub fn open(&mut self, baseline: u64) {
-        (self.baseline, self.most) = (baseline, None);
+    /// From now until `end`, whatever the heap has beyond `baseline` is overhead.
+    pub fn begin(&mut self, baseline: u64) {
+        (self.baseline, self.max_bytes) = (baseline, None);
         let _ = fs::write(&self.file, baseline.to_string());
     }
 
-    pub fn close(&mut self, heap: u64) {
-        self.most = Some(self.within(heap));
+    pub fn end(&mut self, heap: u64) {
+        self.max_bytes = Some(self.bytes_in(heap));
         self.forget_if_negligible();
     }
 
     pub fn forget_if_negligible(&self) {
-        if self.most.is_some_and(|bytes| bytes < NEGLIGIBLE_BYTES) {
+        if self.max_bytes.is_some_and(|bytes| bytes < NEGLIGIBLE_BYTES) {
             let _ = fs::remove_file(&self.file);
         }
     }

@@ -14,7 +14,7 @@ pub enum PauseState {
     Running = b'r',
     PausedBySocket = b's',
     /// runsc's state file knows of this pause, so only runsc may undo it.
-    PausedByProgram = b'p',
+    PausedByRunsc = b'p',
     /// A pause or resume was under way.
     Unknown = b'?',
 }
@@ -27,14 +27,14 @@ pub struct PauseStateFile {
 impl PauseStateFile {
     /// For an instance that has just finished booting. One without a note never did.
     pub fn create(path: &Path) -> io::Result<Self> {
-        let mut note = Self { file: File::create(path)?, pause_state: PauseState::Unknown };
-        note.set(PauseState::Running).map(|()| note)
+        let mut state_file = Self { file: File::create(path)?, pause_state: PauseState::Unknown };
+        state_file.set(PauseState::Running).map(|()| state_file)
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {
         let (file, mut byte) = (File::options().read(true).write(true).open(path)?, [0]);
         file.read_at(&mut byte, 0)?;
-        let known = [PauseState::Running, PauseState::PausedBySocket, PauseState::PausedByProgram];
+        let known = [PauseState::Running, PauseState::PausedBySocket, PauseState::PausedByRunsc];
         let pause_state = known.into_iter().find(|&pause_state| [pause_state as u8] == byte);
         Ok(Self { file, pause_state: pause_state.unwrap_or(PauseState::Unknown) })
     }

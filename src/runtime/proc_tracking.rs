@@ -14,7 +14,7 @@ use super::process;
 use crate::util::pidfd::Pidfd;
 use crate::util::proc::cpu_time;
 
-const KILL_LIMIT: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// gVisor's kernel and its file proxy, which were given the instance's id and hold its log open.
 /// The rest live in the kernel's PID namespace, and die with it.
@@ -27,7 +27,7 @@ pub fn members(paths: &InstancePaths) -> Vec<Pid> {
 }
 
 pub fn kill(paths: &InstancePaths) -> Result<()> {
-    let deadline = Instant::now() + KILL_LIMIT;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     let open = |pid| Pidfd::open(pid).ok().filter(|_| is_member(pid, paths));
     let members: Vec<Pidfd> = members(paths).into_iter().filter_map(open).collect();
     members.iter().for_each(|member| drop(member.signal(Signal::SIGKILL)));

@@ -20,11 +20,11 @@ use super::paths::InstancePaths;
 use super::process::Reaper;
 use super::{CheckpointFiles, RuntimeBinaries, SYSTEM_PATH};
 
-const LIMIT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// A checkpoint or restore that is slower than this has hung.
 const SLOWEST_BYTES_PER_SECOND: u64 = 5 << 20;
 /// An exec lasts as long as a caller's transfer.
-const EXEC_LIMIT: Duration = Duration::from_secs(3600);
+const EXEC_TIMEOUT: Duration = Duration::from_secs(3600);
 const REMEDY: &str = "\
     run `cryobox setup`, or install gVisor from mid-2024 or later \
     (https://gvisor.dev/docs/user_guide/install/) and set CRYOBOX_RUNSC if it is not on the path";
@@ -54,13 +54,14 @@ impl VersionFlags {
         if let Some(known) = self.0.lock().get(&binaries.runsc.name) {
             return Ok(known.clone());
         }
-        let version_flags = version_flags(&ask(&binaries.runsc_program(), "flags", reaper).await?);
+        let version_flags =
+            version_flags(&query(&binaries.runsc_program(), "flags", reaper).await?);
         ensure!(!version_flags.is_empty(), "the sandbox's runsc does not list its flags");
-        self.note(binaries, version_flags.clone());
+        self.insert(binaries, version_flags.clone());
         Ok(version_flags)
     }
 
-    pub fn note(&self, binaries: &RuntimeBinaries, version_flags: Vec<String>) {
+    pub fn insert(&self, binaries: &RuntimeBinaries, version_flags: Vec<String>) {
         self.0.lock().insert(binaries.runsc.name.clone(), version_flags);
     }
 }
@@ -81,13 +82,13 @@ impl Runsc {
         command.arg("--bundle").arg(&self.paths.folder);
         command.arg("--pid-file").arg(self.paths.pid_file());
         command.arg(&self.paths.name).stdin(stdin).stdout(stdout);
-        self.run(command, "create", LIMIT).await
+        self.run(command, "create", TIMEOUT).await
     }
 
     pub async fn start(&self, disk: &Disk) -> Result<()> {
         let mut command = self.start_command(disk, "start")?;
         command.arg(&self.paths.name);
-        self.run(command, "start", LIMIT).await
+        self.run(command, "start", TIMEOUT).await
     }
 
     pub async fn restore(&self, disk: &Disk, checkpoint: &CheckpointFiles) -> Result<()> {
@@ -119,7 +120,7 @@ impl Runsc {
         // With no HOME, runsc would look for one in the guest's own /etc/passwd.
         command.args(["--env=HOME=/", &self.paths.name]).args(program);
         command.stdin(stdin).stdout(stdout);
-        self.run(command, "exec", EXEC_LIMIT).await
+        self.run(command, "exec", EXEC_TIMEOUT).await
     }
 
     fn command(&self, verb: &str) -> Command {
@@ -129,8 +130,8 @@ impl Runsc {
     fn start_command(&self, disk: &Disk, verb: &str) -> Result<Command> {
         let mut command = Command::new(self.binaries.runsc_program());
         if self.binaries.options.linked {
-            let (linked, log) = (Some(self.paths.sentry()?.as_raw()), Some(self.paths.log()));
-            command = Confinement { linked, log, ..Confinement::default() }
+            let (netns_pid, log) = (Some(self.paths.sentry()?.as_raw()), Some(self.paths.log()));
+            command = Confinement { netns_pid, log, ..Confinement::default() }
                 .command(&self.binaries.runsc_program())?;
         }
         Ok(self.with_flags(command, Some(disk), verb))
@@ -145,10 +146,10 @@ impl Runsc {
         if !self.binaries.options.directfs && self.binaries.runsc.path.join(RUNSC_SIDECARS).exists()
         {
             // runsc then starts its parts as nobody, who cannot reach them by their real path.
-            let parts = Path::new("/proc/self/cwd").join(RUNSC_SIDECARS);
+            let sidecars = Path::new("/proc/self/cwd").join(RUNSC_SIDECARS);
             command
                 .current_dir(&self.binaries.runsc.path)
-                .env("GVISOR_SIDECAR_BINARIES_DIR", parts);
+                .env("GVISOR_SIDECAR_BINARIES_DIR", sidecars);
         }
         command
             .arg(with_path("--root=", &self.paths.runsc_root()))
@@ -166,14 +167,14 @@ impl Runsc {
     async fn run_plain(&self, verb: &str) -> Result<()> {
         let mut command = self.command(verb);
         command.arg(&self.paths.name);
-        self.run(command, verb, LIMIT).await
+        self.run(command, verb, TIMEOUT).await
     }
 
-    async fn run(&self, command: Command, verb: &str, limit: Duration) -> Result<()> {
+    async fn run(&self, command: Command, verb: &str, timeout: Duration) -> Result<()> {
         // Some failures write nothing to the log, whose last error is then an earlier command's.
         let earlier = self.paths.log().metadata().map_or(0, |log| log.len());
         let status =
-            self.reaper.run(command, limit).await.with_context(|| format!("runsc {verb}"))?;
+            self.reaper.run(command, timeout).await.with_context(|| format!("runsc {verb}"))?;
         if status.success() {
             return Ok(());
         }
@@ -197,7 +198,7 @@ pub fn keeps_connections(version_flags: &[String]) -> bool {
 }
 
 pub fn transfer_timeout(bytes: u64) -> Duration {
-    2 * LIMIT + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND)
+    2 * TIMEOUT + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND)
 }
 
 pub struct RunscInfo {
@@ -211,7 +212,7 @@ pub struct RunscInfo {
 pub async fn find(named: Option<&Path>, reaper: &Reaper) -> Result<RunscInfo> {
     let program = locate(named).with_context(|| format!("runsc is not installed; {REMEDY}"))?;
     let (version, flags) =
-        tokio::try_join!(ask(&program, "--version", reaper), ask(&program, "flags", reaper))?;
+        tokio::try_join!(query(&program, "--version", reaper), query(&program, "flags", reaper))?;
     let version_flags = version_flags(&flags);
     let missing = NEEDED_FLAGS.iter().find(|flag| !lists(&flags, flag));
     if let Some(flag) = missing.or(version_flags.is_empty().then_some(&CONNECTION_FLAGS[0].0)) {
@@ -226,11 +227,11 @@ pub async fn find(named: Option<&Path>, reaper: &Reaper) -> Result<RunscInfo> {
     })
 }
 
-async fn ask(program: &Path, argument: &str, reaper: &Reaper) -> Result<String> {
+async fn query(program: &Path, argument: &str, reaper: &Reaper) -> Result<String> {
     let mut command = Command::new(program);
     command.arg(argument);
-    let said = output(command, reaper).await;
-    Ok(said.map_err(|error| anyhow!("cannot run {program:?}: {error}; {REMEDY}"))?.1)
+    let printed = output(command, reaper).await;
+    Ok(printed.map_err(|error| anyhow!("cannot run {program:?}: {error}; {REMEDY}"))?.1)
 }
 
 fn lists(flags: &str, flag: &str) -> bool {
@@ -246,12 +247,12 @@ fn version_flags(flags: &str) -> Vec<String> {
 pub async fn check_namespaces(reaper: &Reaper) -> Result<()> {
     let mut command = Confinement::default().command(Path::new("/proc/self/exe"))?;
     command.arg("--version");
-    let (status, said) = output(command, reaper).await?;
+    let (status, printed) = output(command, reaper).await?;
     ensure!(
         status.success(),
         "without root, sandboxes need user namespaces, and this host refuses them ({}); {}; or use \
          the cryobox service",
-        said.trim().trim_start_matches("cryobox: "),
+        printed.trim().trim_start_matches("cryobox: "),
         confine::namespace_remedy()
     );
     Ok(())
@@ -268,7 +269,7 @@ async fn output(command: Command, reaper: &Reaper) -> std::io::Result<(ExitStatu
     let mut file = File::from(memfd_create("runsc", MFdFlags::MFD_CLOEXEC)?);
     let mut command = detached(command);
     command.stdout(file.try_clone()?).stderr(file.try_clone()?);
-    Ok((reaper.run(command, LIMIT).await?, tail(&mut file, 1 << 20)?))
+    Ok((reaper.run(command, TIMEOUT).await?, tail(&mut file, 1 << 20)?))
 }
 
 /// MCP clients start their servers with a bare environment, so the usual places count too.

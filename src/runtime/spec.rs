@@ -21,7 +21,7 @@ pub const GUEST_TASKS: u64 = 512;
 const OPEN_FILES: u64 = 65536;
 
 /// What package managers and `sudo` need.
-const USERS_CAPABILITIES: &[Capability] = &[
+const USER_CAPABILITIES: &[Capability] = &[
     Capability::CAP_AUDIT_WRITE,
     Capability::CAP_CHOWN,
     Capability::CAP_DAC_OVERRIDE,
@@ -38,7 +38,8 @@ const USERS_CAPABILITIES: &[Capability] = &[
 
 /// The agent alone also has these, to make the namespace that hides it, and to see the sockets of a
 /// job that is not root's.
-const AGENTS_CAPABILITIES: &[Capability] = &[Capability::CAP_SYS_ADMIN, Capability::CAP_SYS_PTRACE];
+const GUEST_AGENT_CAPABILITIES: &[Capability] =
+    &[Capability::CAP_SYS_ADMIN, Capability::CAP_SYS_PTRACE];
 
 pub fn new(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Result<Value> {
     let mut spec = serde_json::to_value(build(root, binaries, resources)?)?;
@@ -54,11 +55,12 @@ pub fn new(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Res
 pub fn relocated(mut spec: Value, root: &Path, binaries: &RuntimeBinaries) -> Result<Value> {
     let mut mounts = spec["mounts"].as_array().into_iter().flatten();
     let agent = mounts.position(|mount| mount["destination"] == AGENT_DIR);
-    for (place, path) in [
+    for (pointer, path) in [
         ("/root/path", root),
         (&format!("/mounts/{}/source", agent.unwrap_or(usize::MAX)), &binaries.agent.path),
     ] {
-        *spec.pointer_mut(place).with_context(|| format!("the spec has no {place}"))? = json!(path);
+        *spec.pointer_mut(pointer).with_context(|| format!("the spec has no {pointer}"))? =
+            json!(path);
     }
     Ok(spec)
 }
@@ -85,7 +87,7 @@ fn build(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Resul
 }
 
 fn process(binaries: &RuntimeBinaries) -> Result<oci::Process> {
-    let names = USERS_CAPABILITIES.iter().chain(AGENTS_CAPABILITIES);
+    let names = USER_CAPABILITIES.iter().chain(GUEST_AGENT_CAPABILITIES);
     let granted: HashSet<oci::Capability> = names
         .map(|name| serde_json::from_value(name.to_string().into()))
         .collect::<Result<_, _>>()?;

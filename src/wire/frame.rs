@@ -22,7 +22,7 @@ const MAGIC: u8 = 0xC5;
 const HEADER: usize = 22;
 const CHECKSUM_AT: usize = 18;
 const MAX_PAYLOAD: usize = 64 << 10;
-const MAX_RUN: usize = 4 * MAX_PAYLOAD;
+const MAX_BATCH: usize = 4 * MAX_PAYLOAD;
 const MORE: u8 = 1;
 const BUSY: u8 = 2;
 
@@ -48,16 +48,16 @@ pub struct Frame<Bytes> {
 
 /// Cuts a message into runs, each with its `more` flag. A run is written at once, as a few frames.
 pub fn split(message: &[u8]) -> impl Iterator<Item = (&[u8], bool)> {
-    let count = message.len().div_ceil(MAX_RUN);
-    message.chunks(MAX_RUN).enumerate().map(move |(index, part)| (part, index + 1 < count))
+    let count = message.len().div_ceil(MAX_BATCH);
+    message.chunks(MAX_BATCH).enumerate().map(move |(index, part)| (part, index + 1 < count))
 }
 
 /// At least one frame.
-pub fn encode(header: Header, run: &[u8]) -> Vec<u8> {
-    let count = run.len().div_ceil(MAX_PAYLOAD).max(1);
-    let mut bytes = Vec::with_capacity(count * HEADER + run.len());
+pub fn encode(header: Header, batch: &[u8]) -> Vec<u8> {
+    let count = batch.len().div_ceil(MAX_PAYLOAD).max(1);
+    let mut bytes = Vec::with_capacity(count * HEADER + batch.len());
     for index in 0..count {
-        let payload = &run[index * MAX_PAYLOAD..run.len().min((index + 1) * MAX_PAYLOAD)];
+        let payload = &batch[index * MAX_PAYLOAD..batch.len().min((index + 1) * MAX_PAYLOAD)];
         let (start, more) = (bytes.len(), header.more || index + 1 < count);
         bytes.extend([MAGIC, u8::from(more) * MORE + u8::from(header.busy) * BUSY]);
         bytes.extend((payload.len() as u32).to_le_bytes());

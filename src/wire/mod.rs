@@ -12,7 +12,7 @@ mod files;
 pub mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod greeting;
+mod hello;
 mod image_config;
 mod jobs;
 mod language;
@@ -25,7 +25,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use files::*;
-pub use greeting::{Feature, Hello, VERSION};
+pub use hello::{Feature, Hello, VERSION};
 pub use image_config::ImageConfig;
 pub use jobs::*;
 pub use language::Language;

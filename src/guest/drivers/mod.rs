@@ -45,7 +45,7 @@ pub struct Driver {
     /// The program, then its arguments.
     pub command: &'static [&'static str],
     /// Sent before the first cell.
-    pub greeting: &'static str,
+    pub preamble: &'static str,
     /// The line that asks for a cell, given its number and the variables that it alone gets.
     pub request: fn(u64, &Envs) -> String,
     /// Whether this code sets a seed, for a driver that cannot tell.
@@ -82,7 +82,7 @@ pub struct Finished {
 #[rustfmt::skip]
 pub fn of(language: Language) -> Option<Runner> {
     let driver = |source, command| {
-        Runner::Interpreter(Driver { source, command, greeting: "", request, sets_seed: |_| false })
+        Runner::Interpreter(Driver { source, command, preamble: "", request, sets_seed: |_| false })
     };
     let compiler = |file, build| Runner::Compiler(Compiler { file, build });
     Some(match language.name() {
@@ -128,7 +128,7 @@ const BASH: Driver = Driver {
         "-c",
         r#"exec -a bash "$BASH" --norc --noprofile --noediting +H -i <&63 64>&2 2>/dev/null"#,
     ],
-    greeting: "source /proc/self/fd/60\n",
+    preamble: "source /proc/self/fd/60\n",
     request: bash_request,
     sets_seed: assigns_random,
 };

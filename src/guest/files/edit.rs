@@ -17,7 +17,7 @@ const LINES_NAMED: usize = 10;
 pub fn apply(edit: &Edit) -> Result<usize> {
     // Models send several edits of one file at once, and each must see the last one's result.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
+    let _editing = ONE_AT_A_TIME.lock();
 
     let path = environment::resolve(&edit.path);
     let failed = |error| refuse(format_args!("edit {path:?}"), error);
@@ -30,19 +30,19 @@ pub fn apply(edit: &Edit) -> Result<usize> {
             .because(format!("{path:?} is in UTF-16; convert it with iconv first")));
     }
     let (old, new) = with_line_ends_of(&bytes, edit);
-    let places: Vec<usize> = memmem::find_iter(&bytes, &old).collect();
+    let offsets: Vec<usize> = memmem::find_iter(&bytes, &old).collect();
     check_size(bytes.len())?;
-    check_matches(&path, &bytes, &places, edit)?;
-    check_size(bytes.len() + places.len() * new.len() - places.len() * old.len())?;
+    check_matches(&path, &bytes, &offsets, edit)?;
+    check_size(bytes.len() + offsets.len() * new.len() - offsets.len() * old.len())?;
     let (mut edited, mut done) = (Vec::with_capacity(bytes.len()), 0);
-    for &place in &places {
-        edited.extend_from_slice(&bytes[done..place]);
+    for &offset in &offsets {
+        edited.extend_from_slice(&bytes[done..offset]);
         edited.extend_from_slice(new.as_bytes());
-        done = place + old.len();
+        done = offset + old.len();
     }
     edited.extend_from_slice(&bytes[done..]);
     put::replace(&put::follow_links(&path), &mut &edited[..], 0o644).map_err(failed)?;
-    Ok(places.len())
+    Ok(offsets.len())
 }
 
 fn check_size(bytes: usize) -> Result<()> {
@@ -66,17 +66,17 @@ fn with_line_ends_of(bytes: &[u8], edit: &Edit) -> (String, String) {
     (edit.old.clone(), edit.new.clone())
 }
 
-fn check_matches(path: &Path, bytes: &[u8], places: &[usize], edit: &Edit) -> Result<()> {
-    if places.is_empty() {
+fn check_matches(path: &Path, bytes: &[u8], offsets: &[usize], edit: &Edit) -> Result<()> {
+    if offsets.is_empty() {
         return Err(no_match(path, bytes, &edit.old));
     }
-    if places.len() > 1 && !edit.all {
-        let line_of = |&place: &usize| memchr::memchr_iter(b'\n', &bytes[..place]).count() + 1;
-        let lines: Vec<usize> = places.iter().take(LINES_NAMED).map(line_of).collect();
+    if offsets.len() > 1 && !edit.all {
+        let line_of = |&offset: &usize| memchr::memchr_iter(b'\n', &bytes[..offset]).count() + 1;
+        let lines: Vec<usize> = offsets.iter().take(LINES_NAMED).map(line_of).collect();
         return Err(RefusalKind::Conflict.because(format!(
             "old_text occurs {} times in {path:?}, first on lines {lines:?}; include more of the \
              text around it, or set replace_all",
-            places.len()
+            offsets.len()
         )));
     }
     Ok(())

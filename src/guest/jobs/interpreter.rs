@@ -77,7 +77,7 @@ impl Interpreter {
             terminal: None,
         };
         let pid = program.spawn(&cgroup)?;
-        requests.send(driver.greeting.as_bytes());
+        requests.send(driver.preamble.as_bytes());
         Ok(Self {
             pid,
             cgroup,

@@ -68,7 +68,7 @@ impl From<Exit> for Outcome {
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Force {
+enum StopStage {
     Ask,
     KillOthers,
     KillAll,
@@ -77,7 +77,7 @@ enum Force {
 struct Stop {
     status: Status,
     since: Instant,
-    applied: Option<Force>,
+    applied: Option<StopStage>,
     at_once: bool,
 }
 
@@ -338,24 +338,24 @@ impl Job {
     fn escalate(&mut self) {
         let (Some(stop), Some(cgroup)) = (&mut self.stop, &self.cgroup) else { return };
         let interpreter = self.leader.filter(|_| self.language.is_some());
-        let force = match clock::since(stop.since).as_millis() as u64 {
-            elapsed if stop.at_once || elapsed >= GRACE_MS => Force::KillAll,
-            elapsed if elapsed >= GRACE_MS / 2 && interpreter.is_some() => Force::KillOthers,
-            elapsed if elapsed >= GRACE_MS / 2 => Force::KillAll,
-            _ => Force::Ask,
+        let stage = match clock::since(stop.since).as_millis() as u64 {
+            elapsed if stop.at_once || elapsed >= GRACE_MS => StopStage::KillAll,
+            elapsed if elapsed >= GRACE_MS / 2 && interpreter.is_some() => StopStage::KillOthers,
+            elapsed if elapsed >= GRACE_MS / 2 => StopStage::KillAll,
+            _ => StopStage::Ask,
         };
-        match force {
-            Force::KillAll => cgroup.kill(),
-            _ if stop.applied == Some(force) => {}
-            Force::Ask if interpreter.is_some() => cgroup.signal(Unix::SIGINT, None),
-            Force::Ask => cgroup.signal(Unix::SIGTERM, None),
-            Force::KillOthers => {
+        match stage {
+            StopStage::KillAll => cgroup.kill(),
+            _ if stop.applied == Some(stage) => {}
+            StopStage::Ask if interpreter.is_some() => cgroup.signal(Unix::SIGINT, None),
+            StopStage::Ask => cgroup.signal(Unix::SIGTERM, None),
+            StopStage::KillOthers => {
                 // The interpreter may be waiting for a child that ignored the interrupt.
                 cgroup.signal(Unix::SIGKILL, interpreter);
                 cgroup.signal(Unix::SIGINT, None);
             }
         }
-        stop.applied = Some(force);
+        stop.applied = Some(stage);
     }
 
     /// Looks at what is left of a job whose own code has ended.

@@ -26,7 +26,7 @@ pub struct MemoryBaseline {
 }
 
 impl Jobs {
-    pub(super) fn note_memory(&mut self) {
+    pub(super) fn update_memory_baseline(&mut self) {
         if self.baseline.taken.is_none_or(|taken| clock::since(taken) >= REMEASURE_AFTER)
             || self.has_unmeasured_interpreter()
         {

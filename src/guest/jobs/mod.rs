@@ -55,9 +55,9 @@ struct Launcher {
 
 /// The jobs, oldest first.
 #[derive(Default)]
-struct Table(Vec<Job>);
+struct JobTable(Vec<Job>);
 
-impl Table {
+impl JobTable {
     fn get(&mut self, id: &str) -> Option<&mut Job> {
         self.0.iter_mut().rev().find(|job| job.id == id)
     }
@@ -89,7 +89,7 @@ impl Table {
 
 pub struct Jobs {
     launcher: Launcher,
-    table: Table,
+    table: JobTable,
     sessions: BTreeMap<Language, LanguageSession>,
     baseline: memory::MemoryBaseline,
     spare_shell: SpareShell,
@@ -100,7 +100,7 @@ impl Jobs {
         let launcher = Launcher { cgroups, envs: environment::defaults() };
         Self {
             launcher,
-            table: Table::default(),
+            table: JobTable::default(),
             sessions: BTreeMap::new(),
             baseline: memory::MemoryBaseline::default(),
             spare_shell: SpareShell::default(),
@@ -120,7 +120,7 @@ impl Jobs {
         }
         self.table.trim();
         let mut job = Job::new(&new);
-        self.note_memory();
+        self.update_memory_baseline();
         match new.work {
             JobKind::Command(command) => {
                 if !(new.envs.is_empty() && self.spare_shell.run(&mut job, &command)) {

@@ -47,6 +47,6 @@ impl Jobs {
     }
 
     pub(super) fn is_warming(&self) -> bool {
-        self.spare_shell.is_coming() || self.sessions.values().any(LanguageSession::is_warming_up)
+        self.spare_shell.is_starting() || self.sessions.values().any(LanguageSession::is_warming_up)
     }
 }

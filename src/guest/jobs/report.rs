@@ -11,7 +11,7 @@ use crate::wire::{Cursor, Note, RefusalKind, Report, ReportOptions, Truncation};
 const MIN_WINDOW: usize = 1 << 20;
 
 /// Reports on the output from `cursor`, or else from where the last report ended.
-pub fn write(job: &mut Job, cursor: Option<Cursor>, view: ReportOptions) -> Result<Report> {
+pub fn write(job: &mut Job, cursor: Option<Cursor>, options: ReportOptions) -> Result<Report> {
     let (from, end) = (cursor.unwrap_or(job.cursor), job.output.end());
     if from.stdout > end.stdout || from.stderr > end.stderr {
         return Err(RefusalKind::Invalid.because(
@@ -19,8 +19,8 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: ReportOptions) -> Resu
              or \"0\" to start over",
         ));
     }
-    let (stdout, stdout_end) = read(&job.output.spools[0], from.stdout, view, job.is_live());
-    let (stderr, stderr_end) = read(&job.output.spools[1], from.stderr, view, job.is_live());
+    let (stdout, stdout_end) = read(&job.output.spools[0], from.stdout, options, job.is_live());
+    let (stderr, stderr_end) = read(&job.output.spools[1], from.stderr, options, job.is_live());
     job.cursor = Cursor { stdout: stdout_end, stderr: stderr_end };
 
     let outcome = job.outcome();
@@ -29,7 +29,7 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: ReportOptions) -> Resu
     let [value_text, error_text] =
         [value, error].map(|text| ElidedText::whole(text.unwrap_or_default()));
     let ([stdout, stderr, value_text, error_text], cuts) =
-        fit([stdout, stderr, value_text, error_text], view);
+        fit([stdout, stderr, value_text, error_text], options);
     let cut = cuts.contains(&true) || outcome.is_some_and(|outcome| outcome.cut);
     let mut report = Report {
         status: job.status(),
@@ -58,25 +58,25 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, view: ReportOptions) -> Resu
 }
 
 /// Returns the text, and the offset at which it ends.
-fn read(spool: &Spool, from: u64, view: ReportOptions, growing: bool) -> (ElidedText, u64) {
-    let mut excerpt = spool.excerpt(from, view.max_bytes.max(MIN_WINDOW));
+fn read(spool: &Spool, from: u64, options: ReportOptions, growing: bool) -> (ElidedText, u64) {
+    let mut excerpt = spool.excerpt(from, options.max_bytes.max(MIN_WINDOW));
     let last = if excerpt.end.is_empty() { &mut excerpt.start } else { &mut excerpt.end };
     let held = if growing { text::unfinished(last) } else { 0 };
     last.truncate(last.len() - held);
     let [start, end] = [excerpt.start, excerpt.end].map(|bytes| {
         let text = String::from_utf8_lossy(&bytes).into_owned();
-        if view.raw { text } else { text::render(text) }
+        if options.raw { text } else { text::render(text) }
     });
     (ElidedText { start, gap: excerpt.gap, end }, spool.len() - held as u64)
 }
 
 /// Clips the parts to a shared budget, and says which lost something.
-fn fit(parts: [ElidedText; 4], view: ReportOptions) -> ([String; 4], [bool; 4]) {
-    let mut budget = view.max_bytes;
+fn fit(parts: [ElidedText; 4], options: ReportOptions) -> ([String; 4], [bool; 4]) {
+    let mut budget = options.max_bytes;
     loop {
         let shares = text::share(budget, parts.each_ref().map(ElidedText::len));
         let clipped: [_; 4] = std::array::from_fn(|index| parts[index].clip(shares[index]));
-        let is_too_large = view.encoded.is_some_and(|limit| {
+        let is_too_large = options.encoded.is_some_and(|limit| {
             clipped.iter().map(|(text, _)| limit.size_of(text)).sum::<usize>() > limit.max_bytes
         });
         if !is_too_large || budget == 0 {

@@ -12,7 +12,7 @@ use super::port;
 use crate::guest::cgroup::Cgroup;
 
 /// Any other parent may have work of its own to come back to.
-const LAUNCHERS: &[&str] = &[
+const WRAPPERS: &[&str] = &[
     "bash", "cargo", "dash", "go", "make", "npm", "npx", "pnpm", "poetry", "runuser", "sh", "su",
     "sudo", "uv", "yarn",
 ];
@@ -47,11 +47,11 @@ impl Listeners {
                 }
             }
         }
-        let is_launcher = |&&pid: &&Pid| {
+        let is_wrapper = |&&pid: &&Pid| {
             let name = cgroup.proc_file(pid, "comm").unwrap_or_default();
-            name.split_whitespace().next().is_some_and(|name| LAUNCHERS.contains(&name))
+            name.split_whitespace().next().is_some_and(|name| WRAPPERS.contains(&name))
         };
-        let waiting: HashSet<&Pid> = parents.values().filter(is_launcher).collect();
+        let waiting: HashSet<&Pid> = parents.values().filter(is_wrapper).collect();
         !serving.is_empty()
             && parents.keys().all(|pid| serving.contains(pid) || waiting.contains(pid))
     }

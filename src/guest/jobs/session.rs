@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use super::interpreter::Interpreter;
 use super::job::{Job, Outcome};
 use super::output::{IdleOutput, Sink};
-use super::{Launcher, Table};
+use super::{JobTable, Launcher};
 use crate::guest::cgroup::Cgroup;
 use crate::guest::drivers::{Driver, Finished};
 use crate::guest::pipe::Interest;
@@ -30,7 +30,7 @@ const CUT: &str =
     "the value or error is too long to be kept whole; have the code write it to a file";
 const MAX_IMAGES: usize = 100;
 const MAX_NOTES: usize = 20;
-const START_LIMIT: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_millis(GRACE_MS);
 
 struct Pending {
@@ -79,7 +79,13 @@ impl LanguageSession {
         }
     }
 
-    pub fn submit(&mut self, job: &Job, cell: Cell, envs: Envs, table: &mut Table) -> Result<()> {
+    pub fn submit(
+        &mut self,
+        job: &Job,
+        cell: Cell,
+        envs: Envs,
+        table: &mut JobTable,
+    ) -> Result<()> {
         if self.interpreter.is_none() || cell.reset {
             self.program()?;
         }
@@ -133,7 +139,7 @@ impl LanguageSession {
         self.lost = false;
     }
 
-    pub fn advance(&mut self, table: &mut Table, launcher: &Launcher) {
+    pub fn advance(&mut self, table: &mut JobTable, launcher: &Launcher) {
         self.queue.retain(|cell| match table.get(&cell.job) {
             Some(job) if job.is_stopping() => {
                 job.end(Outcome::of(Status::Killed, None));
@@ -153,7 +159,7 @@ impl LanguageSession {
                 Ok(()) => {
                     self.idle_output.move_to(&mut job.output);
                     self.current =
-                        Some(Current { cell, start_by: Some(clock::now() + START_LIMIT) });
+                        Some(Current { cell, start_by: Some(clock::now() + START_TIMEOUT) });
                 }
                 Err(Refusal { message, remedy, .. }) => {
                     job.notes.extend(remedy.map(|it| Note::new("the cell did not start", it)));
@@ -167,7 +173,10 @@ impl LanguageSession {
         self.current.as_ref().filter(|_| !self.dying)?.start_by
     }
 
-    pub fn interests<'a>(&'a self, table: &Table) -> impl Iterator<Item = Interest<'a>> + use<'a> {
+    pub fn interests<'a>(
+        &'a self,
+        table: &JobTable,
+    ) -> impl Iterator<Item = Interest<'a>> + use<'a> {
         let is_current =
             |job: &&Job| self.current.as_ref().is_some_and(|current| current.cell.job == job.id);
         let blocked = table.0.iter().rev().find(is_current).is_some_and(|job| job.output.is_full());
@@ -176,7 +185,7 @@ impl LanguageSession {
         })
     }
 
-    pub fn transfer(&mut self, ready: &[RawFd], table: &mut Table, launcher: &Launcher) {
+    pub fn transfer(&mut self, ready: &[RawFd], table: &mut JobTable, launcher: &Launcher) {
         let Some(mut interpreter) = self.interpreter.take() else { return };
         interpreter.flush();
         interpreter.pipes.drain_ready(ready, self.sink(table));
@@ -186,7 +195,7 @@ impl LanguageSession {
         self.interpreter = Some(interpreter);
     }
 
-    pub fn exited(&mut self, pid: Pid, exit: Exit, table: &mut Table, launcher: &Launcher) {
+    pub fn exited(&mut self, pid: Pid, exit: Exit, table: &mut JobTable, launcher: &Launcher) {
         let Some(mut interpreter) = self.interpreter.take_if(|interpreter| interpreter.pid == pid)
         else {
             return;
@@ -222,7 +231,7 @@ impl LanguageSession {
     }
 
     /// Kills the interpreter for the memory that it holds.
-    pub fn kill_for_memory(&mut self, table: &mut Table) {
+    pub fn kill_for_memory(&mut self, table: &mut JobTable) {
         match self.current.as_ref().and_then(|current| table.get(&current.cell.job)) {
             Some(job) => job.kill(Status::OutOfMemory),
             None => self.killed_for_memory = true,
@@ -243,7 +252,7 @@ impl LanguageSession {
         environment::require_program(self.driver.command[0])
     }
 
-    fn reset(&mut self, table: &mut Table) {
+    fn reset(&mut self, table: &mut JobTable) {
         let cells = self.current.iter().map(|current| &current.cell).chain(&self.queue);
         for cell in cells {
             if let Some(job) = table.get(&cell.job) {
@@ -264,7 +273,7 @@ impl LanguageSession {
     }
 
     /// Gives up on an interpreter that does not get round to starting its cell.
-    fn watch_start(&mut self, table: &mut Table) {
+    fn watch_start(&mut self, table: &mut JobTable) {
         let Some(Current { cell, start_by: Some(start_by) }) = &mut self.current else { return };
         let now = clock::now();
         if table.get(&cell.job).is_some_and(|job| job.is_stopping()) {
@@ -294,7 +303,7 @@ impl LanguageSession {
     fn read_events(
         &mut self,
         interpreter: &mut Interpreter,
-        table: &mut Table,
+        table: &mut JobTable,
         launcher: &Launcher,
     ) {
         for event in interpreter.events() {
@@ -320,7 +329,7 @@ impl LanguageSession {
     }
 
     /// Output belongs to the running cell, or else to the last one that left a process running.
-    fn sink<'a>(&'a mut self, table: &'a mut Table) -> &'a mut dyn Sink {
+    fn sink<'a>(&'a mut self, table: &'a mut JobTable) -> &'a mut dyn Sink {
         let owns = |job: &&mut Job| match &self.current {
             Some(current) => current.cell.job == job.id,
             None => job.language == Some(self.language) && job.left_behind() > 0,
@@ -335,7 +344,7 @@ impl LanguageSession {
         let cause = match exit {
             Exit::Code(code) => format!("exited with code {code}"),
             Exit::Signal(_) => {
-                format!("was killed, or took over {} s to start,", START_LIMIT.as_secs())
+                format!("was killed, or took over {} s to start,", START_TIMEOUT.as_secs())
             }
         };
         let error = format!("{} {cause} before it could run the code; see stderr", self.language);
@@ -343,7 +352,7 @@ impl LanguageSession {
     }
 
     /// Ends a dead interpreter's helpers, and keeps its pipes open for the processes that remain.
-    fn hand_over_pipes(&self, interpreter: Interpreter, table: &mut Table) {
+    fn hand_over_pipes(&self, interpreter: Interpreter, table: &mut JobTable) {
         let mut pipes = Some(interpreter.pipes);
         for job in table.0.iter_mut().rev().filter(|job| job.language == Some(self.language)) {
             if job.left_behind() == 0 {

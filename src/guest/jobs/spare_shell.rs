@@ -30,7 +30,7 @@ const ARGUMENT_BYTES: usize = 4000;
 const PLACEHOLDER: &str = r#"eval "$BASH_EXECUTION_STRING""#;
 /// Closing descriptor 8 says that it is ready. The rest comes on 9, when there is a command.
 const START_UP: &str = "unset BASH_ENV; exec 7<&- 8>&-; . /proc/self/fd/9; : bash";
-const START_LIMIT: Duration = Duration::from_secs(1);
+const START_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct SpareShell {
@@ -60,7 +60,7 @@ impl SpareShell {
         self.shell.is_some() || !self.dying.is_empty()
     }
 
-    pub fn is_coming(&self) -> bool {
+    pub fn is_starting(&self) -> bool {
         self.wanted || self.deadline().is_some()
     }
 
@@ -87,7 +87,7 @@ impl SpareShell {
             cwd.canonicalize().map_err(|error| crate::guest::refuse("enter the folder", error))
         });
         let Some(cwd) = cwd.as_ref().ok().and_then(|cwd| cwd.to_str()) else { return false };
-        if shell.tell(&command.line, cwd).is_err() {
+        if shell.send_command(&command.line, cwd).is_err() {
             self.discard();
         }
         let Some(Shell { pid, cgroup, pipes, .. }) = self.shell.take() else { return false };
@@ -163,7 +163,7 @@ impl SpareShell {
             self.dying.push((pid, cgroup));
             return Ok(());
         };
-        let starting = Some((ready, clock::now() + START_LIMIT));
+        let starting = Some((ready, clock::now() + START_TIMEOUT));
         // So that `ps` does not show the padding.
         let shell = Shell { pid, cgroup, pipes, command_pipe, argument, starting };
         self.shell.insert(shell).set_argument(PLACEHOLDER)
@@ -174,21 +174,21 @@ impl Shell {
     fn set_argument(&self, line: &str) -> io::Result<()> {
         let mut bytes = line.as_bytes().to_vec();
         bytes.resize(ARGUMENT_BYTES, 0);
-        let place = [RemoteIoVec { base: self.argument, len: ARGUMENT_BYTES }];
-        let count = process_vm_writev(self.pid, &[IoSlice::new(&bytes)], &place)?;
+        let remote = [RemoteIoVec { base: self.argument, len: ARGUMENT_BYTES }];
+        let count = process_vm_writev(self.pid, &[IoSlice::new(&bytes)], &remote)?;
         (count == ARGUMENT_BYTES).then_some(()).ok_or(io::ErrorKind::WriteZero.into())
     }
 
     /// It goes on once `command_pipe` is closed.
-    fn tell(&mut self, line: &str, cwd: &str) -> io::Result<()> {
+    fn send_command(&mut self, line: &str, cwd: &str) -> io::Result<()> {
         self.set_argument(line)?;
         // A user's job may have stopped it, along with everything else.
         kill(self.pid, Signal::SIGCONT)?;
         let (line, cwd) = (quote(line), quote(cwd));
-        let command_pipe = format!(
+        let script = format!(
             "exec 9<&-; cd {cwd} || exit; unset OLDPWD; export OLDPWD; SECONDS=0 BASH_EXECUTION_STRING={line}"
         );
-        self.command_pipe.write_all(command_pipe.as_bytes())
+        self.command_pipe.write_all(script.as_bytes())
     }
 }
 
@@ -198,7 +198,7 @@ fn find_argument(cgroup: &Cgroup, pid: Pid, environment_bytes: usize) -> Option<
     let stack = maps.lines().find(|line| line.ends_with("[stack]"))?;
     let top = usize::from_str_radix(stack.split(['-', ' ']).nth(1)?, 16).ok()?;
     let mut bytes = vec![0; environment_bytes + 2 * ARGUMENT_BYTES];
-    let place = RemoteIoVec { base: top.checked_sub(bytes.len())?, len: bytes.len() };
-    process_vm_readv(pid, &mut [IoSliceMut::new(&mut bytes)], &[place]).ok()?;
-    Some(place.base + memchr::memmem::find(&bytes, PLACEHOLDER.as_bytes())?)
+    let remote = RemoteIoVec { base: top.checked_sub(bytes.len())?, len: bytes.len() };
+    process_vm_readv(pid, &mut [IoSliceMut::new(&mut bytes)], &[remote]).ok()?;
+    Some(remote.base + memchr::memmem::find(&bytes, PLACEHOLDER.as_bytes())?)
 }

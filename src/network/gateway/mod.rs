@@ -29,8 +29,8 @@ const MAX_ALIASES: usize = 64;
 const MAX_ADDRESSES: usize = 16;
 const MAX_LOOKUPS: usize = 16;
 const MAX_NOTES: usize = 10;
-const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
-const RESOLVE_LISTED_LIMIT: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
+const RESOLVE_LISTED_TIMEOUT: Duration = Duration::from_secs(2);
 /// For how long a guest may keep an answer.
 pub const TTL: Duration = Duration::from_secs(30);
 
@@ -64,7 +64,7 @@ struct Connection {
     /// None for one that ends at the gateway.
     destination: Option<Destination>,
     cut: CancellationToken,
-    over: CancellationToken,
+    closed: CancellationToken,
     /// Once the far end has closed, since when nothing has passed.
     half_closed_and_quiet: Option<Instant>,
 }
@@ -111,7 +111,7 @@ impl Gateway {
     pub fn new(network: Arc<Network>, owner: String, policy: Policy) -> Arc<Self> {
         let state = Mutex::new(State { policy, ..State::default() });
         let own = Semaphore::new(MAX_LOOKUPS).into();
-        let lookups = [own, network.owners_lookups.of(&owner), network.lookups.clone()];
+        let lookups = [own, network.owner_lookups.of(&owner), network.lookups.clone()];
         let (outbound, resolving_listed_names, holds) = Default::default();
         Arc::new(Self { network, state, outbound, lookups, resolving_listed_names, holds })
     }
@@ -147,7 +147,7 @@ impl Gateway {
         (token, tunnel)
     }
 
-    pub(super) fn hand_over(&self, token: u64, tunnel: Tunnel) {
+    pub(super) fn deliver_tunnel(&self, token: u64, tunnel: Tunnel) {
         let expected = self.state().tunnels.remove(&token);
         expected.into_iter().next().map(|expected| expected.send(tunnel));
     }
@@ -172,7 +172,7 @@ impl Gateway {
     pub(super) async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Unresolved> {
         let denied = |denial| Unresolved::Denied(blocked(name, denial));
         self.check(|it| it.lookup(name)).map_err(denied)?;
-        let found = tokio::time::timeout(LOOKUP_LIMIT, self.look_up(name.into())).await;
+        let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(name.into())).await;
         let mut found = found.unwrap_or(Err(Unresolved::TryAgain))?;
         found.retain(|&address| self.check(|it| it.address(address)).is_ok());
         if found.is_empty() {
@@ -203,16 +203,16 @@ impl Gateway {
             return None;
         }
         state.last_id += 1;
-        let (id, over) = (state.last_id, CancellationToken::new());
+        let (id, closed) = (state.last_id, CancellationToken::new());
         let connection =
-            Connection { destination: None, cut: cut.clone(), over, half_closed_and_quiet: None };
+            Connection { destination: None, cut: cut.clone(), closed, half_closed_and_quiet: None };
         state.connections.insert(id, connection);
         Some(ConnectionGuard { gateway: self.clone(), id, cut })
     }
 
     /// If the guest may know addresses that this gateway never gave out, learns those that it can.
     async fn resolve_listed_names(&self) {
-        let _one_for_all = self.resolving_listed_names.lock().await;
+        let _resolving = self.resolving_listed_names.lock().await;
         let names: Vec<String> = {
             let mut state = self.state();
             let is_due = state.inherits_until.take().is_some_and(|until| Instant::now() < until);
@@ -224,13 +224,13 @@ impl Gateway {
                 .collect()
         };
         let lookups = join_all(names.iter().map(|name| self.resolve(name)));
-        let _ = tokio::time::timeout(RESOLVE_LISTED_LIMIT, lookups).await;
+        let _ = tokio::time::timeout(RESOLVE_LISTED_TIMEOUT, lookups).await;
     }
 
     async fn look_up(&self, name: String) -> Result<Vec<IpAddr>, Unresolved> {
         let mut permits = Vec::new();
-        for line in &self.lookups {
-            permits.push(line.clone().acquire_owned().await);
+        for semaphore in &self.lookups {
+            permits.push(semaphore.clone().acquire_owned().await);
         }
         let lookup = tokio::task::spawn_blocking(move || {
             let _permits = permits;
@@ -247,10 +247,10 @@ impl Gateway {
     async fn cut(&self, unwanted: impl Fn(&Connection) -> bool) {
         let endings: Vec<_> = {
             let state = self.state();
-            let doomed = state.connections.values().filter(|connection| unwanted(connection));
-            doomed
+            let selected = state.connections.values().filter(|connection| unwanted(connection));
+            selected
                 .inspect(|it| it.cut.cancel())
-                .map(|it| it.over.clone().cancelled_owned())
+                .map(|it| it.closed.clone().cancelled_owned())
                 .collect()
         };
         join_all(endings).await;
@@ -307,7 +307,7 @@ impl ConnectionGuard {
 impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         let connection = self.gateway.state().connections.remove(&self.id);
-        connection.iter().for_each(|connection| connection.over.cancel());
+        connection.iter().for_each(|connection| connection.closed.cancel());
     }
 }
 
@@ -326,13 +326,13 @@ mod tests {
         let network = Network::new(Default::default()).unwrap();
         let gateway = |owner: &str| Gateway::new(network.clone(), owner.into(), Policy::default());
         let (first, sibling, stranger) = (gateway("a"), gateway("a"), gateway("b"));
-        for (line, most) in first.lookups.iter().zip([16, 256, 1024]) {
-            let all = line.try_acquire_many(most).unwrap();
+        for (semaphore, most) in first.lookups.iter().zip([16, 256, 1024]) {
+            let all = semaphore.try_acquire_many(most).unwrap();
             for (gateway, waits) in [(&first, true), (&sibling, most > 16), (&stranger, most > 256)]
             {
-                let patience = Duration::from_millis(if waits { 20 } else { 60_000 });
+                let wait = Duration::from_millis(if waits { 20 } else { 60_000 });
                 // An address resolves to itself, so no query is sent.
-                let lookup = tokio::time::timeout(patience, gateway.look_up("127.0.0.1".into()));
+                let lookup = tokio::time::timeout(wait, gateway.look_up("127.0.0.1".into()));
                 assert_eq!(lookup.await.is_err(), waits, "with {most} taken");
             }
             drop(all);

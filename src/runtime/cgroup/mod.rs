@@ -22,7 +22,7 @@ pub use tree::CgroupTree;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuacct", "memory", "pids"];
 const CPU_PERIOD_US: u64 = 100_000;
-const KILL_LIMIT: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Reaching this limit crashes gVisor, so it lies well beyond what the guest's own limit allows.
 const HOST_TASKS: i64 = 16 * GUEST_TASKS as i64;
@@ -98,7 +98,7 @@ impl Cgroup {
     /// Whether the host has killed a member for want of memory.
     pub fn ran_out_of_memory(&self) -> bool {
         let file = if self.inner.v2() { "memory.events" } else { "memory.oom_control" };
-        self.memory_figures(file, &["oom_kill"]) > 0
+        self.sum_counters(file, &["oom_kill"]) > 0
     }
 
     /// What cannot be written out: gVisor's own heap, and the guest's memory, which counts as
@@ -119,23 +119,23 @@ impl Cgroup {
             ),
         };
         let number = |file| self.memory_file(file).trim().parse::<u64>().ok();
-        let held = number(usage)?.saturating_sub(self.memory_figures("memory.stat", &cache));
+        let held = number(usage)?.saturating_sub(self.sum_counters("memory.stat", &cache));
         Some(number(limit)?.saturating_sub(held))
     }
 
     pub fn cpu_seconds(&self) -> f64 {
         if self.inner.v2() {
             // The file is there even without the cpu controller.
-            return self.memory_figures("cpu.stat", &["usage_usec"]) as f64 / 1e6;
+            return self.sum_counters("cpu.stat", &["usage_usec"]) as f64 / 1e6;
         }
-        let source: Option<&CpuAcctController> = self.inner.controller_of();
-        let usage = source.and_then(|it| fs::read_to_string(it.path().join("cpuacct.usage")).ok());
+        let cpuacct: Option<&CpuAcctController> = self.inner.controller_of();
+        let usage = cpuacct.and_then(|it| fs::read_to_string(it.path().join("cpuacct.usage")).ok());
         usage.and_then(|text| text.trim().parse::<f64>().ok()).unwrap_or_default() / 1e9
     }
 
     /// Kills the members, waits for them, and removes the cgroup.
     pub fn remove(&self) -> Result<()> {
-        let deadline = Instant::now() + KILL_LIMIT;
+        let deadline = Instant::now() + KILL_TIMEOUT;
         loop {
             for member in self.members() {
                 let _ = kill(member, Signal::SIGKILL);
@@ -171,7 +171,7 @@ impl Cgroup {
     }
 
     /// cgroups-rs would read a dozen files for these, and this is called every few milliseconds.
-    fn memory_figures(&self, file: &str, names: &[&str]) -> u64 {
+    fn sum_counters(&self, file: &str, names: &[&str]) -> u64 {
         sum(&self.memory_file(file), names)
     }
 

@@ -125,7 +125,7 @@ impl Task {
             sandbox.set_unsaved(Some(if has_hung { HUNG } else { DAMAGED }.into()));
             return Ok(());
         }
-        let harmless = engine.runtime.saves_without_cutting(&artifacts.binaries).await;
+        let harmless = engine.runtime.checkpoint_keeps_connections(&artifacts.binaries).await;
         let hold =
             || if harmless { Some(None) } else { sandbox.gateway.hold_connections().map(Some) };
         let Some(_hold) = hold() else {

@@ -53,9 +53,9 @@ class Preloaded:
         gc.collect()
         gc.freeze()
 
-    def is_stale(self, code: str, doubted: bool) -> bool:
+    def is_stale(self, code: str, check_files: bool) -> bool:
         """Whether a new interpreter might run the first cell differently."""
-        stamps = {**self.folders, **self.files} if doubted else self.folders
+        stamps = {**self.folders, **self.files} if check_files else self.folders
         if stamp(".") != self.home and self.is_shadowed():
             return True
         return bool(PREPARING.search(code)) or any(

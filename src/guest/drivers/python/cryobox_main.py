@@ -26,7 +26,7 @@ SHORT_CODE = 16 << 10
 STALE = "has changed since it was loaded, and the old code still runs; use reset to load it anew"
 PID = os.getpid()
 # Touches the memory that a cell needs, which after a restore is slow, and leaves nothing behind.
-REHEARSAL = "print(end=repr(1 + 1)[:0])"
+WARM_UP_CODE = "print(end=repr(1 + 1)[:0])"
 
 
 def helpers() -> list[int]:
@@ -172,7 +172,7 @@ def main() -> None:
         first, *words = line.split()
         number, pairs = int(first), (word.split("=") for word in words)
         envs = {name: bytes.fromhex(value).decode() for name, value in pairs}
-        code = read_code() if number else REHEARSAL
+        code = read_code() if number else WARM_UP_CODE
         if number == 0:
             preloaded = preloaded or Preloaded()
         if preloaded and number <= 1:
