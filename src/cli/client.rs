@@ -92,7 +92,8 @@ impl Client {
         Err(unavailable("the daemon hangs up without reading the call; try again in a moment"))
     }
 
-    /// Sees a call through, from its first event. No event means that it has been cancelled.
+    /// Handles a call's events, from the first until its result. No event means that it has been
+    /// cancelled.
     async fn follow(
         connection: &Connection,
         mut latest: Option<Result<Received<Event>>>,

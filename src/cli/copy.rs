@@ -76,7 +76,7 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
         exported.zipped || is_folder || !to.ends_with('/'),
         "there is no folder {to:?}; make it first"
     );
-    // The name is ours: the guest could say anything.
+    // The name comes from the user's argument, since the guest's answer is not trusted.
     let name = own_name(from).filter(|name| is_folder && *name != Path::new("~"));
     let target = name.map_or(real.clone(), |name| real.join(name));
     let (failure, scratch) = (format!("cannot write {target:?}"), staging.path().join("unpacked"));

@@ -84,7 +84,8 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<ExitCode> {
     Ok(signal.map_or(code, |signal| (signal as u8).wrapping_add(128).into()))
 }
 
-/// Sends no more until the last has been taken, so that the daemon always hears us hang up.
+/// Waits for the daemon to acknowledge each message, so that a hang-up is never queued behind
+/// unread input.
 async fn pass_input(
     connection: &Connection,
     input_taken: &Notify,

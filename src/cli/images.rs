@@ -1,4 +1,4 @@
-//! `cryobox image`.
+//! `cryobox image`: lists, pulls, imports and removes images.
 
 use std::fs::File;
 use std::io::IsTerminal;

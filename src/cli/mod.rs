@@ -1,4 +1,4 @@
-//! The commands. Those that people type, but for `serve`, are clients of the daemon.
+//! The command line. The public commands, except `serve`, are clients of the daemon.
 
 mod admin;
 mod arguments;
@@ -148,7 +148,7 @@ fn start_logging() {
     logger.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
 }
 
-/// Unlike `print!`, takes a reader that has gone, such as `head`, in its stride.
+/// Unlike `print!`, ignores a broken pipe, as when the output goes to `head`.
 fn print(text: &str) -> Result<()> {
     match std::io::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush()) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
@@ -156,7 +156,7 @@ fn print(text: &str) -> Result<()> {
     }
 }
 
-/// Tells the user something beside the result.
+/// Prints a message on stderr, apart from the result.
 fn warn(text: &str) {
     let _ = writeln!(std::io::stderr(), "cryobox: {}", printable(text));
 }

@@ -1,4 +1,4 @@
-//! `cryobox prune`.
+//! `cryobox prune`: removes sandboxes and snapshots that are no longer used.
 
 use std::time::Duration;
 

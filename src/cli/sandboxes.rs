@@ -98,7 +98,7 @@ pub async fn list(client: &Client, List { json, quiet, label }: List) -> Result<
     })
 }
 
-/// One that cannot be killed does not spare the others.
+/// Goes on to the other sandboxes if one cannot be killed.
 pub async fn kill(client: &Client, sandboxes: Vec<String>) -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     for sandbox in sandboxes {

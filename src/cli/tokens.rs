@@ -1,4 +1,4 @@
-//! `cryobox token`.
+//! `cryobox token`: manages the tokens that HTTP callers present.
 
 use anyhow::Result;
 

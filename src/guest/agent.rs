@@ -24,7 +24,7 @@ pub struct GuestAgent {
     workers: Workers,
     /// While frozen: the requests that have been put off.
     frozen: Option<Vec<Incoming>>,
-    /// Is answered once nothing is left that was started ahead of need.
+    /// The `Freeze` request, which is answered once every prestarted process has exited.
     freeze_reply_to: Option<ReplyTo>,
 }
 
@@ -117,7 +117,8 @@ impl GuestAgent {
     fn handle(&mut self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
         match request {
             AgentRequest::Hello { .. } => {
-                // Whoever asked has gone. In a snapshot's copy, they never meant this sandbox.
+                // The deferred requests belong to an earlier session. In a copy of a snapshot, they
+                // were meant for another sandbox.
                 drop(self.thaw());
                 self.waiters = Waiters::default();
                 self.files.abandon_all();

@@ -1,4 +1,4 @@
-//! Turns a freshly started guest into a place where users' code feels at home.
+//! Prepares a freshly started guest: its home folder, `/etc` files, cgroups and capabilities.
 
 use std::{fs, io};
 
@@ -56,7 +56,7 @@ fn move_nodedir_setting() -> io::Result<()> {
     Ok(())
 }
 
-/// The agent keeps CAP_SYS_ADMIN to make namespaces. Programs that it starts never get it.
+/// The guest agent keeps CAP_SYS_ADMIN to make namespaces. Programs that it starts never get it.
 fn drop_admin_for_children() -> Result<(), caps::errors::CapsError> {
     caps::clear(None, CapSet::Inheritable)?;
     caps::drop(None, CapSet::Bounding, Capability::CAP_SYS_PTRACE)?;

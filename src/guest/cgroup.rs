@@ -1,7 +1,7 @@
 //! Process trees, tracked by the guest's own cgroups.
 //!
 //! A process can leave its parent, group and session, but not its cgroup: the hierarchy is
-//! reachable only through a descriptor that the agent holds.
+//! reachable only through a descriptor that the guest agent holds.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -26,7 +26,7 @@ const MAX_OPEN_FILES: usize = 1024;
 #[derive(Clone)]
 pub struct CgroupRoot {
     root: Arc<OwnedFd>,
-    /// The agent's own `/proc`, from before it was replaced by the users'.
+    /// The guest agent's own `/proc`, from before it was replaced by the users'.
     proc: Arc<OwnedFd>,
 }
 
@@ -57,7 +57,7 @@ impl CgroupRoot {
     }
 }
 
-/// One process tree. Process ids are the agent's, not those that users see.
+/// One process tree. Process ids are the guest agent's, not those that users see.
 pub struct Cgroup {
     cgroups: CgroupRoot,
     name: String,
@@ -66,7 +66,7 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    /// Calls `spawn` from inside the group, so that its child is a member from the start.
+    /// Calls `spawn` from inside the cgroup, so that its child is a member from the start.
     pub fn within<T>(&self, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         let thread = gettid();
         self.cgroups.write(&self.file("tasks"), thread)?;
@@ -91,7 +91,7 @@ impl Cgroup {
         pids.filter(|&pid| pid > 1).map(Pid::from_raw).collect()
     }
 
-    /// Tells this group from all others, past and present.
+    /// Unique among all cgroups that this guest has had.
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -1,4 +1,4 @@
-//! The agent's end of the channel to the daemon: its stdin and stdout.
+//! The guest agent's end of the channel to the daemon: its stdin and stdout.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -28,7 +28,8 @@ pub struct Incoming {
 
 pub fn open() -> io::Result<(Inbox, Outbox)> {
     crate::util::allocator::keep_buffers();
-    // SAFETY: the agent uses its stdin and stdout for nothing else, and opens the link once.
+    // SAFETY: the guest agent uses its stdin and stdout for nothing else, and opens the channel
+    // once.
     let (input, output) = unsafe { (File::from_raw_fd(0), File::from_raw_fd(1)) };
     let inbox = Inbox {
         input,
@@ -47,7 +48,7 @@ pub struct Inbox {
     assembler: Assembler,
 }
 
-/// The requests that have begun to arrive.
+/// Joins frames into requests.
 #[derive(Default)]
 struct Assembler {
     session: u64,
@@ -63,7 +64,7 @@ impl Inbox {
             {
                 0
             }
-            // The main agent's FIFO never ends; a rescuing one's pipe does.
+            // PID 1's FIFO never reaches end of file, but the pipe of `cryobox rescue` does.
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             result => result?,
         };
@@ -134,7 +135,7 @@ impl Outbox {
         self.writer().session = session;
     }
 
-    /// Sets the flag that every later frame carries.
+    /// Sets the `busy` flag that every later frame carries.
     pub fn set_busy(&self, busy: bool) {
         self.writer().busy = busy;
     }

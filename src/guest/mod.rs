@@ -1,7 +1,7 @@
-//! The agent: PID 1 of every sandbox, and the parent of all that users run.
+//! The guest agent: PID 1 of every sandbox, and the parent of all that users run.
 //!
-//! One thread serves requests and jobs from a `poll` loop; file work gets threads of its own.
-//! The agent needs nothing from the image, and all job state lives here rather than in the
+//! One thread serves requests and jobs from a `poll` loop; file work gets threads of its own. The
+//! guest agent needs nothing from the image, and all job state lives here rather than in the
 //! daemon, so that it travels with a checkpoint.
 
 mod agent;
@@ -36,7 +36,7 @@ use workers::Workers;
 
 type Result<T, E = Refusal> = std::result::Result<T, E>;
 
-/// Runs the agent until the sandbox is destroyed.
+/// Runs the guest agent until the sandbox is destroyed.
 pub fn main() -> anyhow::Result<()> {
     anyhow::ensure!(std::process::id() == 1, "the agent runs only as PID 1 of a sandbox");
     let (mut inbox, outbox) = channel::open()?;
@@ -50,7 +50,7 @@ pub fn main() -> anyhow::Result<()> {
     }
 }
 
-/// Serves file requests in a sandbox whose agent has hung, until the daemon hangs up.
+/// Serves file requests in a sandbox whose guest agent has hung, until the daemon hangs up.
 pub fn rescue() -> anyhow::Result<()> {
     boot::set_umask();
     let (mut inbox, outbox) = channel::open()?;
@@ -72,7 +72,8 @@ fn serve(inbox: &mut Inbox, outbox: &Outbox) -> anyhow::Result<std::convert::Inf
     // Users can kill the namespace's first process, which ends it. Then they get a new one.
     loop {
         Namespace::run(|namespace| {
-            // Losing the agent would lose the user's files, so it outlives a bug in one turn.
+            // Losing the guest agent would lose the user's files, so it outlives a panic in one
+            // iteration.
             loop {
                 match catch_unwind(AssertUnwindSafe(|| agent.run_once(inbox, namespace))) {
                     Ok(Ok(true)) | Err(_) => {}

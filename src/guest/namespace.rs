@@ -1,7 +1,7 @@
 //! The nested PID namespace in which users' processes run.
 //!
 //! Guest root may signal any process that it can see, and open its descriptors through `/proc`.
-//! From inside this namespace it cannot see the agent. The namespace's own first process does
+//! From inside this namespace it cannot see the guest agent. The namespace's own first process does
 //! nothing but adopt orphans, and holds nothing worth taking.
 
 use std::io::{ErrorKind, Read, Write};
@@ -30,9 +30,9 @@ pub struct Namespace {
 impl Namespace {
     /// Calls `work` such that every process it starts is in a new namespace.
     ///
-    /// gVisor lets only a process with one thread do that, and the agent has several. So `work`
-    /// runs in a process of its own that shares our memory and descriptors, like a thread in all
-    /// but name. It cannot start threads, and the processes that it starts are its own to reap.
+    /// gVisor lets only a process with one thread do that, and the guest agent has several. So
+    /// `work` runs in a process of its own that shares our memory and descriptors, like a thread in
+    /// all but name. It cannot start threads, and the processes that it starts are its own to reap.
     pub fn run(mut work: impl FnMut(&Self) -> std::io::Result<()>) -> anyhow::Result<()> {
         let mut result = Err(anyhow::anyhow!("the agent's event loop died"));
         let body = Box::new(|| {

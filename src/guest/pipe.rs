@@ -1,4 +1,4 @@
-//! The agent's ends of pipes to users' processes. Neither kind ever blocks.
+//! The guest agent's ends of pipes to users' processes. Neither kind ever blocks.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};

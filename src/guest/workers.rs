@@ -1,4 +1,5 @@
-//! Threads for work that may block. The event loop cannot start any, so one is there to do that.
+//! Threads for work that may block. The event loop cannot start threads, so a dedicated thread
+//! starts them for it.
 
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};

@@ -1,4 +1,4 @@
-//! Makes a root of an OCI image layout. Every blob is checked against its digest.
+//! Unpacks an OCI image layout into a root file system. Every blob is checked against its digest.
 
 use std::io::Read;
 use std::path::Path;

@@ -46,7 +46,7 @@ struct Manifest {
     size: u64,
 }
 
-/// A root in the store. It stays there for as long as anyone holds this.
+/// A root in the store. It stays there for as long as this value lives.
 #[derive(Clone)]
 pub struct Image {
     /// Named by the digest.
@@ -63,7 +63,7 @@ pub fn root_of(content: &ArtifactRef) -> PathBuf {
 pub struct ImageStore {
     folder: PathBuf,
     roots: ArtifactStore,
-    /// Held from reading a name until its root is held, and while a name changes.
+    /// Held from reading a name until its root is acquired, and while a name changes.
     naming: Mutex<()>,
 }
 
@@ -154,12 +154,12 @@ impl ImageStore {
         Ok(self.roots.collect(|digest| self.is_named(digest))?)
     }
 
-    /// Removes all roots that have neither. Every user must hold its own by now.
+    /// Removes all roots that have neither. Every root in use must have been acquired by now.
     pub fn sweep(&self) -> Result<()> {
         Ok(self.roots.sweep(|digest| self.is_named(digest))?)
     }
 
-    /// In doubt, it is.
+    /// True if the names cannot be read, so that an error removes nothing.
     fn is_named(&self, digest: &str) -> bool {
         self.names().map_or(true, |names| names.iter().any(|(_, named)| named == digest))
     }
@@ -185,7 +185,7 @@ impl ImageStore {
 
     fn link(&self, name: &str) -> PathBuf {
         let link = |name: &str| self.folder.join("names").join(name.replace('/', "+"));
-        // As for docker, the tag `latest` goes without saying.
+        // As for docker, the tag `latest` is implied.
         let other = name.strip_suffix(":latest").map_or(format!("{name}:latest"), String::from);
         let exists = |path: &PathBuf| path.symlink_metadata().is_ok();
         [link(name), link(&other)].into_iter().find(exists).unwrap_or(link(name))

@@ -111,7 +111,7 @@ impl Root {
         self.resolve(path, OFlag::O_DIRECTORY).is_ok()
     }
 
-    /// The place that `path` names, whose parents are made if need be.
+    /// The entry that `path` names, whose parents are made if need be.
     pub fn entry(&self, path: &Path) -> io::Result<Entry> {
         match (path.parent(), path.file_name()) {
             (Some(parent), Some(name)) => {
@@ -165,7 +165,8 @@ impl Entry {
             let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
             fchownat(parent, name, Some(uid), Some(gid), AtFlags::AT_SYMLINK_NOFOLLOW)?;
         } else {
-            // An ordinary user owns it all, which guests see as root, and must be able to remove it.
+            // An ordinary user owns it all, which guests see as root, and must be able to remove
+            // it.
             mode |= if self.kind()? == SFlag::S_IFDIR { 0o700 } else { 0o600 };
         }
         if self.kind()? != SFlag::S_IFLNK {
@@ -175,7 +176,7 @@ impl Entry {
         Ok(utimensat(parent, name, &time, &time, UtimensatFlags::NoFollowSymlink)?)
     }
 
-    /// With all that is in it, if anything is there.
+    /// Removes the entry recursively, if it exists.
     pub fn remove(&self) -> io::Result<()> {
         match self.kind() {
             Err(Errno::ENOENT) => Ok(()),

@@ -13,8 +13,8 @@ const PREFIX: &[u8] = b".wh.";
 /// After the prefix: all that is in this folder.
 const OPAQUE: &[u8] = b".wh..opq";
 
-/// A whiteout spares its own layer, wherever in that it stands. So this knows what the layer has
-/// brought so far, by hashes that are keyed anew each time.
+/// A whiteout never hides its own layer's files, wherever it comes in the tar. So this tracks the
+/// layer's paths so far, by randomly keyed hashes.
 #[derive(Default)]
 pub struct Whiteouts {
     hasher: RandomState,

@@ -34,7 +34,7 @@ pub async fn serve_udp(gateway: Arc<Gateway>, socket: UdpSocket) {
     }
 }
 
-/// Ends when the guest hangs up or asks amiss.
+/// Ends when the guest hangs up or sends an invalid query.
 pub async fn serve_tcp(gateway: &Gateway, stream: &mut TcpStream) -> Option<()> {
     loop {
         let length = usize::from(stream.read_u16().await.ok()?);

@@ -28,7 +28,7 @@ const MAX_REDIRECTS: u32 = 10;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const TOTAL_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Each has its cause in words, which never quote the URL: that may hold a secret.
+/// Why a fetch failed. The message never quotes the URL, which may hold a secret.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{}", .0.text)]

@@ -1,8 +1,8 @@
 //! Keeps a guest's `connect` waiting until the gateway knows whether it should succeed.
 //!
 //! A handshake starts with a SYN, and ends when it is refused or when the listener has accepted its
-//! connection. No policy rests on this: a connection that the listener accepts unannounced is
-//! judged like any other, and a refusal is then a reset.
+//! connection. No policy rests on this: a connection that the listener accepts before its SYN was
+//! seen is checked like any other, and a refusal is then a reset.
 
 use std::collections::HashMap;
 use std::net::SocketAddrV4;
@@ -21,7 +21,7 @@ use super::syn::{PacketSockets, Syn};
 const COMPLETION_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(100);
 
-/// Those of one link.
+/// The pending handshakes of one link.
 pub struct Handshakes {
     packets: PacketSockets,
     /// By the guest's port and the destination.
@@ -43,7 +43,7 @@ struct Pending {
 pub struct Handshake {
     pub destination: SocketAddrV4,
     all: Arc<Handshakes>,
-    /// None if the connection came unannounced.
+    /// None if the connection was accepted before its SYN was seen.
     syn: Option<Syn>,
     accepted: oneshot::Receiver<TcpStream>,
 }
@@ -86,7 +86,7 @@ impl Handshakes {
         Some(Handshake { destination, all: self.clone(), syn: None, accepted })
     }
 
-    /// Counts a SYN that has been sent and not yet read.
+    /// Whether any handshake is pending, including a SYN that has not been read yet.
     pub fn any(&self) -> bool {
         let pending = self.pending.lock();
         !pending.is_empty() || self.packets.has_unread()
@@ -150,7 +150,7 @@ impl Drop for Handshake {
         let Some(syn) = &self.syn else { return };
         self.accepted.close();
         let (mut pending, key) = (self.all.pending.lock(), key(syn));
-        // One that is still awaited is a later attempt's.
+        // An entry that is still awaited belongs to a later attempt from the same port.
         if pending.get(&key).is_some_and(|it| it.accepted.is_closed())
             && pending.remove(&key).is_some_and(|it| !it.is_released)
         {

@@ -1,4 +1,4 @@
-//! The link between one instance and its gateway.
+//! The network link, a veth pair, between one instance and its gateway.
 //!
 //! The link lies wholly inside the network namespace that runsc made, so it needs no clearing up
 //! and outlives a daemon. A helper process enters that namespace, which a process with threads
@@ -32,7 +32,7 @@ const SOCKET_BUFFER_BYTES: usize = 1 << 20;
 
 /// Dropping it cuts the instance's connections.
 pub struct Link {
-    /// Until it is opened.
+    /// Taken by `open`.
     sockets: Option<(tokio::net::TcpListener, tokio::net::UdpSocket, PacketSockets)>,
     closer: DropGuard,
 }
@@ -67,7 +67,7 @@ impl Link {
     }
 }
 
-/// Builds a link in a namespace of no instance's, to see that it can be done.
+/// Builds a link in a throw-away namespace, to see that it can be done.
 pub async fn probe() -> Result<()> {
     ask_helper(None).await.map(drop).context(
         "this host cannot give sandboxes a network; its kernel needs the modules veth, nf_tables, \

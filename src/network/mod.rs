@@ -57,7 +57,7 @@ pub struct Network {
     own_addresses: Mutex<Option<(Instant, Arc<[IpAddr]>)>>,
     own_ports: Mutex<HashSet<u16>>,
     host_checked: OnceCell<()>,
-    /// Each takes one of the daemon's threads, and cannot be called off.
+    /// Limits DNS lookups, since each takes one of the daemon's threads and cannot be cancelled.
     lookups: Arc<Semaphore>,
     owner_lookups: KeyedSemaphore<String>,
 }
@@ -93,7 +93,8 @@ impl Network {
         self.own_ports.lock().contains(&port)
     }
 
-    /// Puts a question to a sandbox's policy, under the operator's and on this host as it is now.
+    /// Runs a check against a sandbox's policy, the operator's ceiling, and the host's current
+    /// addresses and reserved ports.
     fn check<T>(&self, policy: &Policy, question: impl FnOnce(policy::PolicyCheck) -> T) -> T {
         let (own_addresses, own_ports) = (self.own_addresses(), self.own_ports.lock());
         question(policy::PolicyCheck {

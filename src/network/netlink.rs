@@ -1,4 +1,4 @@
-//! Asks the kernel things over netlink, which answers before the request has returned.
+//! Synchronous netlink requests. The kernel queues its answer before `send` returns.
 
 use std::io;
 
@@ -8,7 +8,8 @@ use netlink_packet_core::{
 };
 use netlink_sys::Socket;
 
-/// Sends messages, each with its flags, and returns the first answer that is not an acknowledgement.
+/// Sends messages, each with its flags, and returns the first answer that is not an
+/// acknowledgement.
 pub fn exchange<T: NetlinkSerializable + NetlinkDeserializable>(
     socket: &Socket,
     messages: impl IntoIterator<Item = (T, u16)>,

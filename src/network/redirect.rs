@@ -1,4 +1,4 @@
-//! The nftables rules, in an instance's own namespace, that lead everything to the gateway.
+//! The nftables rules, in an instance's own namespace, that redirect all traffic to the gateway.
 //!
 //! Nothing depends on them for safety: the namespace has no way out. In nft's words they are:
 //!

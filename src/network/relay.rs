@@ -1,8 +1,8 @@
 //! Carries a guest's TCP connections.
 //!
 //! A connection that is denied, or that the far end does not take, is refused. Once it is set up,
-//! any end but an orderly one is a reset, the daemon's death included: a guest never takes half a
-//! reply for all.
+//! any end but an orderly one is a reset, the daemon's death included: a guest never mistakes a
+//! truncated reply for a whole one.
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
@@ -28,8 +28,8 @@ use crate::wire::{GATEWAY, TUNNEL_PORT};
 
 /// Held only from a read until the write that follows, so an idle connection has none.
 const BUFFER_BYTES: usize = 128 << 10;
-/// The kernel's buffers grow to megabytes, and are no sandbox's memory. So only a few connections
-/// of each get those.
+/// The kernel's buffers grow to megabytes, and count against no sandbox's memory limit. So only
+/// this many connections of each sandbox get large ones.
 const MAX_LARGE_BUFFERS: usize = 32;
 const SMALL_BUFFER_BYTES: u32 = 128 << 10;
 const RESET_DELAY: Duration = Duration::from_millis(100);
@@ -39,7 +39,7 @@ const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
 /// After this long in silence, the kernel asks whether the other end is still there.
 const KEEPALIVE_SECONDS: u32 = 600;
 
-/// Every connection is cut when `closed` says so.
+/// Every connection is cut when `closed` is cancelled.
 pub async fn serve(
     gateway: Arc<Gateway>,
     handshakes: Arc<Handshakes>,
@@ -77,7 +77,8 @@ async fn accept(listener: &TcpListener, handshakes: &Arc<Handshakes>) -> Option<
     )
 }
 
-/// The pass outlives the guest's end, so whoever waits for it knows that the guest has been told.
+/// The guard is dropped after the guest's socket, so a task that waits for it knows that the guest
+/// has been sent the close.
 async fn serve_connection(handshake: Handshake, guard: ConnectionGuard) {
     let (gateway, to) = (guard.gateway.clone(), handshake.destination);
     let tunnel = guard.cut.run_until_cancelled(async {
@@ -100,7 +101,8 @@ async fn read_token(mut guest: TcpStream) -> Option<(u64, TcpStream)> {
     Some((timeout(TOKEN_TIMEOUT, guest.read_u64()).await.ok()?.ok()?, guest))
 }
 
-/// A refusal follows its note, so that a run which ends at once still gets that.
+/// The note is recorded before the connection is refused, so that a job which exits at once still
+/// reports it.
 async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     let (gateway, to) = (&guard.gateway, handshake.destination.into());
     let label = guard.authorize(to).await?;

@@ -68,7 +68,8 @@ impl PacketSockets {
         let (gateway_end, guest_end) = (open()?, open()?);
         gateway_end.attach_filter(&filter(MAX_FRAME_BYTES as u32, 0))?;
         gateway_end.set_recv_buffer_size(QUEUE_BYTES)?;
-        // A kernel may forbid filters on TCP sockets. Every connection then comes unannounced.
+        // A kernel may forbid filters on TCP sockets. Connections are then accepted before their
+        // SYN is seen.
         let is_filtered = SockRef::from(listener).attach_filter(&filter(0, u32::MAX)).is_ok();
         gateway_end
             .bind(&address(ends.gateway, if is_filtered { libc::ETH_P_IP as u16 } else { 0 }))?;
@@ -152,8 +153,9 @@ fn send(socket: &Socket, packet: etherparse::PacketBuilderStep<TcpHeader>) {
     }
 }
 
-/// A program that keeps so many bytes of a SYN that has not been released, and so many of any other
-/// packet. Sockets of different kinds see a packet from different starts, so it goes by headers.
+/// A BPF program that keeps `of_syn` bytes of a SYN that has not been released, and `of_other`
+/// bytes of any other packet. Sockets of different kinds see a packet from different starts, so it
+/// goes by headers.
 fn filter(of_syn: u32, of_other: u32) -> [SockFilter; 10] {
     const SYN: u32 = 0x02;
     const ACK: u32 = 0x10;

@@ -1,6 +1,6 @@
-//! The files from which a guest runs its agent: this program, with its loader and libraries.
+//! The files from which a guest runs the guest agent: this program, with its loader and libraries.
 //!
-//! With those, the agent runs in any image.
+//! With those, the guest agent runs in any image.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int, c_void};
@@ -37,7 +37,7 @@ pub fn install(store: &ArtifactStore) -> Result<ArtifactRef> {
     installed.with_context(|| format!("copying the guest agent into {:?}", store.path()))
 }
 
-/// The command line that runs one of the agent's commands in a guest.
+/// The command line that runs one of the guest agent's commands in a guest.
 pub fn command(agent: &ArtifactRef, verb: &str) -> Vec<String> {
     let dynamic = agent.path.join(LOADER).exists();
     let loader = [format!("{AGENT_DIR}/{LOADER}"), "--library-path".into(), AGENT_DIR.into()];

@@ -1,9 +1,9 @@
-//! What lies between a running instance's disk and the host's.
+//! Guards a running instance's disk against the host's disk filling up.
 //!
-//! A sandbox's disk is a sparse file, so its file system accepts writes for which the host may
-//! have no room. That shows only when the kernel writes them back, and the data is then lost
-//! without a word to the guest. So the daemon counts what is on its way, closes the disk to new
-//! data in time, and finds out if it was too late.
+//! A sandbox's disk is a sparse file, so its file system accepts writes for which the host may have
+//! no room. That shows only when the kernel writes them back, and the data is then lost without a
+//! word to the guest. So the daemon counts the unwritten bytes, closes the disk to new data before
+//! the host is full, and detects any writes that were lost.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -19,10 +19,10 @@ use super::disk::BLOCK_BYTES;
 pub struct Backing {
     overlay: File,
     image: PathBuf,
-    /// The blocks that ext4 gives to no new data, not even root's. What it has accepted still gets
-    /// its place.
+    /// ext4's sysfs setting for the blocks that no new write may use, not even root's. Writes that
+    /// it has already accepted still get their blocks.
     reserve: PathBuf,
-    /// What that is while the disk is open, and while it is closed.
+    /// The reserve while the disk is open. While it is closed, the reserve is `all_blocks`.
     usual_reserve: u64,
     all_blocks: u64,
     closed: AtomicBool,
@@ -31,7 +31,8 @@ pub struct Backing {
 }
 
 impl Backing {
-    /// None for an overlay that lies on the host's own file system, which refuses in time.
+    /// None for an overlay that lies on the host's own file system, where a write fails at once if
+    /// there is no space.
     pub(super) fn of(overlay: &File, image: PathBuf) -> Result<Option<Self>> {
         let Ok(meta) = image.metadata() else { return Ok(None) };
         let overlay = File::open(format!("/proc/self/fd/{}", overlay.as_raw_fd()))?;
@@ -79,7 +80,7 @@ impl Backing {
 
     /// Writes what the kernel would otherwise keep in memory for half a minute, and waits for that.
     pub fn write_back(&self) {
-        // Only this tells of lost metadata. It also tells again of data that is known to be lost.
+        // Only `syncfs` reports lost metadata. It also repeats errors that are already known.
         if nix::unistd::syncfs(&self.overlay).is_err()
             && !self.damaged.swap(true, Ordering::Relaxed)
         {

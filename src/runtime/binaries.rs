@@ -1,7 +1,7 @@
-//! The programs that a sandbox runs on: runsc and the agent.
+//! The programs that a sandbox runs on: runsc and the guest agent.
 //!
 //! A checkpoint restores only under the very files that it was made with. So each is copied into a
-//! folder named by its content, and an upgrade of the original strands nothing.
+//! folder named by its content, and old checkpoints still restore after the original is upgraded.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -28,9 +28,10 @@ pub struct RuntimeBinaries {
 #[derive(Clone, Copy, PartialEq)]
 pub struct RunscOptions {
     pub directfs: bool,
-    /// runsc itself caps the disk, at the size that the sandbox was born with.
+    /// runsc itself caps the disk, at the size that the sandbox was created with.
     pub sized_overlay: bool,
-    /// The guest gets the interfaces that are put in its network namespace before it starts.
+    /// The sandbox has a network link: the guest gets the interfaces that are put in its network
+    /// namespace before it starts.
     pub linked: bool,
 }
 
@@ -44,7 +45,7 @@ impl RuntimeBinaries {
 /// What this host gives new sandboxes.
 pub struct Host {
     pub binaries: RuntimeBinaries,
-    /// Where the kit's runsc was copied from.
+    /// Where the runsc in `binaries` was copied from.
     pub runsc_path: PathBuf,
     pub runsc_version: String,
 }
@@ -71,7 +72,8 @@ impl Host {
 fn install_runsc(store: &ArtifactStore, original: &Path) -> io::Result<ArtifactRef> {
     let mut start = [0; 2];
     File::open(original)?.read_exact(&mut start)?;
-    // A copy of a script would keep nothing of the runsc behind it, and might not find that.
+    // A wrapper script is linked to. A copy would not preserve the runsc that it calls, and might
+    // not find it.
     if start == *b"#!" {
         let name = checkpoint::hash_of(original.as_os_str().as_encoded_bytes());
         return store.install(&name, |to| std::os::unix::fs::symlink(original, to.join(RUNSC)));

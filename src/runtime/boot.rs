@@ -1,7 +1,7 @@
-//! The two ways to come by an instance: booting one, and adopting an earlier daemon's.
+//! The two ways to get an instance: booting one, and adopting an earlier daemon's.
 //!
-//! A boot has two halves. Creating is the slower, and is the same whatever the guest will hold, so
-//! it can be done ahead of need.
+//! A boot is `runsc create`, then `start` or `restore`. Creating is the slower step, and is the
+//! same whatever the guest will hold, so it can be done in advance.
 
 use std::fs;
 use std::path::Path;
@@ -30,7 +30,7 @@ pub struct InstanceSpec {
     pub(super) binaries: RuntimeBinaries,
     pub(super) resources: Resources,
     pub(super) disk_slack_bytes: u64,
-    /// The spec names the root in this.
+    /// Keeps the image, whose root the spec names, from being removed.
     _image: ArtifactRef,
 }
 
@@ -69,7 +69,7 @@ impl PartialEq for InstanceSpec {
     }
 }
 
-/// An instance whose guest has yet to start.
+/// An instance in OCI's `created` state: its guest has not started.
 pub struct CreatedContainer {
     pub pid: Pid,
     sentry: Pidfd,

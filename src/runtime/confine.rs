@@ -1,4 +1,4 @@
-//! Sets the stage for runsc, in a process that then becomes runsc.
+//! A helper process that sets up runsc's cgroup and namespaces, and then execs runsc.
 //!
 //! Left to itself, runsc joins every cgroup controller, which is slow, and on v2 writes to each
 //! cgroup up to the root, which is systemd's business and impossible for an ordinary user. Told to
@@ -36,14 +36,14 @@ pub struct Confinement {
     pub fake_cgroup: Option<PathBuf>,
     /// gVisor's process, if runsc is to hand it the interfaces of its network namespace.
     pub netns_pid: Option<i32>,
-    /// runsc would give its stderr, which is the host's `/dev/null`, to the user nobody.
+    /// Stops runsc from chowning its stderr, the host's `/dev/null`, to the user nobody.
     pub read_only_null: bool,
     /// runsc's log. Without one, errors go to stderr.
     pub log: Option<PathBuf>,
 }
 
 impl Confinement {
-    /// A command that runs `program` on this stage.
+    /// A command that runs `program` under this confinement.
     pub fn command(&self, program: &Path) -> Result<Command> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("cryobox").args(["confine", "--", &serde_json::to_string(self)?]).arg(program);
@@ -64,7 +64,8 @@ impl Confinement {
         mount(none, "/", none, MsFlags::MS_SLAVE | MsFlags::MS_REC, none)
             .context("setting up a mount namespace")?;
         if self.netns_pid.is_some() {
-            // On recent kernels, older versions take any namespace for the host's by what is here.
+            // Older versions of runsc recognise the host's network namespace by the files here. On
+            // recent kernels, every namespace has those files.
             mount(Some("empty"), "/proc/sys/net", Some("tmpfs"), MsFlags::empty(), none)
                 .context("covering /proc/sys/net")?;
         }
@@ -76,7 +77,7 @@ impl Confinement {
     }
 }
 
-/// A device on a read-only mount can be written to, but not given away.
+/// A device on a read-only mount can be written to, but its owner cannot be changed.
 fn reopen_null_read_only() -> Result<()> {
     let (null, none) = ("/dev/null", None::<&str>);
     mount(Some(null), null, none, MsFlags::MS_BIND, none)?;

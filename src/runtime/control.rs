@@ -36,7 +36,7 @@ impl ControlSocket {
         None
     }
 
-    /// After an error, nobody knows whether the call took effect.
+    /// After an error, it is unknown whether the call took effect.
     pub async fn call(&mut self, method: &str) -> Result<Response> {
         let exchange = async {
             let request = format!(r#"{{"method":"{method}","arg":null}}"#);

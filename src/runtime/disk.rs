@@ -5,7 +5,8 @@
 //! long as a descriptor refers to it, so there is no mount or loop device to clear up, even after
 //! a crash.
 //!
-//! An ordinary user can mount no such thing, and has a plain folder, which newer versions can cap.
+//! An ordinary user cannot mount a file system, and gets a plain folder, which newer versions of
+//! runsc can cap.
 
 use std::fs::{self, File};
 use std::io;
@@ -38,7 +39,7 @@ pub struct Disk {
     /// The medium, in the terms of runsc's `--overlay2`.
     pub medium: String,
     root: Option<OwnedFd>,
-    /// By how much it is larger than its limit.
+    /// How far the file system exceeds its limit, until [`Disk::remove_slack`].
     slack_bytes: u64,
 }
 
@@ -63,7 +64,7 @@ impl Disk {
         let (limit, slack_bytes) =
             (instance_spec.resources.disk_mb << 20, instance_spec.disk_slack_bytes);
         if !is_root() {
-            // runsc runs in the bundle, whose real path may hold what the flag cannot.
+            // runsc runs in the bundle, whose real path may have characters that the flag forbids.
             let size =
                 instance_spec.binaries.options.sized_overlay.then(|| format!(",size={limit}"));
             let medium = format!("dir=/proc/self/cwd{}", size.unwrap_or_default());
@@ -99,7 +100,7 @@ impl Disk {
         Ok(Self { medium, root: Some(root), slack_bytes })
     }
 
-    /// Takes the spare room away, with a file that is never written and so costs the host nothing.
+    /// Fills the slack with a file that is never written and so costs the host nothing.
     pub async fn remove_slack(self) -> Result<()> {
         let Some(root) = self.root.filter(|_| self.slack_bytes > 0) else { return Ok(()) };
         blocking(move || {
@@ -114,7 +115,7 @@ impl Disk {
 }
 
 /// What a restore writes can take more blocks than it did before, so a disk that will be anywhere
-/// near full has spare room until [`Disk::remove_slack`].
+/// near full has slack until [`Disk::remove_slack`].
 pub fn slack_bytes(resources: Resources, incoming: u64) -> u64 {
     if incoming > (resources.disk_mb << 20) / 8 { incoming + (64 << 20) } else { 0 }
 }

@@ -16,7 +16,7 @@ use procfs::{Current, Meminfo};
 pub struct HostDisk {
     checkpoints: PathBuf,
     disks: PathBuf,
-    /// What guests have written that has no place on the host yet.
+    /// Bytes that guests have written, and for which the host has not yet allocated blocks.
     unwritten_bytes: Arc<AtomicU64>,
 }
 
@@ -32,7 +32,7 @@ impl HostDisk {
         Self { checkpoints: checkpoints.into(), disks, unwritten_bytes: Arc::default() }
     }
 
-    /// What is free and not owed, for a checkpoint.
+    /// The space available for a checkpoint: what is free, less the unwritten bytes.
     pub fn free_mb(&self) -> Result<u64> {
         self.free_mb_at(&self.checkpoints)
     }
@@ -45,7 +45,8 @@ impl HostDisk {
 
     /// Returns what is then left for the sandboxes' disks, in MiB.
     pub fn set_unwritten(&self, bytes: u64) -> Result<u64> {
-        // Blocks that a guest has only set aside, or that the host has compressed, are not coming.
+        // Blocks that a guest has only preallocated, or that the host has compressed, will never be
+        // written. So the host's dirty pages are an upper bound.
         let memory = (bytes > 0).then(Meminfo::current).transpose()?;
         let unwritten = memory.map_or(0, |memory| memory.dirty + memory.writeback);
         self.unwritten_bytes.store(bytes.min(unwritten), Ordering::Relaxed);

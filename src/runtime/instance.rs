@@ -37,9 +37,10 @@ enum PauseMethod {
 
 pub struct Instance {
     pub pid: Pid,
-    /// gVisor's kernel.
+    /// The sentry is gVisor's kernel.
     sentry: Arc<Pidfd>,
-    /// Its file proxy. A paused kernel does not notice this one's death, and must not be saved.
+    /// The gofer is its file proxy. A paused sentry does not notice the gofer's death, and must not
+    /// be saved after it.
     gofer: Option<Pidfd>,
     pub meter: Arc<Meter>,
     runsc: Arc<Runsc>,
@@ -80,8 +81,8 @@ impl Instance {
         &self.runsc.paths.name
     }
 
-    /// Nobody knows how often it has been paused, so only a checkpoint and a restore can make it
-    /// run again.
+    /// Whether its pause count is unknown, so that only a checkpoint and a restore can make it run
+    /// again.
     pub fn is_stuck(&self) -> bool {
         self.state_file.get() == PauseState::Unknown
     }
@@ -130,7 +131,7 @@ impl Instance {
 
     /// Writes a checkpoint of a paused instance, which stays paused whatever happens.
     pub async fn checkpoint(&mut self, files: ArtifactRef) -> Result<Unsealed> {
-        // gVisor empties its FIFOs into the checkpoint, and so would take an answer from us.
+        // gVisor empties its FIFOs into the checkpoint, so an unread answer would be lost.
         let drained = async {
             while self.runsc.paths.has_unread_output()? {
                 sleep(Duration::from_millis(1)).await;
@@ -254,8 +255,8 @@ impl Instance {
     }
 }
 
-/// Go sets its goal for the heap by the collection before, so it takes two. Without them, it gets
-/// there after some minutes.
+/// Go sets its heap goal from the previous collection, so two are needed. Left alone, it takes
+/// minutes to release the memory.
 async fn collect_garbage(runsc: Arc<Runsc>) {
     let Some(mut control) = ControlSocket::connect(runsc.paths.sockets()).await else { return };
     for _ in 0..2 {
@@ -269,7 +270,7 @@ async fn call(control: &mut ControlSocket, method: &str) -> Result<()> {
     Ok(())
 }
 
-/// Starts a second agent in a running instance, for the files of one whose own has hung.
+/// Starts a second guest agent in a running instance, to serve its files when the first has hung.
 pub struct Rescuer(Arc<Runsc>);
 
 impl Rescuer {

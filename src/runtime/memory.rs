@@ -42,7 +42,8 @@ impl MemoryInfo {
         })
     }
 
-    /// None without a limit. `memory.high` counts as one: sandboxes do not swap, so they stall there.
+    /// None without a limit. `memory.high` counts as one: sandboxes do not swap, so they stall
+    /// there.
     fn of_v2(cgroup: &Path) -> Option<Self> {
         let number = |file| fs::read_to_string(cgroup.join(file)).ok()?.trim().parse::<u64>().ok();
         let limit = ["memory.max", "memory.high"].into_iter().filter_map(number).min()?;

@@ -1,4 +1,4 @@
-//! What an instance uses, and the room that it has.
+//! Measures an instance's CPU, memory and disk use, and adjusts its hard memory limit.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -22,7 +22,7 @@ use crate::util::pidfd::Pidfd;
 /// A kill cannot stop a system call that is under way, and one call can fill 2 GiB of memory. So
 /// the host's hard limit lies this far above the user's, which can then be enforced more gently.
 const HEADROOM_MB: u64 = 2304;
-/// A save adds up to this many times gVisor's heap to it.
+/// During a save, gVisor's heap grows by up to this many times its size.
 const SAVE_FACTOR: u64 = 4;
 
 #[derive(Clone, Copy, Default)]
@@ -44,7 +44,7 @@ enum UsageSource {
     Proc(ProcStats),
 }
 
-/// Reading wakes nothing. Holding one keeps the disk alive.
+/// Reading it does not wake a paused instance. It keeps the instance's disk open while it lives.
 pub struct Meter {
     source: UsageSource,
     /// The file in which gVisor keeps what the guest has written.
@@ -108,7 +108,7 @@ impl Meter {
         (SAVE_FACTOR * (heap - overhead)).saturating_sub(overhead)
     }
 
-    /// Roughly. Pages are copied, but gVisor's own objects, of which each file is several, are
+    /// An estimate. Pages are copied, but gVisor's own objects, of which each file is several, are
     /// encoded one by one.
     pub fn time_to_save(&self) -> Duration {
         const PAGE_BYTES_PER_SECOND: f64 = 500e6;
@@ -179,7 +179,7 @@ impl Meter {
         self.cgroup().inspect(|cgroup| cgroup.prioritize(priority));
     }
 
-    /// Doubles the room above the memory limit, or puts it back.
+    /// Doubles the headroom above the memory limit, or puts it back.
     pub fn set_double_headroom(&self, double_headroom: bool) {
         self.change_extra(|extra| extra.double_headroom = double_headroom);
     }
@@ -248,7 +248,7 @@ pub fn extra_to_restore_mb(saved_bytes: u64) -> u64 {
     }
 }
 
-/// A little fits in the headroom.
+/// Zero for a small overhead, which fits in the usual headroom.
 fn extra_for_overhead_mb(bytes: u64) -> u64 {
     Some(bytes >> 20).filter(|&megabytes| megabytes > HEADROOM_MB / 8).unwrap_or(0)
 }

@@ -1,9 +1,9 @@
 //! gVisor instances on the host: bundles, cgroups, `runsc`, pausing, checkpoints and teardown.
 //!
 //! An instance is one life of a sandbox, from a boot or a restore until its processes end. All that
-//! it has on the host is named after it: a folder, a cgroup, and files in the live folder. Nothing
-//! else is needed to adopt or destroy one, so one teardown serves a failed boot, a kill, and the
-//! debris of a daemon that crashed.
+//! it has on the host is named after it: a folder, a cgroup, and files in the run folder. Nothing
+//! else is needed to adopt or destroy one, so one teardown serves a failed boot, a kill, and
+//! whatever a crashed daemon left behind.
 
 mod agent;
 mod backing;
@@ -60,7 +60,7 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 pub struct Settings {
     /// Holds what must survive a reboot.
     pub state: PathBuf,
-    /// Holds what means nothing after one.
+    /// The run folder, for FIFOs and other files that are useless after a reboot.
     pub run_dir: PathBuf,
     /// The `runsc` to use, if not the one on the path.
     pub runsc: Option<PathBuf>,
@@ -109,7 +109,7 @@ impl Runtime {
         };
         for entry in fs::read_dir(runtime.settings.state.join("sandboxes"))? {
             let name = entry?.file_name().to_string_lossy().into_owned();
-            // Debris that will not go must not keep everyone from their sandboxes.
+            // A leftover that cannot be removed must not stop the daemon from starting.
             if !wanted.contains(&*name)
                 && let Err(error) = runtime.destroy(&name).await
             {
@@ -121,7 +121,7 @@ impl Runtime {
     }
 
     /// What new sandboxes get, or the remedy for what the host lacks. A failure is not remembered,
-    /// so mending the host needs no restart.
+    /// so fixing the host needs no restart.
     pub async fn host(&self) -> Result<&Host> {
         let detect = || async {
             let host = Host::detect(self).await?;
@@ -134,7 +134,7 @@ impl Runtime {
         self.host.get_or_try_init(detect).await
     }
 
-    /// The kit with these digests, which stays on the disk while the result lives.
+    /// The programs with these digests, which stay on the disk while the result lives.
     pub fn acquire_binaries(
         &self,
         runsc: &str,
@@ -152,23 +152,23 @@ impl Runtime {
         self.checkpoints.acquire(id)
     }
 
-    /// A place for a checkpoint that is yet to be written.
+    /// A folder for a checkpoint that is yet to be written.
     pub fn new_checkpoint(&self) -> ArtifactRef {
         self.checkpoints.acquire_new()
     }
 
-    /// Removes the checkpoints that nothing holds. Every record must have been read by now.
+    /// Removes the checkpoints that nothing refers to. Every record must have been read by now.
     pub fn sweep(&self) -> Result<()> {
         Ok(self.checkpoints.sweep(|_| false)?)
     }
 
-    /// Removes the checkpoints and programs that have lost their last holder.
+    /// Removes the checkpoints and programs that have lost their last reference.
     pub fn collect(&self) -> Result<()> {
         let stores = [&self.checkpoints, &self.agents, &self.runscs];
         Ok(stores.map(|store| store.collect(|_| false)).into_iter().collect::<Result<_, _>>()?)
     }
 
-    /// The limits that cannot be enforced on a sandbox with this kit, each with its remedy.
+    /// The limits that cannot be enforced on a sandbox with these options, each with its remedy.
     pub fn unenforced_limits(&self, options: RunscOptions) -> Vec<String> {
         let limits = [
             (
@@ -202,7 +202,7 @@ impl Runtime {
         panic::summary(&self.paths(name))
     }
 
-    /// Whether an instance on this kit keeps its outside connections through a checkpoint.
+    /// Whether an instance on these binaries keeps its outside connections through a checkpoint.
     pub async fn checkpoint_keeps_connections(&self, binaries: &RuntimeBinaries) -> bool {
         self.version_flags
             .of(binaries, &self.reaper)
@@ -217,7 +217,7 @@ impl Runtime {
     pub async fn destroy(&self, name: &str) -> Result<()> {
         let (paths, own_tree) = (self.paths(name), self.cgroups.clone());
         blocking(move || {
-            // An instance of records format 1 has no note of its own.
+            // An instance of records format 1 has no `cgroup.json` of its own.
             let shared = || CgroupTree::load_saved(&paths.run_dir).filter(|_| is_root());
             let tree = CgroupTree::load_saved(&paths.folder).or_else(shared);
             let killed = match &tree {

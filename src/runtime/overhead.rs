@@ -15,7 +15,8 @@ pub struct Overhead {
     file: PathBuf,
     /// The heap's size without the overhead.
     baseline: u64,
-    /// It only shrinks. None during a save, when all that the heap gains is overhead.
+    /// An upper bound on the overhead, which only falls. None during a save, when all that the heap
+    /// gains is overhead.
     max_bytes: Option<u64>,
 }
 

@@ -1,4 +1,4 @@
-//! What gVisor's kernel said as it died.
+//! Reads the panic log of gVisor's kernel, to explain a crash.
 
 use std::fs::File;
 use std::io::Read;

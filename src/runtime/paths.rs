@@ -17,7 +17,7 @@ const TO_AGENT: &str = "in";
 const FROM_AGENT: &str = "out";
 const PAUSE_STATE: &str = "stance";
 
-/// The daemon's ends of an agent's stdin and stdout.
+/// The daemon's ends of a guest agent's stdin and stdout.
 pub struct Pipes {
     pub to_agent: pipe::Sender,
     pub from_agent: pipe::Receiver,
@@ -26,7 +26,8 @@ pub struct Pipes {
 #[derive(Clone)]
 pub struct InstancePaths {
     pub name: String,
-    /// The bundle. It comes first and goes last, since it is how a later daemon learns of the rest.
+    /// The bundle. It is created first and removed last, since it is how a later daemon learns of
+    /// the rest.
     pub folder: PathBuf,
     /// Shared with the other instances.
     pub run_dir: PathBuf,
@@ -57,7 +58,7 @@ impl InstancePaths {
         self.folder.join("pid")
     }
 
-    /// gVisor's kernel, or a process that has had its id since.
+    /// The pid of the sentry, gVisor's kernel. It may have been reused since.
     pub fn sentry(&self) -> Result<Pid> {
         let pid = fs::read_to_string(self.pid_file())?;
         Ok(Pid::from_raw(pid.trim().parse().context("reading runsc's pid file")?))
@@ -102,7 +103,7 @@ impl InstancePaths {
         })
     }
 
-    /// Whether the agent has written something that the daemon has yet to read.
+    /// Whether the guest agent has written something that the daemon has yet to read.
     pub fn has_unread_output(&self) -> Result<bool> {
         Ok(rustix::io::ioctl_fionread(self.open_fifo(FROM_AGENT)?)? > 0)
     }
@@ -124,8 +125,8 @@ impl InstancePaths {
         ignore_missing(fs::remove_dir_all(&self.folder), &self.folder)
     }
 
-    /// For both reading and writing, so that neither side ever sees an end of file or SIGPIPE when
-    /// the other goes away.
+    /// Opens it for both reading and writing, so that neither side ever sees an end of file or
+    /// SIGPIPE when the other goes away.
     fn open_fifo(&self, end: &str) -> Result<File> {
         let path = self.run_file(end);
         let fifo = File::options().read(true).write(true).open(&path);

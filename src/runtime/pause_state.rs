@@ -1,7 +1,7 @@
-//! Whether an instance is paused, noted where the next daemon will find it.
+//! Whether an instance is paused, recorded in a file for the next daemon.
 //!
 //! gVisor counts pauses, crashes on a resume that has none to undo, and does not tell its count.
-//! The note is one byte, and is never synced: whatever loses it ends the instance too.
+//! The file has one byte, and is never synced: whatever loses it ends the instance too.
 
 use std::fs::File;
 use std::io;
@@ -25,7 +25,8 @@ pub struct PauseStateFile {
 }
 
 impl PauseStateFile {
-    /// For an instance that has just finished booting. One without a note never did.
+    /// For an instance that has just finished booting. An instance without this file never
+    /// finished.
     pub fn create(path: &Path) -> io::Result<Self> {
         let mut state_file = Self { file: File::create(path)?, pause_state: PauseState::Unknown };
         state_file.set(PauseState::Running).map(|()| state_file)
@@ -45,7 +46,7 @@ impl PauseStateFile {
 
     pub fn set(&mut self, pause_state: PauseState) -> io::Result<()> {
         self.pause_state = pause_state;
-        // A copy-on-write file system that is full refuses even this. An empty note says Unknown.
+        // A copy-on-write file system that is full refuses even this. An empty file means Unknown.
         self.file.write_all_at(&[pause_state as u8], 0).or_else(|_| self.file.set_len(0))
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps track of an instance that has no cgroup, as an ordinary user's may not.
+//! Finds, measures and kills an instance's processes through `/proc`, for a rootless daemon that
+//! has no cgroup.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -16,8 +17,8 @@ use crate::util::proc::cpu_time;
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// gVisor's kernel and its file proxy, which were given the instance's id and hold its log open.
-/// The rest live in the kernel's PID namespace, and die with it.
+/// The sentry and the gofer, which were given the instance's id and hold its log open. The rest
+/// live in the sentry's PID namespace, and die with it.
 pub fn members(paths: &InstancePaths) -> Vec<Pid> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     processes

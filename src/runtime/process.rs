@@ -44,7 +44,7 @@ impl Reaper {
     /// Runs a command to its end, or kills it at the limit.
     pub async fn run(&self, mut command: Command, limit: Duration) -> io::Result<ExitStatus> {
         let daemon = Pid::this();
-        // If it outlived a crash, it could go on making what the next daemon has just cleared up.
+        // If it outlived a crash, it could go on making what the next daemon has just removed.
         let die_with_daemon = move || {
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
             if Pid::parent() == daemon { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
@@ -94,7 +94,7 @@ pub fn open_files(pid: Pid) -> impl Iterator<Item = (PathBuf, PathBuf)> {
     links.filter_map(|link| Some((link.path(), fs::read_link(link.path()).ok()?)))
 }
 
-/// The open files of a process that have `part` in their names, for looking at and not for reading.
+/// The open files of a process that have `part` in their names, opened with `O_PATH`.
 pub fn files_named(pid: Pid, part: &str) -> impl Iterator<Item = File> {
     let named = open_files(pid).filter(move |(_, file)| file.to_string_lossy().contains(part));
     named.filter_map(|(link, _)| {

@@ -45,7 +45,7 @@ pub struct Runsc {
     pub version_flags: Vec<String>,
 }
 
-/// By the digest of each runsc that has been asked.
+/// Caches the version-dependent flags of each runsc, by its digest.
 #[derive(Default)]
 pub struct VersionFlags(Mutex<HashMap<String, Vec<String>>>);
 
@@ -145,7 +145,8 @@ impl Runsc {
         command.current_dir(&self.paths.folder);
         if !self.binaries.options.directfs && self.binaries.runsc.path.join(RUNSC_SIDECARS).exists()
         {
-            // runsc then starts its parts as nobody, who cannot reach them by their real path.
+            // runsc then starts its sidecar programs as the user nobody, who cannot reach them by
+            // their real path.
             let sidecars = Path::new("/proc/self/cwd").join(RUNSC_SIDECARS);
             command
                 .current_dir(&self.binaries.runsc.path)
@@ -272,7 +273,8 @@ async fn output(command: Command, reaper: &Reaper) -> std::io::Result<(ExitStatu
     Ok((reaper.run(command, TIMEOUT).await?, tail(&mut file, 1 << 20)?))
 }
 
-/// MCP clients start their servers with a bare environment, so the usual places count too.
+/// MCP clients start their servers with a bare environment, so the usual folders are searched as
+/// well as `PATH`.
 fn locate(named: Option<&Path>) -> Option<PathBuf> {
     let name = named.unwrap_or(Path::new("runsc"));
     if name.is_absolute() {

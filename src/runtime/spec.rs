@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use super::{Resources, RuntimeBinaries, agent, seccomp};
 use crate::wire::{AGENT_DIR, HOSTNAME};
 
-/// How many processes and threads a guest may have. gVisor has no priorities, so the agent's share
-/// of a saturated sandbox falls with this number.
+/// How many processes and threads a guest may have. gVisor has no priorities, so the guest agent's
+/// share of a saturated sandbox falls with this number.
 pub const GUEST_TASKS: u64 = 512;
 const OPEN_FILES: u64 = 65536;
 
@@ -36,8 +36,8 @@ const USER_CAPABILITIES: &[Capability] = &[
     Capability::CAP_SYS_CHROOT,
 ];
 
-/// The agent alone also has these, to make the namespace that hides it, and to see the sockets of a
-/// job that is not root's.
+/// The guest agent alone also has these, to make the namespace that hides it, and to see the
+/// sockets of a job that is not root's.
 const GUEST_AGENT_CAPABILITIES: &[Capability] =
     &[Capability::CAP_SYS_ADMIN, Capability::CAP_SYS_PTRACE];
 
@@ -50,8 +50,8 @@ pub fn new(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Res
     Ok(spec)
 }
 
-/// A restored instance keeps the spec that it was born with, since newer versions of runsc refuse
-/// any change but to the host's own paths.
+/// A restored instance keeps the spec that it was created with, since newer versions of runsc
+/// refuse any change but to the host's own paths.
 pub fn relocated(mut spec: Value, root: &Path, binaries: &RuntimeBinaries) -> Result<Value> {
     let mut mounts = spec["mounts"].as_array().into_iter().flatten();
     let agent = mounts.position(|mount| mount["destination"] == AGENT_DIR);
@@ -74,7 +74,8 @@ fn build(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Resul
         .cgroups_path("/")
         .seccomp(seccomp::profile()?)
         .build()?;
-    // The limits are on a cgroup that runsc knows nothing of, and gVisor's /proc and /sys show nothing of the host's.
+    // The limits are on a cgroup that runsc knows nothing of, and gVisor's /proc and /sys show
+    // nothing of the host's.
     linux.set_resources(None).set_masked_paths(None).set_readonly_paths(None);
     Ok(SpecBuilder::default()
         .hostname(HOSTNAME)

@@ -36,7 +36,7 @@ pub struct Header {
     pub id: RequestId,
     /// The message continues in a later frame.
     pub more: bool,
-    /// From the agent: a job is live, so the sandbox must not be paused.
+    /// From the guest agent: a job is live, so the sandbox must not be paused.
     pub busy: bool,
 }
 
@@ -46,13 +46,14 @@ pub struct Frame<Bytes> {
     pub payload: Bytes,
 }
 
-/// Cuts a message into runs, each with its `more` flag. A run is written at once, as a few frames.
+/// Cuts a message into batches, each with its `more` flag. A batch is written at once, as a few
+/// frames.
 pub fn split(message: &[u8]) -> impl Iterator<Item = (&[u8], bool)> {
     let count = message.len().div_ceil(MAX_BATCH);
     message.chunks(MAX_BATCH).enumerate().map(move |(index, part)| (part, index + 1 < count))
 }
 
-/// At least one frame.
+/// Encodes a batch as frames. An empty batch still gives one frame.
 pub fn encode(header: Header, batch: &[u8]) -> Vec<u8> {
     let count = batch.len().div_ceil(MAX_PAYLOAD).max(1);
     let mut bytes = Vec::with_capacity(count * HEADER + batch.len());

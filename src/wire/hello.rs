@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::AgentRequest;
 
-/// Rises only if frames or greetings themselves change.
+/// Rises only if the frames or `Hello` itself change.
 pub const VERSION: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,13 +26,13 @@ pub enum Feature {
     FileMemory,
     /// Reports have their `signal` set.
     ExitSignal,
-    /// Of a later cryobox, whose checkpoint this daemon has been given.
+    /// A feature of a later cryobox, whose checkpoint this daemon has been given.
     #[serde(other)]
     Unknown,
 }
 
 impl Hello {
-    /// Of this program's guest agent.
+    /// What this program's guest agent sends.
     pub fn ours() -> Self {
         let features = vec![Feature::Reseed, Feature::FileMemory, Feature::ExitSignal];
         Self { version: VERSION, features }

@@ -1,5 +1,5 @@
 //! What an OCI image says of how its programs are run. It lies in the image's root, where both the
-//! daemon and the agent read it.
+//! daemon and the guest agent read it.
 
 use serde::{Deserialize, Serialize};
 

@@ -157,14 +157,15 @@ pub struct Report {
     pub port_ready: Option<bool>,
     /// How many of its processes have outlived the code.
     pub left_behind: usize,
-    /// Set if the agent keeps the job for later reads.
+    /// Set if the guest agent keeps the job for later reads.
     pub cursor: Option<Cursor>,
     pub truncation: Option<Truncation>,
     pub notes: Vec<Note>,
 }
 
 impl Report {
-    /// How a stored guest agent that lacks [`Feature::ExitSignal`](super::Feature) sends `signal`.
+    /// Reads the signal from `error`, for a stored guest agent that lacks
+    /// [`Feature::ExitSignal`](super::Feature).
     pub fn signal_in_error(&self) -> Option<i32> {
         let name = self.error.as_ref()?.strip_prefix(SIGNALLED)?.trim();
         name.parse::<nix::sys::signal::Signal>().ok().map(|signal| signal as i32)
@@ -209,7 +210,7 @@ pub enum Signal {
     Kill,
 }
 
-/// A run in progress, or one that left processes behind.
+/// A job in progress, or one that left processes behind.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LiveJob {
     pub id: String,
@@ -223,7 +224,7 @@ pub struct Activity {
     pub cpu_ms: u64,
     /// Changes when a process starts, ends or writes anything.
     pub fingerprint: u64,
-    /// A run with a timeout is in progress, and so will end by itself.
+    /// A job with a timeout is in progress, and so will end by itself.
     pub bounded: bool,
     /// Every job is a server. Any other that is quiet may be waiting for a timer.
     #[serde(default)]

@@ -1,4 +1,5 @@
-//! The languages that the agent runs. Another one is a row here, and a driver in `guest/drivers`.
+//! The languages that the guest agent runs. Another one is a row here, and a driver in
+//! `guest/drivers`.
 
 use std::fmt;
 

@@ -1,12 +1,12 @@
 //! What the daemon and the guest agent say to each other.
 //!
-//! The daemon sends a [`AgentRequest`]; the agent answers it exactly once with a
-//! `Result<T, Refusal>`, where the request names `T`. The agent sends nothing unasked but its
+//! The daemon sends an [`AgentRequest`]; the guest agent answers it exactly once with a
+//! `Result<T, Refusal>`, where the request names `T`. The guest agent sends nothing unasked but its
 //! `busy` flag, so bulk data moves only as fast as the daemon asks for it.
 //!
-//! A checkpoint carries the agent that it was made with, so a daemon will meet agents of older
-//! versions. Names and fields are therefore a stored format, and never change their meaning. See
-//! [`Feature`] for how to add to them.
+//! A checkpoint carries the guest agent that it was made with, so a daemon will meet guest agents
+//! of older versions. Names and fields are therefore a stored format, and never change their
+//! meaning. See [`Feature`] for how to add to them.
 
 mod files;
 pub mod frame;
@@ -32,11 +32,11 @@ pub use language::Language;
 pub use network::*;
 pub use remedy::{Note, Remedy};
 
-/// Where the agent's own files are mounted in the guest.
+/// Where the guest agent's own files are mounted in the guest.
 pub const AGENT_DIR: &str = "/.cryobox";
 
 /// gVisor covers an empty `/tmp` with a RAM disk of no set size. So each image has this file, which
-/// the agent removes.
+/// the guest agent removes.
 pub const TMP_PLACEHOLDER: &str = "/tmp/.cryobox";
 
 /// The guest's host name.
@@ -65,13 +65,13 @@ pub enum AgentRequest {
     Hello { version: u32 },
     /// Sets the variables that every later process gets. Answered by `()`.
     Configure { envs: Envs },
-    /// Starts a job. Answered by a [`Report`] when the job ends or the view's wait is over.
+    /// Starts a job. Answered by a [`Report`] when the job ends or `view.wait_ms` is over.
     Run { job: NewJob, view: ReportOptions },
     /// Answered like `Run`. Without a cursor, the report starts where the last one ended.
     Read { job: String, cursor: Option<Cursor>, view: ReportOptions },
     /// Takes a piped job's output. Answered by [`Drained`], with the output as the body.
     Drain { job: String, wait_ms: u64 },
-    /// Feeds or signals a job. Answered by its [`Status`].
+    /// Writes to a job's stdin, or signals it. Answered by its [`Status`].
     #[serde(rename = "control")]
     JobControl { job: String, control: JobControl },
     /// Ends a job as its timeout would, and drops the `Run` that waits for it. Answered by `()`.
@@ -112,9 +112,11 @@ pub enum AgentRequest {
     Provision { certificates: String, files: BTreeMap<String, String> },
     /// Joins a connection to this port on loopback with one to the gateway. Answered by `()`.
     Tunnel { port: u16, token: u64 },
-    /// Starts these ahead of need. Answered by `()`; the agent is busy until they are ready.
+    /// Prestarts a Python interpreter, a shell, or both. Answered by `()`; the guest agent is busy
+    /// until they are ready.
     Warm { python: bool, shell: bool },
-    /// The body is for the job's stdin. Answered by whether it has room for more, when it has.
+    /// Writes the body to the job's stdin. Answered by `true` once all of it is written, or by
+    /// `false` after `wait_ms`.
     #[serde(rename = "feed")]
     WriteStdin { job: String, close: bool, wait_ms: u64 },
     /// Answered by `()`.
@@ -141,7 +143,7 @@ impl AgentRequest {
     }
 }
 
-/// Why the agent did not do what was asked.
+/// Why the guest agent did not do what was asked.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub kind: RefusalKind,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 
-/// Where on the gateway the agent opens a tunnel, by sending its token in big-endian order.
+/// Where on the gateway the guest agent opens a tunnel, by sending its token in big-endian order.
 pub const TUNNEL_PORT: u16 = 15002;
 
 /// How much of the network a sandbox may reach, from the narrowest to the widest.

@@ -1,7 +1,7 @@
 //! How each language runs: in a lasting interpreter under a small driver, or compiled afresh.
 //!
-//! A driver's stdin, stdout and stderr are the cell's, so no output can pass for protocol. It talks
-//! to the agent over three other descriptors:
+//! A driver's stdin, stdout and stderr are the cell's, so no output can be mistaken for protocol.
+//! It talks to the guest agent over three other descriptors:
 //!
 //! - [`REQUESTS_FD`] brings a line for each cell: its number, then `NAME=HEX` for each variable
 //!   that it alone gets, with spaces between;
@@ -17,7 +17,7 @@
 //! from which the driver reseeds each generator that the user's code has not seeded. The cell
 //! itself does not get it.
 //!
-//! Python's driver may be sent cell 0 before any other: a rehearsal, with one event at its end. If
+//! Python's driver may be sent cell 0 before any other: a warm-up, with one event at its end. If
 //! what it loads then has gone stale by its first real cell, it exits without starting that.
 
 use std::os::fd::RawFd;

@@ -34,7 +34,7 @@ let sharesCrypto = false;
 
 /** @param {object} event */
 function emit(event) {
-  // A lone surrogate is not valid JSON to the agent.
+  // The guest agent rejects JSON that has a lone surrogate.
   const mend = (/** @type {string} */ _, /** @type {unknown} */ value) =>
     typeof value === "string" ? Buffer.from(value.slice(0, MAX_TEXT)).toString() : value;
   fs.writeFileSync(EVENTS_FD, `${JSON.stringify(event, mend)}\n`);

@@ -107,7 +107,7 @@ fn rewrite(mut target: File, old: &Metadata, source: &mut File, size: u64) -> io
     {
         return Ok(());
     }
-    // The room is taken first, so that a full disk leaves the file as it was.
+    // The space is allocated first, so that a full disk leaves the file as it was.
     if size > 0 {
         fallocate(&target, FallocateFlags::empty(), 0, size as i64)?;
     }

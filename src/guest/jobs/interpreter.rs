@@ -31,10 +31,10 @@ pub struct Interpreter {
     pub cells: u64,
     /// The sandbox's variables that were set after it started. Each cell is given them.
     pub late_envs: Envs,
-    /// It was started ahead of need.
+    /// It was started before any cell was submitted.
     pub prestarted: bool,
     pub warming_up: bool,
-    /// Since it started, anything may have been done to the files.
+    /// The files that it has loaded may have changed since it started.
     pub may_be_stale: bool,
     /// For its next cell to reseed it with.
     pub seed: Option<u64>,
@@ -98,7 +98,7 @@ impl Interpreter {
         })
     }
 
-    /// Only before its first cell.
+    /// Has the driver preload its libraries. Valid only before the first cell.
     pub fn warm_up(&mut self) {
         (self.prestarted, self.warming_up) = (true, true);
         self.requests.send((self.driver.request)(0, &Envs::new()).as_bytes());
@@ -121,7 +121,8 @@ impl Interpreter {
         Ok(())
     }
 
-    /// Leaves what the last cell started to that cell. Returns whether there was anything.
+    /// Moves the interpreter to a new cgroup if the last cell left processes running, so that those
+    /// stay with that cell's job. Returns whether it moved.
     pub fn leave_cgroup(&mut self, cgroups: &CgroupRoot) -> io::Result<bool> {
         if self.cgroup.members().iter().all(|&pid| pid == self.pid) {
             return Ok(false);

@@ -98,13 +98,13 @@ pub struct Job {
     pub cursor: Cursor,
     pub state_lost: bool,
     pub notes: Vec<Note>,
-    /// The id has been given out.
+    /// A caller knows the id, so the job is kept after it ends.
     pub id_given_out: bool,
     /// The final result has been given out.
     pub delivered: bool,
     /// The job's processes, while it has any.
     pub cgroup: Option<Arc<Cgroup>>,
-    /// Those of them that only serve an interpreter, by the ids that users see.
+    /// The processes that only serve an interpreter, by the ids that users see.
     pub helpers: Vec<u32>,
     /// The shell, or the interpreter, while it runs this job.
     leader: Option<Pid>,
@@ -166,7 +166,7 @@ impl Job {
         !self.is_live() && !self.pipes.is_open() && self.cgroup.is_none()
     }
 
-    /// Nothing tells us when the last of them has gone.
+    /// Drops the cgroup once it is empty. No event announces that the last helper has exited.
     pub fn recount_helpers(&mut self) {
         if !self.is_live() {
             self.cgroup.take_if(|cgroup| cgroup.members().is_empty());
@@ -207,7 +207,7 @@ impl Job {
         (self.leader, self.cgroup, self.started) = (Some(leader), Some(cgroup), Some(clock::now()));
     }
 
-    /// The user's code has ended, and `leader` is no longer in the job's group.
+    /// The user's code has ended, and `leader` is no longer in the job's cgroup.
     pub fn end(&mut self, mut outcome: Outcome) {
         self.leader = None;
         self.stdin = InputPipe::default();

@@ -18,7 +18,7 @@ const SIGNIFICANT_PAGES: u64 = 4096;
 /// Keeps the cost of measuring off calls that come in quick succession.
 const REMEASURE_AFTER: Duration = Duration::from_millis(250);
 
-/// The size of each process tree, by its group's name, as of a job's start.
+/// The size of each process tree, by its cgroup's name, as of a job's start.
 #[derive(Default)]
 pub struct MemoryBaseline {
     pages: HashMap<String, u64>,
@@ -92,7 +92,7 @@ impl Jobs {
         cgroups.any(|cgroup| !self.baseline.pages.contains_key(cgroup.name()))
     }
 
-    /// A running cell's group comes twice: as the job's, and as its interpreter's.
+    /// A running cell's cgroup comes twice: as the job's, and as its interpreter's.
     fn cgroups(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
         let jobs = self.table.0.iter().filter_map(|job| job.cgroup.as_ref());
         jobs.chain(self.sessions.values().filter_map(|session| session.cgroup()))

@@ -124,7 +124,8 @@ impl Jobs {
         match new.work {
             JobKind::Command(command) => {
                 if !(new.envs.is_empty() && self.spare_shell.run(&mut job, &command)) {
-                    // It may change how bash starts.
+                    // The command may change how bash starts, which would make the spare shell
+                    // stale.
                     self.spare_shell.discard();
                     command::start(&mut job, command, new.envs, &self.launcher)?
                 }
@@ -185,7 +186,7 @@ impl Jobs {
         }
     }
 
-    /// For when those who read them have gone.
+    /// Ends the piped jobs, whose readers went with the previous session.
     pub fn cancel_piped(&mut self) {
         for job in self.table.0.iter_mut().filter(|job| job.output.is_piped()) {
             job.output.unpipe();

@@ -49,7 +49,8 @@ impl Output {
         self.piped.is_some()
     }
 
-    /// Nobody takes it any more, and what the job has left behind must not block on that.
+    /// Sends further output to the spools. The reader has gone, and processes that the job left
+    /// behind must not block on it.
     pub fn unpipe(&mut self) {
         self.piped = None;
     }

@@ -1,6 +1,7 @@
-//! What is started ahead of need: a Python with the usual libraries imported, and a shell.
+//! Processes that are started before they are needed: a Python with the usual libraries imported,
+//! and a shell.
 //!
-//! Neither holds anything of the user's, so both go without a word whenever they could make a
+//! Neither holds anything of the user's, so both are killed silently whenever they could make a
 //! difference: when the variables change, when memory runs out, and before a save.
 
 use super::Jobs;
@@ -32,7 +33,7 @@ impl Jobs {
         self.sessions.values_mut().for_each(LanguageSession::mark_stale);
     }
 
-    /// Ends all that was started ahead and has not been used.
+    /// Kills the prestarted processes that have not been used.
     pub fn discard_prestarted(&mut self) {
         self.spare_shell.discard();
         self.sessions.values_mut().for_each(LanguageSession::discard_unused);

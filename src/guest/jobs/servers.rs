@@ -2,7 +2,7 @@
 //!
 //! gVisor does not show what a process is blocked in. So a job counts as a server only if each of
 //! its processes listens on a TCP port, descends from one that does, reads the output of one
-//! (`server | tee log`), or is a launcher that has children and so waits for them (`npm start`).
+//! (`server | tee log`), or is a wrapper that has children and so waits for them (`npm start`).
 
 use std::collections::{HashMap, HashSet};
 

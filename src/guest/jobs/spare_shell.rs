@@ -36,7 +36,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct SpareShell {
     wanted: bool,
     shell: Option<Shell>,
-    /// Those that have been killed, and have yet to go.
+    /// Shells that have been killed but not yet reaped.
     dying: Vec<(Pid, Cgroup)>,
 }
 
@@ -47,7 +47,7 @@ struct Shell {
     command_pipe: PipeWriter,
     /// The address of its last argument.
     argument: usize,
-    /// Until it is ready: what closes when it is, and how long that is waited for.
+    /// While it starts: a pipe that closes when it is ready, and the deadline for that.
     starting: Option<(OutputPipe, Instant)>,
 }
 
@@ -64,7 +64,8 @@ impl SpareShell {
         self.wanted || self.deadline().is_some()
     }
 
-    /// Returns whether one was wanted. Without one, commands are only slower.
+    /// Starts a shell if one is wanted, and returns whether one was. A failure is ignored, since it
+    /// only makes commands slower.
     pub fn renew(&mut self, launcher: &Launcher) -> bool {
         let wanted = std::mem::take(&mut self.wanted);
         // These change how bash starts.
@@ -179,7 +180,7 @@ impl Shell {
         (count == ARGUMENT_BYTES).then_some(()).ok_or(io::ErrorKind::WriteZero.into())
     }
 
-    /// It goes on once `command_pipe` is closed.
+    /// The shell runs the command once `command_pipe` is closed.
     fn send_command(&mut self, line: &str, cwd: &str) -> io::Result<()> {
         self.set_argument(line)?;
         // A user's job may have stopped it, along with everything else.

@@ -49,7 +49,7 @@ impl Jobs {
             return Ok(());
         };
         set_size(master, size).map_err(|error| refuse("resize the terminal", error))?;
-        // Older versions of gVisor tell nobody.
+        // Older versions of gVisor do not send SIGWINCH themselves.
         cgroup.signal(Signal::SIGWINCH, None);
         Ok(())
     }

@@ -21,7 +21,7 @@ pub enum WaitFor {
     },
     Output,
     Status,
-    /// In its stdin.
+    /// Space in the job's stdin.
     StdinSpace,
 }
 

@@ -17,8 +17,8 @@ pub struct ConnectionHold(watch::Sender<usize>);
 impl Gateway {
     /// None if the guest has a connection that a checkpoint would damage, or is setting one up.
     ///
-    /// An older gVisor's checkpoint also damages a `connect` that is waiting for a hold. So ask again
-    /// once the guest is paused, and save only if that succeeds too.
+    /// An older gVisor's checkpoint also damages a `connect` that is waiting for a `ConnectionHold`
+    /// to be dropped. So ask again once the guest is paused, and save only if that succeeds too.
     pub fn hold_connections(&self) -> Option<ConnectionHold> {
         let state = self.state();
         let is_abandoned = |connection: &Connection| {

@@ -24,7 +24,7 @@ use crate::wire::Note;
 
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_NAMES: usize = 4096;
-/// A connection is judged by this many of the names that were last looked up for its address.
+/// A connection is checked against this many of the names that were last looked up for its address.
 const MAX_ALIASES: usize = 64;
 const MAX_ADDRESSES: usize = 16;
 const MAX_LOOKUPS: usize = 16;
@@ -38,7 +38,7 @@ pub struct Gateway {
     pub(super) network: Arc<Network>,
     state: Mutex<State>,
     pub outbound: OutboundActivity,
-    /// A lookup takes a turn of each: the sandbox's, its owner's and the host's.
+    /// A lookup takes a permit from each: the sandbox's, its owner's and the host's.
     lookups: [Arc<Semaphore>; 3],
     resolving_listed_names: tokio::sync::Mutex<()>,
     /// The number of live `ConnectionHold`s.
@@ -54,7 +54,7 @@ struct State {
     inherits_until: Option<Instant>,
     connections: HashMap<u64, Connection>,
     last_id: u64,
-    /// Of each open link. There are two during a rollback.
+    /// One entry for each open link. There are two during a rollback.
     handshakes: Vec<Weak<Handshakes>>,
     tunnels: HashMap<u64, oneshot::Sender<Tunnel>>,
     notes: Vec<Note>,
@@ -65,7 +65,7 @@ struct Connection {
     destination: Option<Destination>,
     cut: CancellationToken,
     closed: CancellationToken,
-    /// Once the far end has closed, since when nothing has passed.
+    /// Set once the far end has closed: the time of the last traffic.
     half_closed_and_quiet: Option<Instant>,
 }
 
@@ -87,14 +87,15 @@ impl Destination {
     }
 }
 
-/// A connection's place in the gateway. Whoever has it must stop when `cut` says so.
+/// Keeps a connection in the gateway's table. Its owner must close the connection when `cut` is
+/// cancelled.
 pub struct ConnectionGuard {
     pub(super) gateway: Arc<Gateway>,
     id: u64,
     pub(super) cut: CancellationToken,
 }
 
-/// A connection that the agent has made, to carry one from the host.
+/// A connection that the guest agent has made, to carry one from the host.
 pub struct Tunnel {
     pub(super) stream: TcpStream,
     pub(super) guard: ConnectionGuard,
@@ -138,7 +139,7 @@ impl Gateway {
         std::mem::take(&mut self.state().notes)
     }
 
-    /// Returns a token for the agent to present, and the tunnel that comes of that.
+    /// Returns a token for the guest agent to present, and a receiver for the resulting tunnel.
     pub fn expect_tunnel(&self) -> (u64, oneshot::Receiver<Tunnel>) {
         let (token, (sender, tunnel)) = (rand::random(), oneshot::channel());
         let mut state = self.state();
@@ -187,12 +188,13 @@ impl Gateway {
         Ok(found)
     }
 
-    /// The guest has come from a checkpoint or from another daemon.
+    /// Records that the guest may have cached DNS answers from before a restore or a daemon
+    /// restart.
     pub(super) fn inherit_answers(&self) {
         self.state().inherits_until = Some(Instant::now() + 2 * TTL);
     }
 
-    /// Gives a place to a connection, if there is room.
+    /// Registers a connection, unless the sandbox is at its limit.
     pub(super) fn admit(self: &Arc<Self>, cut: CancellationToken) -> Option<ConnectionGuard> {
         let mut state = self.state();
         if state.connections.len() >= MAX_CONNECTIONS {
@@ -210,7 +212,8 @@ impl Gateway {
         Some(ConnectionGuard { gateway: self.clone(), id, cut })
     }
 
-    /// If the guest may know addresses that this gateway never gave out, learns those that it can.
+    /// If the guest may have cached addresses that this gateway never gave out, resolves the
+    /// policy's exact names, so that connections to those addresses are recognised.
     async fn resolve_listed_names(&self) {
         let _resolving = self.resolving_listed_names.lock().await;
         let names: Vec<String> = {
@@ -262,7 +265,8 @@ impl Gateway {
 }
 
 impl ConnectionGuard {
-    /// Asks leave to dial `to`. Returns what to call it, or else notes the denial.
+    /// Checks that the policy allows `to`. Returns its label for messages, or else notes the
+    /// denial.
     pub(super) async fn authorize(&self, to: SocketAddr) -> Option<String> {
         let attempt = || {
             let state = self.gateway.state();
@@ -283,7 +287,7 @@ impl ConnectionGuard {
         attempt().map_err(|note| self.gateway.note(note)).ok()
     }
 
-    /// Asks leave to name these hosts in TLS or HTTP, and notes any denial.
+    /// Checks the hosts that the connection has named in TLS or HTTP, and notes any denial.
     pub(super) fn check_claim(&self, hosts: Vec<String>) -> bool {
         let claimed = self
             .update(|destination| destination.iter_mut().for_each(|it| it.claims = hosts.clone()));
@@ -311,7 +315,7 @@ impl Drop for ConnectionGuard {
     }
 }
 
-/// The guest chose `what`.
+/// The note for a denial. `what` comes from the guest, so it is escaped and shortened.
 pub fn blocked(what: impl Display, denial: Denial) -> Note {
     let what: String = what.to_string().escape_debug().take(300).collect();
     denial.explain().context(format_args!("the network blocked {what}"))

@@ -38,7 +38,7 @@ pub struct Resources {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
     Normal,
-    /// A tenth: with much less, a boot would reach its time limit.
+    /// A tenth of the normal share. With much less, a boot would reach its time limit.
     Low,
 }
 
@@ -74,7 +74,7 @@ impl Cgroup {
         self.limit_memory(memory_mb).context("setting the memory limit")
     }
 
-    /// Without the cpu controller, all have the same.
+    /// Has no effect without the cpu controller.
     pub fn prioritize(&self, priority: Priority) {
         let normal = if self.inner.v2() { 100 } else { 1024 };
         let shares = if priority == Priority::Low { normal / 10 } else { normal };
@@ -101,14 +101,14 @@ impl Cgroup {
         self.sum_counters(file, &["oom_kill"]) > 0
     }
 
-    /// What cannot be written out: gVisor's own heap, and the guest's memory, which counts as
-    /// shared. The guest's files count as cache.
+    /// The memory that the kernel cannot reclaim: gVisor's own heap, and the guest's memory, which
+    /// counts as shared. The guest's files count as cache.
     pub fn heap_and_guest_bytes(&self) -> (u64, u64) {
         let stat = self.memory_file("memory.stat");
         (sum(&stat, &[if self.inner.v2() { "anon" } else { "rss" }]), sum(&stat, &["shmem"]))
     }
 
-    /// The limit, less all that it and the cgroups below hold and the kernel cannot drop.
+    /// The limit, less the unreclaimable memory of this cgroup and its descendants.
     pub fn free_bytes(&self) -> Option<u64> {
         let (limit, usage, cache) = match self.inner.v2() {
             true => ("memory.max", "memory.current", ["active_file", "inactive_file"]),
@@ -204,7 +204,7 @@ impl Cgroup {
         Ok(())
     }
 
-    /// In every hierarchy, whether we use it or not.
+    /// The cgroup's folder in every hierarchy, whether we use it or not.
     fn folders(&self) -> impl Iterator<Item = &Path> {
         self.inner.subsystems().iter().map(|each| each.to_controller().path())
     }

@@ -16,8 +16,8 @@ use crate::runtime::{MemoryInfo, is_root};
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const SAVED_FILE: &str = "cgroup.json";
-/// On v2 a cgroup holds either processes or cgroups with limits, so those of one that has been
-/// delegated to the daemon, or of a container's top cgroup, move into this corner.
+/// On v2 a cgroup may hold processes or give controllers to its children, but not both. So the
+/// processes of a delegated cgroup, or of a container's top cgroup, move into this leaf.
 const LEAF: &str = "unit";
 
 /// The parent of the sandboxes' cgroups, which caps them all together.
@@ -46,7 +46,7 @@ impl CgroupTree {
         tree
     }
 
-    /// The tree that was noted in `folder`, by a daemon that may have run in another cgroup.
+    /// The tree that was saved in `folder`, by a daemon that may have run in another cgroup.
     pub fn load_saved(folder: &Path) -> Option<Self> {
         serde_json::from_slice(&fs::read(folder.join(SAVED_FILE)).ok()?).ok()
     }

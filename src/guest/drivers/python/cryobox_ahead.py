@@ -23,7 +23,7 @@ PREPARING = re.compile(
 
 
 def load() -> None:
-    """Uses them too, since much is put off until then."""
+    """Imports the libraries and uses them once, since they defer much work until then."""
     with contextlib.suppress(Exception):
         importlib.import_module("numpy.random")
         frame = importlib.import_module("pandas").DataFrame({"a": [1.0, 2.0]})
@@ -43,7 +43,7 @@ class Preloaded:
         self.names = {name.partition(".")[0] for name in set(sys.modules) - before}
         self.names.add("matplotlibrc")
         folders = [*filter(None, sys.path), site.getusersitepackages(), sys.executable, *SETTINGS]
-        # Looking for what is not there is slow, so these are checked only when in doubt.
+        # Looking for what is not there is slow, so these are checked only with `check_files`.
         others = ["/etc/localtime", *(f"{folder}/python3" for folder in os.get_exec_path())]
         files = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
         self.folders = {path: stamp(path) for path in folders}

@@ -1,4 +1,4 @@
-"""The cell that is running, and how its failure is told."""
+"""The cell that is running, and how its failure is reported."""
 
 from __future__ import annotations
 

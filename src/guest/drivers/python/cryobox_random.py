@@ -23,7 +23,7 @@ TORCH_SEEDS: list[int] = []
 
 
 class Entropy(int):
-    """A seed that numpy took from the system. Its generators keep it, and so can be told by it."""
+    """A seed that numpy took from the system. Its generators keep it, and so can be recognised."""
 
     made = False
 

@@ -26,7 +26,7 @@ class Streams:
         self.keep()
 
     def keep(self) -> None:
-        """One that was opened on the descriptor would close that."""
+        """A stream that a cell opened on descriptor 1 or 2 would close it if collected."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 if id(stream) not in self.kept and stream.fileno() in (1, 2):

@@ -27,7 +27,7 @@ class Sources:
         self.size = 0
 
     def add(self, name: str, code: str) -> list[str]:
-        """Returns the names of those that went."""
+        """Returns the names of the cells that were dropped."""
         self.kept.append((name, len(code) + 60 * code.count("\n") + 500))
         self.size += self.kept[-1][1]
         gone = []
