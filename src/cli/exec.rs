@@ -84,7 +84,8 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<ExitCode> {
     Ok(signal.map_or(code, |signal| (signal as u8).wrapping_add(128).into()))
 }
 
-/// Sends no more until the last has been taken, so that the daemon always hears us hang up.
+/// Waits for the daemon to acknowledge each message, so that a hang-up is never queued behind
+/// unread input.
 async fn pass_input(
     connection: &Connection,
     input_taken: &Notify,
@@ -94,13 +95,13 @@ async fn pass_input(
     let (mut stdin, mut bytes) = (tokio::io::stdin(), vec![0; INPUT_BYTES]);
     let mut resized = signal(SignalKind::window_change()).ok().filter(|_| tty);
     loop {
-        let (warn, count) = tokio::select! {
+        let (message, count) = tokio::select! {
             count = stdin.read(&mut bytes), if open => (ClientMessage::Input, count.unwrap_or(0)),
             Some(()) = async { resized.as_mut()?.recv().await } => (ClientMessage::Resize(size()), 0),
             else => return std::future::pending().await,
         };
-        open &= count > 0 || !matches!(warn, ClientMessage::Input);
-        let _ = connection.send(&warn, &bytes[..count], None).await;
+        open &= count > 0 || !matches!(message, ClientMessage::Input);
+        let _ = connection.send(&message, &bytes[..count], None).await;
         input_taken.notified().await;
     }
 }

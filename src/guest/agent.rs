@@ -24,8 +24,8 @@ pub struct GuestAgent {
     workers: Workers,
     /// While frozen: the requests that have been put off.
     frozen: Option<Vec<Incoming>>,
-    /// Is answered once nothing is left that was started ahead of need.
-    freezer: Option<ReplyTo>,
+    /// The `Freeze` request, which is answered once every prestarted process has exited.
+    freeze_reply_to: Option<ReplyTo>,
 }
 
 impl GuestAgent {
@@ -33,7 +33,7 @@ impl GuestAgent {
         let workers = Workers::start(outbox.clone())?;
         let files = Files::new(outbox.clone(), workers.clone());
         let (jobs, waiters) = (Jobs::new(cgroups), Waiters::default());
-        Ok(Self { outbox, jobs, waiters, files, workers, frozen: None, freezer: None })
+        Ok(Self { outbox, jobs, waiters, files, workers, frozen: None, freeze_reply_to: None })
     }
 
     /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
@@ -41,7 +41,7 @@ impl GuestAgent {
         self.jobs.advance();
         self.outbox.set_busy(self.jobs.is_busy());
         self.waiters.answer_due(&mut self.jobs, &self.outbox);
-        if let Some(reply_to) = self.freezer.take_if(|_| !self.jobs.has_prestarted()) {
+        if let Some(reply_to) = self.freeze_reply_to.take_if(|_| !self.jobs.has_prestarted()) {
             self.outbox.answer(reply_to, Ok(self.jobs.list_live()));
         }
         // After the answers, which need not wait for it.
@@ -97,8 +97,8 @@ impl GuestAgent {
     fn accept(&mut self, incoming: Incoming) {
         let thaws =
             matches!(incoming.request, Ok((AgentRequest::Hello { .. } | AgentRequest::Thaw, _)));
-        if let Some(put_off) = self.frozen.as_mut().filter(|_| !thaws) {
-            return put_off.push(incoming);
+        if let Some(deferred) = self.frozen.as_mut().filter(|_| !thaws) {
+            return deferred.push(incoming);
         }
         let Incoming { reply_to, request } = incoming;
         if let Err(refusal) =
@@ -117,7 +117,8 @@ impl GuestAgent {
     fn handle(&mut self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
         match request {
             AgentRequest::Hello { .. } => {
-                // Whoever asked has gone. In a snapshot's copy, they never meant this sandbox.
+                // The deferred requests belong to an earlier session. In a copy of a snapshot, they
+                // were meant for another sandbox.
                 drop(self.thaw());
                 self.waiters = Waiters::default();
                 self.files.abandon_all();
@@ -132,7 +133,7 @@ impl GuestAgent {
             AgentRequest::Freeze => {
                 clock::stop();
                 self.jobs.discard_prestarted();
-                (self.frozen, self.freezer) = (Some(Vec::new()), Some(reply_to));
+                (self.frozen, self.freeze_reply_to) = (Some(Vec::new()), Some(reply_to));
             }
             AgentRequest::Thaw => {
                 self.thaw().into_iter().for_each(|incoming| self.accept(incoming));

@@ -1,4 +1,4 @@
-//! The agent's end of the channel to the daemon: its stdin and stdout.
+//! The guest agent's end of the channel to the daemon: its stdin and stdout.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -28,15 +28,16 @@ pub struct Incoming {
 
 pub fn open() -> io::Result<(Inbox, Outbox)> {
     crate::util::allocator::keep_buffers();
-    // SAFETY: the agent uses its stdin and stdout for nothing else, and opens the link once.
+    // SAFETY: the guest agent uses its stdin and stdout for nothing else, and opens the channel
+    // once.
     let (input, output) = unsafe { (File::from_raw_fd(0), File::from_raw_fd(1)) };
     let inbox = Inbox {
         input,
         buffer: vec![0; 4 * frame::MAX_FRAME],
         decoder: Decoder::default(),
-        parts: Parts::default(),
+        assembler: Assembler::default(),
     };
-    let writer = Writer { output, session: 0, busy: false, told_busy: false };
+    let writer = Writer { output, session: 0, busy: false, sent_busy: false };
     Ok((inbox, Outbox(Arc::new(Mutex::new(writer)))))
 }
 
@@ -44,12 +45,12 @@ pub struct Inbox {
     input: File,
     buffer: Vec<u8>,
     decoder: Decoder,
-    parts: Parts,
+    assembler: Assembler,
 }
 
-/// The requests that have begun to arrive.
+/// Joins frames into requests.
 #[derive(Default)]
-struct Parts {
+struct Assembler {
     session: u64,
     partial: HashMap<RequestId, Vec<u8>>,
 }
@@ -63,20 +64,20 @@ impl Inbox {
             {
                 0
             }
-            // The main agent's FIFO never ends; a rescuing one's pipe does.
+            // PID 1's FIFO never reaches end of file, but the pipe of `cryobox rescue` does.
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             result => result?,
         };
         self.decoder.feed(&self.buffer[..count]);
         let mut requests = Vec::new();
         while let Some(frame) = self.decoder.next_frame() {
-            requests.extend(self.parts.assemble(frame));
+            requests.extend(self.assembler.assemble(frame));
         }
         Ok(requests)
     }
 }
 
-impl Parts {
+impl Assembler {
     fn assemble(&mut self, Frame { header, payload }: Frame<&[u8]>) -> Option<Incoming> {
         if header.session != self.session {
             self.session = header.session;
@@ -108,7 +109,7 @@ struct Writer {
     output: File,
     session: u64,
     busy: bool,
-    told_busy: bool,
+    sent_busy: bool,
 }
 
 impl Outbox {
@@ -134,7 +135,7 @@ impl Outbox {
         self.writer().session = session;
     }
 
-    /// Sets the flag that every later frame carries.
+    /// Sets the `busy` flag that every later frame carries.
     pub fn set_busy(&self, busy: bool) {
         self.writer().busy = busy;
     }
@@ -142,7 +143,7 @@ impl Outbox {
     /// Sends the flag by itself, unless an answer has already carried it.
     pub fn announce_busy(&self) {
         let mut writer = self.writer();
-        if writer.busy != writer.told_busy {
+        if writer.busy != writer.sent_busy {
             let nobody = ReplyTo { session: writer.session, id: 0 };
             writer.send(nobody, false, &[]);
         }
@@ -155,7 +156,7 @@ impl Outbox {
 
 impl Writer {
     fn send(&mut self, ReplyTo { session, id }: ReplyTo, more: bool, payload: &[u8]) {
-        self.told_busy = self.busy;
+        self.sent_busy = self.busy;
         let bytes = frame::encode(Header { session, id, more, busy: self.busy }, payload);
         let mut rest = &bytes[..];
         while !rest.is_empty() {

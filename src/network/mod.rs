@@ -47,7 +47,7 @@ pub use settings::{Audience, Provisioning, Settings};
 /// How long the list of the host's own addresses is trusted.
 const OWN_ADDRESSES_TTL: Duration = Duration::from_millis(200);
 const MAX_LOOKUPS: usize = 1024;
-const MAX_OWNERS_LOOKUPS: usize = 256;
+const MAX_OWNER_LOOKUPS: usize = 256;
 
 /// What all gateways share.
 pub struct Network {
@@ -57,9 +57,9 @@ pub struct Network {
     own_addresses: Mutex<Option<(Instant, Arc<[IpAddr]>)>>,
     own_ports: Mutex<HashSet<u16>>,
     host_checked: OnceCell<()>,
-    /// Each takes one of the daemon's threads, and cannot be called off.
+    /// Limits DNS lookups, since each takes one of the daemon's threads and cannot be cancelled.
     lookups: Arc<Semaphore>,
-    owners_lookups: KeyedSemaphore<String>,
+    owner_lookups: KeyedSemaphore<String>,
 }
 
 /// While this lives, no gateway dials the port on any of the host's addresses.
@@ -75,7 +75,7 @@ impl Network {
             own_ports: Mutex::default(),
             host_checked: OnceCell::new(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
-            owners_lookups: KeyedSemaphore::new(MAX_OWNERS_LOOKUPS),
+            owner_lookups: KeyedSemaphore::new(MAX_OWNER_LOOKUPS),
         }))
     }
 
@@ -93,7 +93,8 @@ impl Network {
         self.own_ports.lock().contains(&port)
     }
 
-    /// Puts a question to a sandbox's policy, under the operator's and on this host as it is now.
+    /// Runs a check against a sandbox's policy, the operator's ceiling, and the host's current
+    /// addresses and reserved ports.
     fn check<T>(&self, policy: &Policy, question: impl FnOnce(policy::PolicyCheck) -> T) -> T {
         let (own_addresses, own_ports) = (self.own_addresses(), self.own_ports.lock());
         question(policy::PolicyCheck {

@@ -1,7 +1,7 @@
-//! The two ways to come by an instance: booting one, and adopting an earlier daemon's.
+//! The two ways to get an instance: booting one, and adopting an earlier daemon's.
 //!
-//! A boot has two halves. Creating is the slower, and is the same whatever the guest will hold, so
-//! it can be done ahead of need.
+//! A boot is `runsc create`, then `start` or `restore`. Creating is the slower step, and is the
+//! same whatever the guest will hold, so it can be done in advance.
 
 use std::fs;
 use std::path::Path;
@@ -29,8 +29,8 @@ pub struct InstanceSpec {
     spec: Value,
     pub(super) binaries: RuntimeBinaries,
     pub(super) resources: Resources,
-    pub(super) spare_disk_bytes: u64,
-    /// The spec names the root in this.
+    pub(super) disk_slack_bytes: u64,
+    /// Keeps the image, whose root the spec names, from being removed.
     _image: ArtifactRef,
 }
 
@@ -50,7 +50,7 @@ impl InstanceSpec {
             },
             binaries: binaries.clone(),
             resources,
-            spare_disk_bytes: disk::spare_bytes(resources, incoming),
+            disk_slack_bytes: disk::slack_bytes(resources, incoming),
             _image: image.clone(),
         })
     }
@@ -62,14 +62,14 @@ impl InstanceSpec {
 
 impl PartialEq for InstanceSpec {
     fn eq(&self, other: &Self) -> bool {
-        (self.resources, self.spare_disk_bytes) == (other.resources, other.spare_disk_bytes)
+        (self.resources, self.disk_slack_bytes) == (other.resources, other.disk_slack_bytes)
             && (&self.binaries.runsc.name, self.binaries.options)
                 == (&other.binaries.runsc.name, other.binaries.options)
             && self.spec == other.spec
     }
 }
 
-/// An instance whose guest has yet to start.
+/// An instance in OCI's `created` state: its guest has not started.
 pub struct CreatedContainer {
     pub pid: Pid,
     sentry: Pidfd,
@@ -105,7 +105,7 @@ impl CreatedContainer {
             Some(checkpoint) => runsc.restore(&disk, checkpoint).await?,
             None => runsc.start(&disk).await?,
         }
-        disk.trim().await?;
+        disk.remove_slack().await?;
         let (state_file, pipes) =
             (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
         let instance = Instance::find(runsc, state_file, memory_mb)?;
@@ -167,7 +167,7 @@ impl Runtime {
             version_flags: Vec::new(),
         };
         let instance = Instance::find(runsc, state_file, memory_mb)?;
-        instance.finish_writing().await?;
+        instance.wait_for_checkpoint().await?;
         Ok((instance, pipes))
     }
 
@@ -195,7 +195,7 @@ impl Runtime {
                 cgroup_procs = cgroup.cgroup_procs();
             }
             let (fake_cgroup, log) = (Some(fake_cgroup), Some(paths.log()));
-            Ok(Confinement { cgroup_procs, fake_cgroup, log, read_only_null, linked: None })
+            Ok(Confinement { cgroup_procs, fake_cgroup, log, read_only_null, netns_pid: None })
         })
     }
 }

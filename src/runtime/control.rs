@@ -10,7 +10,7 @@ use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-const LIMIT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 64 << 10;
 
 pub const PAUSE: &str = "containerManager.Pause";
@@ -36,7 +36,7 @@ impl ControlSocket {
         None
     }
 
-    /// After an error, nobody knows whether the call took effect.
+    /// After an error, it is unknown whether the call took effect.
     pub async fn call(&mut self, method: &str) -> Result<Response> {
         let exchange = async {
             let request = format!(r#"{{"method":"{method}","arg":null}}"#);
@@ -50,7 +50,7 @@ impl ControlSocket {
                 }
             }
         };
-        let answer = tokio::time::timeout(LIMIT, exchange).await;
+        let answer = tokio::time::timeout(TIMEOUT, exchange).await;
         answer.map_err(Into::into).flatten().with_context(|| format!("calling gVisor's {method}"))
     }
 }

@@ -24,7 +24,7 @@ use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking, process};
 use crate::artifacts::ArtifactRef;
 use crate::util::pidfd::Pidfd;
 
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// What is left of the overhead once it has not fallen for this long is not garbage.
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -32,14 +32,15 @@ const RECLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 enum PauseMethod {
     Untried,
     Socket(ControlSocket),
-    Program,
+    Runsc,
 }
 
 pub struct Instance {
     pub pid: Pid,
-    /// gVisor's kernel.
+    /// The sentry is gVisor's kernel.
     sentry: Arc<Pidfd>,
-    /// Its file proxy. A paused kernel does not notice this one's death, and must not be saved.
+    /// The gofer is its file proxy. A paused sentry does not notice the gofer's death, and must not
+    /// be saved after it.
     gofer: Option<Pidfd>,
     pub meter: Arc<Meter>,
     runsc: Arc<Runsc>,
@@ -80,8 +81,8 @@ impl Instance {
         &self.runsc.paths.name
     }
 
-    /// Nobody knows how often it has been paused, so only a checkpoint and a restore can make it
-    /// run again.
+    /// Whether its pause count is unknown, so that only a checkpoint and a restore can make it run
+    /// again.
     pub fn is_stuck(&self) -> bool {
         self.state_file.get() == PauseState::Unknown
     }
@@ -92,7 +93,7 @@ impl Instance {
 
     pub async fn pause(&mut self) -> Result<()> {
         match self.state_file.get() {
-            PauseState::PausedBySocket | PauseState::PausedByProgram => {}
+            PauseState::PausedBySocket | PauseState::PausedByRunsc => {}
             PauseState::Running => {
                 self.state_file.set(PauseState::Unknown)?;
                 let paused = self.pause_tasks().await?;
@@ -123,21 +124,21 @@ impl Instance {
         self.state_file.set(PauseState::Unknown)?;
         match &mut self.pause_method {
             PauseMethod::Socket(control) => call(control, RESUME).await?,
-            PauseMethod::Untried | PauseMethod::Program => self.runsc.resume().await?,
+            PauseMethod::Untried | PauseMethod::Runsc => self.runsc.resume().await?,
         }
         Ok(self.state_file.set(PauseState::Running)?)
     }
 
     /// Writes a checkpoint of a paused instance, which stays paused whatever happens.
     pub async fn checkpoint(&mut self, files: ArtifactRef) -> Result<Unsealed> {
-        // gVisor empties its FIFOs into the checkpoint, and so would take an answer from us.
+        // gVisor empties its FIFOs into the checkpoint, so an unread answer would be lost.
         let drained = async {
             while self.runsc.paths.has_unread_output()? {
                 sleep(Duration::from_millis(1)).await;
             }
             anyhow::Ok(())
         };
-        timeout(DRAIN_LIMIT, drained).await.context("the agent's output is unread")??;
+        timeout(DRAIN_TIMEOUT, drained).await.context("the agent's output is unread")??;
         let (folder, meter) = (files.path.clone(), self.meter.clone());
         let usage = blocking(move || {
             fs::create_dir(folder)?;
@@ -193,7 +194,7 @@ impl Instance {
     }
 
     /// Waits out a checkpoint that an earlier daemon asked for, which gVisor goes on writing.
-    pub(super) async fn finish_writing(&self) -> Result<()> {
+    pub(super) async fn wait_for_checkpoint(&self) -> Result<()> {
         self.sentry.signal(Signal::SIGCONT)?;
         // By the end of its path: that daemon may have had a mount namespace of its own.
         let is_checkpoint = |file: &Path| {
@@ -230,11 +231,11 @@ impl Instance {
         match &mut self.pause_method {
             PauseMethod::Untried => self.pause_method = self.first_pause().await?,
             PauseMethod::Socket(control) => call(control, PAUSE).await?,
-            PauseMethod::Program => self.runsc.pause().await?,
+            PauseMethod::Runsc => self.runsc.pause().await?,
         }
         Ok(match self.pause_method {
             PauseMethod::Socket(_) => PauseState::PausedBySocket,
-            PauseMethod::Untried | PauseMethod::Program => PauseState::PausedByProgram,
+            PauseMethod::Untried | PauseMethod::Runsc => PauseState::PausedByRunsc,
         })
     }
 
@@ -250,12 +251,12 @@ impl Instance {
             "the control socket is unusable; pausing through runsc, which is slower"
         );
         self.runsc.pause().await?;
-        Ok(PauseMethod::Program)
+        Ok(PauseMethod::Runsc)
     }
 }
 
-/// Go sets its goal for the heap by the collection before, so it takes two. Without them, it gets
-/// there after some minutes.
+/// Go sets its heap goal from the previous collection, so two are needed. Left alone, it takes
+/// minutes to release the memory.
 async fn collect_garbage(runsc: Arc<Runsc>) {
     let Some(mut control) = ControlSocket::connect(runsc.paths.sockets()).await else { return };
     for _ in 0..2 {
@@ -269,7 +270,7 @@ async fn call(control: &mut ControlSocket, method: &str) -> Result<()> {
     Ok(())
 }
 
-/// Starts a second agent in a running instance, for the files of one whose own has hung.
+/// Starts a second guest agent in a running instance, to serve its files when the first has hung.
 pub struct Rescuer(Arc<Runsc>);
 
 impl Rescuer {

@@ -1,4 +1,5 @@
-//! Keeps track of an instance that has no cgroup, as an ordinary user's may not.
+//! Finds, measures and kills an instance's processes through `/proc`, for a rootless daemon that
+//! has no cgroup.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -14,10 +15,10 @@ use super::process;
 use crate::util::pidfd::Pidfd;
 use crate::util::proc::cpu_time;
 
-const KILL_LIMIT: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// gVisor's kernel and its file proxy, which were given the instance's id and hold its log open.
-/// The rest live in the kernel's PID namespace, and die with it.
+/// The sentry and the gofer, which were given the instance's id and hold its log open. The rest
+/// live in the sentry's PID namespace, and die with it.
 pub fn members(paths: &InstancePaths) -> Vec<Pid> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     processes
@@ -27,7 +28,7 @@ pub fn members(paths: &InstancePaths) -> Vec<Pid> {
 }
 
 pub fn kill(paths: &InstancePaths) -> Result<()> {
-    let deadline = Instant::now() + KILL_LIMIT;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     let open = |pid| Pidfd::open(pid).ok().filter(|_| is_member(pid, paths));
     let members: Vec<Pidfd> = members(paths).into_iter().filter_map(open).collect();
     members.iter().for_each(|member| drop(member.signal(Signal::SIGKILL)));

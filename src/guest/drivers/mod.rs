@@ -1,7 +1,7 @@
 //! How each language runs: in a lasting interpreter under a small driver, or compiled afresh.
 //!
-//! A driver's stdin, stdout and stderr are the cell's, so no output can pass for protocol. It talks
-//! to the agent over three other descriptors:
+//! A driver's stdin, stdout and stderr are the cell's, so no output can be mistaken for protocol.
+//! It talks to the guest agent over three other descriptors:
 //!
 //! - [`REQUESTS_FD`] brings a line for each cell: its number, then `NAME=HEX` for each variable
 //!   that it alone gets, with spaces between;
@@ -17,7 +17,7 @@
 //! from which the driver reseeds each generator that the user's code has not seeded. The cell
 //! itself does not get it.
 //!
-//! Python's driver may be sent cell 0 before any other: a rehearsal, with one event at its end. If
+//! Python's driver may be sent cell 0 before any other: a warm-up, with one event at its end. If
 //! what it loads then has gone stale by its first real cell, it exits without starting that.
 
 use std::os::fd::RawFd;
@@ -45,7 +45,7 @@ pub struct Driver {
     /// The program, then its arguments.
     pub command: &'static [&'static str],
     /// Sent before the first cell.
-    pub greeting: &'static str,
+    pub preamble: &'static str,
     /// The line that asks for a cell, given its number and the variables that it alone gets.
     pub request: fn(u64, &Envs) -> String,
     /// Whether this code sets a seed, for a driver that cannot tell.
@@ -82,7 +82,7 @@ pub struct Finished {
 #[rustfmt::skip]
 pub fn of(language: Language) -> Option<Runner> {
     let driver = |source, command| {
-        Runner::Interpreter(Driver { source, command, greeting: "", request, sets_seed: |_| false })
+        Runner::Interpreter(Driver { source, command, preamble: "", request, sets_seed: |_| false })
     };
     let compiler = |file, build| Runner::Compiler(Compiler { file, build });
     Some(match language.name() {
@@ -128,7 +128,7 @@ const BASH: Driver = Driver {
         "-c",
         r#"exec -a bash "$BASH" --norc --noprofile --noediting +H -i <&63 64>&2 2>/dev/null"#,
     ],
-    greeting: "source /proc/self/fd/60\n",
+    preamble: "source /proc/self/fd/60\n",
     request: bash_request,
     sets_seed: assigns_random,
 };

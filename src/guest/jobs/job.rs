@@ -68,7 +68,7 @@ impl From<Exit> for Outcome {
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Force {
+enum StopStage {
     Ask,
     KillOthers,
     KillAll,
@@ -77,7 +77,7 @@ enum Force {
 struct Stop {
     status: Status,
     since: Instant,
-    applied: Option<Force>,
+    applied: Option<StopStage>,
     at_once: bool,
 }
 
@@ -98,13 +98,13 @@ pub struct Job {
     pub cursor: Cursor,
     pub state_lost: bool,
     pub notes: Vec<Note>,
-    /// The id has been given out.
+    /// A caller knows the id, so the job is kept after it ends.
     pub id_given_out: bool,
     /// The final result has been given out.
     pub delivered: bool,
     /// The job's processes, while it has any.
     pub cgroup: Option<Arc<Cgroup>>,
-    /// Those of them that only serve an interpreter, by the ids that users see.
+    /// The processes that only serve an interpreter, by the ids that users see.
     pub helpers: Vec<u32>,
     /// The shell, or the interpreter, while it runs this job.
     leader: Option<Pid>,
@@ -166,7 +166,7 @@ impl Job {
         !self.is_live() && !self.pipes.is_open() && self.cgroup.is_none()
     }
 
-    /// Nothing tells us when the last of them has gone.
+    /// Drops the cgroup once it is empty. No event announces that the last helper has exited.
     pub fn recount_helpers(&mut self) {
         if !self.is_live() {
             self.cgroup.take_if(|cgroup| cgroup.members().is_empty());
@@ -207,7 +207,7 @@ impl Job {
         (self.leader, self.cgroup, self.started) = (Some(leader), Some(cgroup), Some(clock::now()));
     }
 
-    /// The user's code has ended, and `leader` is no longer in the job's group.
+    /// The user's code has ended, and `leader` is no longer in the job's cgroup.
     pub fn end(&mut self, mut outcome: Outcome) {
         self.leader = None;
         self.stdin = InputPipe::default();
@@ -338,24 +338,24 @@ impl Job {
     fn escalate(&mut self) {
         let (Some(stop), Some(cgroup)) = (&mut self.stop, &self.cgroup) else { return };
         let interpreter = self.leader.filter(|_| self.language.is_some());
-        let force = match clock::since(stop.since).as_millis() as u64 {
-            elapsed if stop.at_once || elapsed >= GRACE_MS => Force::KillAll,
-            elapsed if elapsed >= GRACE_MS / 2 && interpreter.is_some() => Force::KillOthers,
-            elapsed if elapsed >= GRACE_MS / 2 => Force::KillAll,
-            _ => Force::Ask,
+        let stage = match clock::since(stop.since).as_millis() as u64 {
+            elapsed if stop.at_once || elapsed >= GRACE_MS => StopStage::KillAll,
+            elapsed if elapsed >= GRACE_MS / 2 && interpreter.is_some() => StopStage::KillOthers,
+            elapsed if elapsed >= GRACE_MS / 2 => StopStage::KillAll,
+            _ => StopStage::Ask,
         };
-        match force {
-            Force::KillAll => cgroup.kill(),
-            _ if stop.applied == Some(force) => {}
-            Force::Ask if interpreter.is_some() => cgroup.signal(Unix::SIGINT, None),
-            Force::Ask => cgroup.signal(Unix::SIGTERM, None),
-            Force::KillOthers => {
+        match stage {
+            StopStage::KillAll => cgroup.kill(),
+            _ if stop.applied == Some(stage) => {}
+            StopStage::Ask if interpreter.is_some() => cgroup.signal(Unix::SIGINT, None),
+            StopStage::Ask => cgroup.signal(Unix::SIGTERM, None),
+            StopStage::KillOthers => {
                 // The interpreter may be waiting for a child that ignored the interrupt.
                 cgroup.signal(Unix::SIGKILL, interpreter);
                 cgroup.signal(Unix::SIGINT, None);
             }
         }
-        stop.applied = Some(force);
+        stop.applied = Some(stage);
     }
 
     /// Looks at what is left of a job whose own code has ended.

@@ -24,13 +24,13 @@ use crate::wire::Note;
 
 pub const MAX_CONNECTIONS: usize = 512;
 const MAX_NAMES: usize = 4096;
-/// A connection is judged by this many of the names that were last looked up for its address.
+/// A connection is checked against this many of the names that were last looked up for its address.
 const MAX_ALIASES: usize = 64;
 const MAX_ADDRESSES: usize = 16;
 const MAX_LOOKUPS: usize = 16;
 const MAX_NOTES: usize = 10;
-const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
-const RESOLVE_LISTED_LIMIT: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
+const RESOLVE_LISTED_TIMEOUT: Duration = Duration::from_secs(2);
 /// For how long a guest may keep an answer.
 pub const TTL: Duration = Duration::from_secs(30);
 
@@ -38,7 +38,7 @@ pub struct Gateway {
     pub(super) network: Arc<Network>,
     state: Mutex<State>,
     pub outbound: OutboundActivity,
-    /// A lookup takes a turn of each: the sandbox's, its owner's and the host's.
+    /// A lookup takes a permit from each: the sandbox's, its owner's and the host's.
     lookups: [Arc<Semaphore>; 3],
     resolving_listed_names: tokio::sync::Mutex<()>,
     /// The number of live `ConnectionHold`s.
@@ -54,7 +54,7 @@ struct State {
     inherits_until: Option<Instant>,
     connections: HashMap<u64, Connection>,
     last_id: u64,
-    /// Of each open link. There are two during a rollback.
+    /// One entry for each open link. There are two during a rollback.
     handshakes: Vec<Weak<Handshakes>>,
     tunnels: HashMap<u64, oneshot::Sender<Tunnel>>,
     notes: Vec<Note>,
@@ -64,8 +64,8 @@ struct Connection {
     /// None for one that ends at the gateway.
     destination: Option<Destination>,
     cut: CancellationToken,
-    over: CancellationToken,
-    /// Once the far end has closed, since when nothing has passed.
+    closed: CancellationToken,
+    /// Set once the far end has closed: the time of the last traffic.
     half_closed_and_quiet: Option<Instant>,
 }
 
@@ -87,14 +87,15 @@ impl Destination {
     }
 }
 
-/// A connection's place in the gateway. Whoever has it must stop when `cut` says so.
+/// Keeps a connection in the gateway's table. Its owner must close the connection when `cut` is
+/// cancelled.
 pub struct ConnectionGuard {
     pub(super) gateway: Arc<Gateway>,
     id: u64,
     pub(super) cut: CancellationToken,
 }
 
-/// A connection that the agent has made, to carry one from the host.
+/// A connection that the guest agent has made, to carry one from the host.
 pub struct Tunnel {
     pub(super) stream: TcpStream,
     pub(super) guard: ConnectionGuard,
@@ -111,7 +112,7 @@ impl Gateway {
     pub fn new(network: Arc<Network>, owner: String, policy: Policy) -> Arc<Self> {
         let state = Mutex::new(State { policy, ..State::default() });
         let own = Semaphore::new(MAX_LOOKUPS).into();
-        let lookups = [own, network.owners_lookups.of(&owner), network.lookups.clone()];
+        let lookups = [own, network.owner_lookups.of(&owner), network.lookups.clone()];
         let (outbound, resolving_listed_names, holds) = Default::default();
         Arc::new(Self { network, state, outbound, lookups, resolving_listed_names, holds })
     }
@@ -138,7 +139,7 @@ impl Gateway {
         std::mem::take(&mut self.state().notes)
     }
 
-    /// Returns a token for the agent to present, and the tunnel that comes of that.
+    /// Returns a token for the guest agent to present, and a receiver for the resulting tunnel.
     pub fn expect_tunnel(&self) -> (u64, oneshot::Receiver<Tunnel>) {
         let (token, (sender, tunnel)) = (rand::random(), oneshot::channel());
         let mut state = self.state();
@@ -147,7 +148,7 @@ impl Gateway {
         (token, tunnel)
     }
 
-    pub(super) fn hand_over(&self, token: u64, tunnel: Tunnel) {
+    pub(super) fn deliver_tunnel(&self, token: u64, tunnel: Tunnel) {
         let expected = self.state().tunnels.remove(&token);
         expected.into_iter().next().map(|expected| expected.send(tunnel));
     }
@@ -172,7 +173,7 @@ impl Gateway {
     pub(super) async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Unresolved> {
         let denied = |denial| Unresolved::Denied(blocked(name, denial));
         self.check(|it| it.lookup(name)).map_err(denied)?;
-        let found = tokio::time::timeout(LOOKUP_LIMIT, self.look_up(name.into())).await;
+        let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(name.into())).await;
         let mut found = found.unwrap_or(Err(Unresolved::TryAgain))?;
         found.retain(|&address| self.check(|it| it.address(address)).is_ok());
         if found.is_empty() {
@@ -187,12 +188,13 @@ impl Gateway {
         Ok(found)
     }
 
-    /// The guest has come from a checkpoint or from another daemon.
+    /// Records that the guest may have cached DNS answers from before a restore or a daemon
+    /// restart.
     pub(super) fn inherit_answers(&self) {
         self.state().inherits_until = Some(Instant::now() + 2 * TTL);
     }
 
-    /// Gives a place to a connection, if there is room.
+    /// Registers a connection, unless the sandbox is at its limit.
     pub(super) fn admit(self: &Arc<Self>, cut: CancellationToken) -> Option<ConnectionGuard> {
         let mut state = self.state();
         if state.connections.len() >= MAX_CONNECTIONS {
@@ -203,16 +205,17 @@ impl Gateway {
             return None;
         }
         state.last_id += 1;
-        let (id, over) = (state.last_id, CancellationToken::new());
+        let (id, closed) = (state.last_id, CancellationToken::new());
         let connection =
-            Connection { destination: None, cut: cut.clone(), over, half_closed_and_quiet: None };
+            Connection { destination: None, cut: cut.clone(), closed, half_closed_and_quiet: None };
         state.connections.insert(id, connection);
         Some(ConnectionGuard { gateway: self.clone(), id, cut })
     }
 
-    /// If the guest may know addresses that this gateway never gave out, learns those that it can.
+    /// If the guest may have cached addresses that this gateway never gave out, resolves the
+    /// policy's exact names, so that connections to those addresses are recognised.
     async fn resolve_listed_names(&self) {
-        let _one_for_all = self.resolving_listed_names.lock().await;
+        let _resolving = self.resolving_listed_names.lock().await;
         let names: Vec<String> = {
             let mut state = self.state();
             let is_due = state.inherits_until.take().is_some_and(|until| Instant::now() < until);
@@ -224,13 +227,13 @@ impl Gateway {
                 .collect()
         };
         let lookups = join_all(names.iter().map(|name| self.resolve(name)));
-        let _ = tokio::time::timeout(RESOLVE_LISTED_LIMIT, lookups).await;
+        let _ = tokio::time::timeout(RESOLVE_LISTED_TIMEOUT, lookups).await;
     }
 
     async fn look_up(&self, name: String) -> Result<Vec<IpAddr>, Unresolved> {
         let mut permits = Vec::new();
-        for line in &self.lookups {
-            permits.push(line.clone().acquire_owned().await);
+        for semaphore in &self.lookups {
+            permits.push(semaphore.clone().acquire_owned().await);
         }
         let lookup = tokio::task::spawn_blocking(move || {
             let _permits = permits;
@@ -247,10 +250,10 @@ impl Gateway {
     async fn cut(&self, unwanted: impl Fn(&Connection) -> bool) {
         let endings: Vec<_> = {
             let state = self.state();
-            let doomed = state.connections.values().filter(|connection| unwanted(connection));
-            doomed
+            let selected = state.connections.values().filter(|connection| unwanted(connection));
+            selected
                 .inspect(|it| it.cut.cancel())
-                .map(|it| it.over.clone().cancelled_owned())
+                .map(|it| it.closed.clone().cancelled_owned())
                 .collect()
         };
         join_all(endings).await;
@@ -262,7 +265,8 @@ impl Gateway {
 }
 
 impl ConnectionGuard {
-    /// Asks leave to dial `to`. Returns what to call it, or else notes the denial.
+    /// Checks that the policy allows `to`. Returns its label for messages, or else notes the
+    /// denial.
     pub(super) async fn authorize(&self, to: SocketAddr) -> Option<String> {
         let attempt = || {
             let state = self.gateway.state();
@@ -283,7 +287,7 @@ impl ConnectionGuard {
         attempt().map_err(|note| self.gateway.note(note)).ok()
     }
 
-    /// Asks leave to name these hosts in TLS or HTTP, and notes any denial.
+    /// Checks the hosts that the connection has named in TLS or HTTP, and notes any denial.
     pub(super) fn check_claim(&self, hosts: Vec<String>) -> bool {
         let claimed = self
             .update(|destination| destination.iter_mut().for_each(|it| it.claims = hosts.clone()));
@@ -307,11 +311,11 @@ impl ConnectionGuard {
 impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         let connection = self.gateway.state().connections.remove(&self.id);
-        connection.iter().for_each(|connection| connection.over.cancel());
+        connection.iter().for_each(|connection| connection.closed.cancel());
     }
 }
 
-/// The guest chose `what`.
+/// The note for a denial. `what` comes from the guest, so it is escaped and shortened.
 pub fn blocked(what: impl Display, denial: Denial) -> Note {
     let what: String = what.to_string().escape_debug().take(300).collect();
     denial.explain().context(format_args!("the network blocked {what}"))
@@ -326,13 +330,13 @@ mod tests {
         let network = Network::new(Default::default()).unwrap();
         let gateway = |owner: &str| Gateway::new(network.clone(), owner.into(), Policy::default());
         let (first, sibling, stranger) = (gateway("a"), gateway("a"), gateway("b"));
-        for (line, most) in first.lookups.iter().zip([16, 256, 1024]) {
-            let all = line.try_acquire_many(most).unwrap();
+        for (semaphore, most) in first.lookups.iter().zip([16, 256, 1024]) {
+            let all = semaphore.try_acquire_many(most).unwrap();
             for (gateway, waits) in [(&first, true), (&sibling, most > 16), (&stranger, most > 256)]
             {
-                let patience = Duration::from_millis(if waits { 20 } else { 60_000 });
+                let wait = Duration::from_millis(if waits { 20 } else { 60_000 });
                 // An address resolves to itself, so no query is sent.
-                let lookup = tokio::time::timeout(patience, gateway.look_up("127.0.0.1".into()));
+                let lookup = tokio::time::timeout(wait, gateway.look_up("127.0.0.1".into()));
                 assert_eq!(lookup.await.is_err(), waits, "with {most} taken");
             }
             drop(all);

@@ -22,7 +22,7 @@ pub use tree::CgroupTree;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuacct", "memory", "pids"];
 const CPU_PERIOD_US: u64 = 100_000;
-const KILL_LIMIT: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Reaching this limit crashes gVisor, so it lies well beyond what the guest's own limit allows.
 const HOST_TASKS: i64 = 16 * GUEST_TASKS as i64;
@@ -38,7 +38,7 @@ pub struct Resources {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
     Normal,
-    /// A tenth: with much less, a boot would reach its time limit.
+    /// A tenth of the normal share. With much less, a boot would reach its time limit.
     Low,
 }
 
@@ -74,7 +74,7 @@ impl Cgroup {
         self.limit_memory(memory_mb).context("setting the memory limit")
     }
 
-    /// Without the cpu controller, all have the same.
+    /// Has no effect without the cpu controller.
     pub fn prioritize(&self, priority: Priority) {
         let normal = if self.inner.v2() { 100 } else { 1024 };
         let shares = if priority == Priority::Low { normal / 10 } else { normal };
@@ -98,17 +98,17 @@ impl Cgroup {
     /// Whether the host has killed a member for want of memory.
     pub fn ran_out_of_memory(&self) -> bool {
         let file = if self.inner.v2() { "memory.events" } else { "memory.oom_control" };
-        self.memory_figures(file, &["oom_kill"]) > 0
+        self.sum_counters(file, &["oom_kill"]) > 0
     }
 
-    /// What cannot be written out: gVisor's own heap, and the guest's memory, which counts as
-    /// shared. The guest's files count as cache.
+    /// The memory that the kernel cannot reclaim: gVisor's own heap, and the guest's memory, which
+    /// counts as shared. The guest's files count as cache.
     pub fn heap_and_guest_bytes(&self) -> (u64, u64) {
         let stat = self.memory_file("memory.stat");
         (sum(&stat, &[if self.inner.v2() { "anon" } else { "rss" }]), sum(&stat, &["shmem"]))
     }
 
-    /// The limit, less all that it and the cgroups below hold and the kernel cannot drop.
+    /// The limit, less the unreclaimable memory of this cgroup and its descendants.
     pub fn free_bytes(&self) -> Option<u64> {
         let (limit, usage, cache) = match self.inner.v2() {
             true => ("memory.max", "memory.current", ["active_file", "inactive_file"]),
@@ -119,23 +119,23 @@ impl Cgroup {
             ),
         };
         let number = |file| self.memory_file(file).trim().parse::<u64>().ok();
-        let held = number(usage)?.saturating_sub(self.memory_figures("memory.stat", &cache));
+        let held = number(usage)?.saturating_sub(self.sum_counters("memory.stat", &cache));
         Some(number(limit)?.saturating_sub(held))
     }
 
     pub fn cpu_seconds(&self) -> f64 {
         if self.inner.v2() {
             // The file is there even without the cpu controller.
-            return self.memory_figures("cpu.stat", &["usage_usec"]) as f64 / 1e6;
+            return self.sum_counters("cpu.stat", &["usage_usec"]) as f64 / 1e6;
         }
-        let source: Option<&CpuAcctController> = self.inner.controller_of();
-        let usage = source.and_then(|it| fs::read_to_string(it.path().join("cpuacct.usage")).ok());
+        let cpuacct: Option<&CpuAcctController> = self.inner.controller_of();
+        let usage = cpuacct.and_then(|it| fs::read_to_string(it.path().join("cpuacct.usage")).ok());
         usage.and_then(|text| text.trim().parse::<f64>().ok()).unwrap_or_default() / 1e9
     }
 
     /// Kills the members, waits for them, and removes the cgroup.
     pub fn remove(&self) -> Result<()> {
-        let deadline = Instant::now() + KILL_LIMIT;
+        let deadline = Instant::now() + KILL_TIMEOUT;
         loop {
             for member in self.members() {
                 let _ = kill(member, Signal::SIGKILL);
@@ -171,7 +171,7 @@ impl Cgroup {
     }
 
     /// cgroups-rs would read a dozen files for these, and this is called every few milliseconds.
-    fn memory_figures(&self, file: &str, names: &[&str]) -> u64 {
+    fn sum_counters(&self, file: &str, names: &[&str]) -> u64 {
         sum(&self.memory_file(file), names)
     }
 
@@ -204,7 +204,7 @@ impl Cgroup {
         Ok(())
     }
 
-    /// In every hierarchy, whether we use it or not.
+    /// The cgroup's folder in every hierarchy, whether we use it or not.
     fn folders(&self) -> impl Iterator<Item = &Path> {
         self.inner.subsystems().iter().map(|each| each.to_controller().path())
     }
