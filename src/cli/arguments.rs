@@ -90,16 +90,16 @@ pub enum Command {
     /// Print the id of the user as whom the daemon runs
     #[command(hide = true)]
     DaemonUid,
-    /// Set the stage for runsc, and become it
+    /// Enter an instance's cgroup and namespaces, and become runsc
     #[command(hide = true)]
     Confine { confinement: String, program: OsString, arguments: Vec<OsString> },
     /// Build the link of the sandbox whose kernel is this process
     #[command(hide = true)]
     Link { sentry: Option<i32> },
-    /// Be the agent inside a sandbox
+    /// Be the guest agent inside a sandbox
     #[command(hide = true)]
     Guest,
-    /// Serve files inside a sandbox whose agent has hung
+    /// Serve files inside a sandbox whose guest agent has hung
     #[command(hide = true)]
     Rescue,
 }

@@ -89,7 +89,7 @@ impl Assembler {
         }
         let request = message::decode(self.partial.remove(&header.id)?).map_err(|error| {
             RefusalKind::Fault
-                .because(format!("this sandbox's agent cannot read the request: {error}"))
+                .because(format!("this sandbox's guest agent cannot read the request: {error}"))
         });
         Some(Incoming { reply_to: ReplyTo { session: header.session, id: header.id }, request })
     }

@@ -38,7 +38,7 @@ type Result<T, E = Refusal> = std::result::Result<T, E>;
 
 /// Runs the guest agent until the sandbox is destroyed.
 pub fn main() -> anyhow::Result<()> {
-    anyhow::ensure!(std::process::id() == 1, "the agent runs only as PID 1 of a sandbox");
+    anyhow::ensure!(std::process::id() == 1, "the guest agent runs only as PID 1 of a sandbox");
     let (mut inbox, outbox) = channel::open()?;
     let Err(error) = serve(&mut inbox, &outbox);
     // Our stderr leads nowhere, so the daemon learns the cause from its next request.

@@ -34,7 +34,7 @@ impl Namespace {
     /// `work` runs in a process of its own that shares our memory and descriptors, like a thread in
     /// all but name. It cannot start threads, and the processes that it starts are its own to reap.
     pub fn run(mut work: impl FnMut(&Self) -> std::io::Result<()>) -> anyhow::Result<()> {
-        let mut result = Err(anyhow::anyhow!("the agent's event loop died"));
+        let mut result = Err(anyhow::anyhow!("the guest agent's event loop died"));
         let body = Box::new(|| {
             result = Self::create().and_then(|namespace| Ok(work(&namespace)?));
             0

@@ -138,7 +138,7 @@ impl Instance {
             }
             anyhow::Ok(())
         };
-        timeout(DRAIN_TIMEOUT, drained).await.context("the agent's output is unread")??;
+        timeout(DRAIN_TIMEOUT, drained).await.context("the guest agent's output is unread")??;
         let (folder, meter) = (files.path.clone(), self.meter.clone());
         let usage = blocking(move || {
             fs::create_dir(folder)?;

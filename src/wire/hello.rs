@@ -61,3 +61,22 @@ impl AgentRequest {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stored checkpoints hold guest agents that know these names, and no others.
+    const RELEASED: &str = "hello configure run read drain control cancel jobs free_memory \
+        read_lines edit list put push get pull abandon freeze thaw hasten activity furnish tunnel \
+        warm feed resize";
+
+    #[test]
+    fn requests_keep_the_names_that_released_guest_agents_know() {
+        // The error lists every request's name.
+        let names = serde_json::from_str::<AgentRequest>(r#"{"?": null}"#).unwrap_err().to_string();
+        for name in RELEASED.split(' ') {
+            assert!(names.contains(&format!("`{name}`")), "{name} is not in: {names}");
+        }
+    }
+}

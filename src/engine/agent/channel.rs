@@ -90,7 +90,7 @@ impl Channel {
         let hello: Hello = self.ask(&AgentRequest::Hello { version: wire::VERSION }).await?;
         if hello.version > wire::VERSION {
             return Err(Error::internal(format_args!(
-                "the agent speaks protocol {}, which is too new",
+                "the guest agent speaks protocol {}, which is too new",
                 hello.version
             )));
         }

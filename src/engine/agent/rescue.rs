@@ -33,7 +33,7 @@ impl Rescues {
     fn admit(&self) -> Result<OwnedSemaphorePermit> {
         self.0.clone().try_acquire_owned().map_err(|_| {
             Code::Unavailable.because(format!(
-                "the sandbox's agent has hung, so it takes only {MAX_RESCUES} calls at once; wait \
+                "the sandbox's guest agent has hung, so it takes only {MAX_RESCUES} calls at once; wait \
                  for one to end"
             ))
         })
@@ -59,7 +59,7 @@ impl Lease {
         tokio::spawn(async move {
             let cause = rescue.await.err().map(|error| format!(" ({error:#})")).unwrap_or_default();
             channel.close(Code::Interrupted.because(format!(
-                "the sandbox's agent has hung, and its files could not be reached{cause}; try again"
+                "the sandbox's guest agent has hung, and its files could not be reached{cause}; try again"
             )));
             drop(permit);
             drop(self);
@@ -72,7 +72,7 @@ impl Lease {
         match self.kind {
             LeaseKind::FilesOnly => Err(Code::Unavailable
                 .because(
-                    "the sandbox's agent does not answer, so nothing can run there now; its files \
+                    "the sandbox's guest agent does not answer, so nothing can run there now; its files \
                  can still be reached",
                 )
                 .with(Remedy::ReplaceSandbox)),

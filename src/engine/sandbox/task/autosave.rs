@@ -26,7 +26,7 @@ const FAILURE_RETRY: Duration = Duration::from_secs(30);
 /// What the runsc command and the kernel's writing take, outside the sandbox's cgroup.
 const UNMETERED_CPU: Duration = Duration::from_millis(40);
 
-const HUNG: &str = "its agent does not answer";
+const HUNG: &str = "its guest agent does not answer";
 const DAMAGED: &str = "its files may be damaged; go on in a new sandbox, or from a snapshot";
 const OVERLOADED: &str = "more sandboxes have changed than the host can save in time";
 

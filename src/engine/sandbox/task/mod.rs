@@ -119,7 +119,7 @@ impl Task {
         if let Some(live) = &mut self.live {
             let health = *live.health.borrow_and_update();
             if health.broken {
-                return Box::pin(self.on_crash("its agent broke the protocol".into())).await;
+                return Box::pin(self.on_crash("its guest agent broke the protocol".into())).await;
             }
             // A guest agent that has hung cannot end its jobs, so they must not run unwatched.
             let busy = health.busy && !health.silent;
