@@ -76,7 +76,7 @@ build_tarball() {
         # shellcheck disable=SC2016 # mmdebstrap passes the root as $1.
         options=(--variant=custom "--setup-hook=upload ${IMAGE_CACHE@Q}/$from.tar.gz /parent.tar.gz"
             '--setup-hook=cd "$1" && tar -xzf parent.tar.gz --exclude=./dev --numeric-owner --xattrs --xattrs-include="*" && rm parent.tar.gz'
-            '--customize-hook=APT_CONFIG=$MMDEBSTRAP_APT_CONFIG env -u TMPDIR apt-get -qq -o "DPkg::Chroot-Directory=$1" -o Dpkg::Use-Pty=0 dist-upgrade >/dev/null '"$packages")
+            '--customize-hook=APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get -qq -o "DPkg::Chroot-Directory=$1" -o Dir::Bin::dpkg=env -o DPkg::Options::=--unset=TMPDIR -o DPkg::Options::=--unset=APT_CONFIG -o DPkg::Options::=dpkg dist-upgrade >/dev/null '"$packages")
     fi
     for recipe in $added; do
         if [[ -f $REPO/images/$recipe/host.sh ]]; then
@@ -94,7 +94,8 @@ build_tarball() {
     mapfile -t mirrors < <(sources)
     eval "$(apt-config shell proxy Acquire::http::Proxy)"
     [[ ${proxy-} != http* ]] || export http_proxy=$proxy
-    bootstrap --format=tar "${options[@]}" \
+    # mmdebstrap would otherwise remove the policy-rc.d that the base recipe writes.
+    bootstrap --format=tar --skip=chroot/policy-rc.d "${options[@]}" \
         --dpkgopt='path-exclude=/usr/share/doc/*' \
         --dpkgopt='path-exclude=/usr/share/man/*' \
         --dpkgopt='path-include=/usr/share/man/man[0-9]' \

@@ -9,7 +9,7 @@
 #   --soak          run only the soak, for 30 minutes or as many as CRYOBOX_TEST_SOAK says
 #   --slow          run only the checks that are too slow for the suite, and rarely break
 #   --upgrade       run only the test of an upgrade, from the release that docs/testing.md names
-#   FILTER          run only the tests whose names contain this, and no linters
+#   FILTER          run only the tests whose names contain this, and no linter but clippy
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 source "$(dirname "$0")/lib.sh"
@@ -78,7 +78,7 @@ ensure_tools() {
 
 check_dependencies() {
     local PATH=$PATH:$TARGET/tools/bin
-    has cargo-deny || cargo install --quiet --locked --debug --root "$TARGET/tools" cargo-deny@0.19
+    has cargo-deny || cargo install --quiet --locked --debug --root "$TARGET/tools" 'cargo-deny@^0.19'
     cargo deny --locked check bans licenses sources
 }
 
@@ -131,7 +131,7 @@ import_images() (
 
 # The tests spend much of their time waiting, so more of them run at once than there are cores.
 run_tests() {
-    with_clippy cargo test --locked -- --test-threads "$(($(nproc) * 2))" "$@" "${filter[@]}"
+    with_clippy cargo test --locked -- --test-threads "$(($(nproc) + 1))" "$@" "${filter[@]}"
 }
 
 mkdir -p "$TARGET"
@@ -161,7 +161,7 @@ case $mode in
     bench) phase "Benchmarking" cargo bench --locked --bench speed -- "${filter[@]}" ;;
     soak)
         export CRYOBOX_TEST_SOAK=${CRYOBOX_TEST_SOAK:-30}
-        phase "Soaking" cargo test --locked --release --test soak -- --nocapture
+        phase "Soaking" cargo test --locked --release --test soak -- --ignored --nocapture
         ;;
     slow)
         phase "Checking the dependencies" check_dependencies

@@ -63,6 +63,7 @@ fn for_tools(remedy: Remedy) -> &'static str {
             "only a runCommand with background keeps it open, until close_stdin or the job's end"
         }
         CreateWorkingFolder => "create it first, or leave cwd out",
+        UseShell => "for a command line, use: sh -c LINE",
         CheckPath => "check the path with listSandboxFiles",
         UploadAsFile => "put the data in a file with writeSandboxFiles",
         UploadFromUrl => "to bring in what a URL names, pass it to writeSandboxFiles as file",

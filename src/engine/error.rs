@@ -122,7 +122,8 @@ impl From<BudgetExceeded> for Error {
 }
 
 impl From<Refusal> for Error {
-    fn from(Refusal { kind, mut message, remedy }: Refusal) -> Self {
+    fn from(refusal: Refusal) -> Self {
+        let Refusal { kind, mut message, remedy } = refusal.with_typed_remedy();
         // The guest wrote this.
         message.truncate(message.floor_char_boundary(8192));
         let error = match kind {

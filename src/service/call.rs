@@ -110,6 +110,12 @@ impl Call {
         &self.service.engine
     }
 
+    /// Names the sandbox of a call that may have failed before it looked that up.
+    pub fn set_intended_target(&self, id_or_name: Option<String>) {
+        let mut details = self.details.lock();
+        details.target = details.target.take().or(id_or_name);
+    }
+
     pub(super) fn set_target(&self, sandbox: &str) {
         self.details.lock().target = Some(sandbox.into());
     }

@@ -14,6 +14,7 @@ pub struct Check {
     /// What was found, or what is wrong and how to mend it.
     pub finding: Result<String, Note>,
     /// Sandboxes work, but the finding is not all that one could wish.
+    #[serde(default)]
     pub warning: bool,
 }
 

@@ -156,6 +156,15 @@ impl Refusal {
     pub fn with(self, remedy: Remedy) -> Self {
         Self { remedy: Some(remedy), ..self }
     }
+
+    /// A stored guest agent may have its remedies in its messages. This is the one that the daemon
+    /// acts on.
+    pub fn with_typed_remedy(self) -> Self {
+        match self.message.strip_suffix("; for a command line, use: sh -c LINE") {
+            Some(message) => Self { message: message.into(), ..self }.with(Remedy::UseShell),
+            None => self,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -34,6 +34,8 @@ pub enum Remedy {
     ReadJob,
     KeepStdinOpen,
     CreateWorkingFolder,
+    /// The program to run is not there.
+    UseShell,
     CheckPath,
     UploadAsFile,
     UploadFromUrl,

@@ -161,6 +161,7 @@ fn no_call_waits_for_another_sandboxs_save_and_a_stop_waits_for_them_all() {
         held += &format!("{}\n", hog.id);
         fs::write(&hold, &held).unwrap();
         hog.on_job("controlJob", &job, json!({"close_stdin": true}));
+        check(&hog.on_job("readJob", &job, json!({})), json!({"status": "ok"}));
         hog
     };
     let (idle, asked): (Vec<_>, Vec<_>) = (0..count).map(|_| (hog(), hog())).unzip();

@@ -33,6 +33,7 @@ fn the_python_sdk_uses_every_tool_in_both_modes() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_python_sdk_uses_every_tool_over_http() {
     let daemon = Daemon::configured(Web::CONFIG);
     for mode in ["legacy", "2026-07-28"] {

@@ -216,6 +216,7 @@ fn listings_give_types_and_sizes_to_a_depth() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_huge_folder_is_listed_in_part_and_says_so() {
     let daemon = Daemon::start();
     let sandbox = daemon.sandbox();

@@ -11,10 +11,20 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
-fn fifty_hibernations_by_request_and_by_timer_lose_nothing() {
+fn hibernations_by_request_and_by_timer_lose_nothing() {
+    count_through_hibernations(6);
+}
+
+#[test]
+#[ignore = "slow"]
+fn fifty_hibernations_lose_nothing() {
+    count_through_hibernations(50);
+}
+
+fn count_through_hibernations(times: usize) {
     let daemon = Daemon::configured("hibernate_after = 0.2");
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
-    for round in 0..50 {
+    for round in 0..times {
         let run = sandbox.bash("n=$((n + 1)); echo >> ~/count; echo >> /tmp/count");
         check(&run, json!({"status": "ok", "state_lost": null, "notes": null}));
         if round % 2 == 0 { sandbox.hibernate() } else { sandbox.await_state("hibernated") }
@@ -23,7 +33,7 @@ fn fifty_hibernations_by_request_and_by_timer_lose_nothing() {
     assert_eq!(daemon.stored("checkpoints").len(), 1);
     check(&sandbox.describe(), json!({"memory_used_mb": 0}));
     let counts = sandbox.bash("echo $n; wc -l < ~/count; wc -l < /tmp/count");
-    check(&counts, json!({"stdout": "50\n50\n50\n"}));
+    check(&counts, json!({"stdout": format!("{times}\n").repeat(3)}));
 }
 
 #[test]
@@ -94,7 +104,17 @@ fn an_idle_server_hibernates_and_a_pools_workers_do_not_prevent_it() {
 }
 
 #[test]
+fn servers_on_loopback_answer_after_a_hibernation() {
+    hibernate_servers(3);
+}
+
+#[test]
+#[ignore = "slow"]
 fn servers_on_loopback_answer_after_each_of_fifty_hibernations() {
+    hibernate_servers(50);
+}
+
+fn hibernate_servers(times: usize) {
     let daemon = Daemon::start();
     let sandbox = daemon.full_sandbox();
     let node = "node -e 'require(\"http\").createServer((_, r) => r.end(\"node\")).listen(8001)'";
@@ -102,7 +122,7 @@ fn servers_on_loopback_answer_after_each_of_fifty_hibernations() {
     for (cmd, port) in [("python3 -m http.server 8000", 8000), (node, 8001)] {
         sandbox.call("runCommand", json!({"cmd": cmd, "wait_for_port": port}));
     }
-    for _ in 0..50 {
+    for _ in 0..times {
         sandbox.hibernate();
         assert_eq!(sandbox.output("curl -sm 20 localhost:8000 localhost:8001"), "python node");
     }

@@ -195,6 +195,7 @@ fn the_audit_log_and_the_metrics_tell_what_happened_and_no_secret() {
     on_box(&web, "runCommand", json!({"cmd": "echo hunter2; exit 1", "envs": {"A": "hunter2"}}))
         .unwrap();
     web.call("runCode", json!({"sandbox_id": "a\n{\"b", "code": "hunter2"})).unwrap_err();
+    on_box(&web, "writeSandboxFiles", json!({"file_list": []})).unwrap_err();
     let id = on_box(&web, "killSandbox", json!({})).unwrap()["killed"][0].take();
     let log = fs::read_to_string(daemon.state.join("audit.log")).unwrap();
     assert!(!log.contains("hunter2") && !log.contains(&web.token));
@@ -207,6 +208,7 @@ fn the_audit_log_and_the_metrics_tell_what_happened_and_no_secret() {
         ["token:alice", "createSandbox", id, "ok"],
         ["token:alice", "runCommand", id, "failed"],
         ["token:alice", "runCode", "a\n{\"b", "not_found"],
+        ["token:alice", "writeSandboxFiles", "box", "invalid_argument"],
         ["token:alice", "killSandbox", id, "ok"],
     ]);
     assert_eq!(log.lines().map(brief).collect::<Value>(), expected);

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
+#[ignore = "slow"]
 fn a_run_becomes_a_job_at_fifty_seconds_and_its_output_comes_once() {
     let daemon = Daemon::start();
     let sandbox = daemon.sandbox();

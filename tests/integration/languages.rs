@@ -5,6 +5,7 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
+#[ignore = "slow"]
 fn every_interpreter_survives_an_interrupt_and_can_be_reset_or_exit() {
     let daemon = Daemon::start();
     let sandbox = daemon.full_sandbox();

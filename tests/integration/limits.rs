@@ -13,7 +13,17 @@ fn limited(daemon: &Daemon, memory_mb: u64, more: Value) -> Sandbox {
 }
 
 #[test]
+fn each_way_to_run_out_of_memory_costs_only_the_offender() {
+    run_out_of_memory(5);
+}
+
+#[test]
+#[ignore = "slow"]
 fn a_hundred_runs_out_of_memory_in_a_row_cost_only_the_offenders() {
+    run_out_of_memory(100);
+}
+
+fn run_out_of_memory(times: usize) {
     let daemon = Daemon::start();
     let sandbox = limited(&daemon, 256, json!({}));
     sandbox.python("k = 7");
@@ -26,7 +36,7 @@ fn a_hundred_runs_out_of_memory_in_a_row_cost_only_the_offenders() {
         "python3 -Sc 'import os; [os.fork() for _ in range(4)]; x = b\"x\" * (200 << 20); input()'",
         "head -c 1G /dev/zero > /dev/shm/full; python3 -Sc 'x = b\"x\" * (150 << 20); input()'",
     ];
-    for hog in hogs.iter().cycle().take(100) {
+    for hog in hogs.iter().cycle().take(times) {
         let run = sandbox.call("runCommand", json!({"cmd": hog, "background": true, "wait": 100}));
         check(&run, json!({"status": "out_of_memory", "exit_code": null}));
         assert_eq!(sandbox.output("rm -f /dev/shm/full; cat file"), "kept\n");
@@ -71,6 +81,7 @@ fn memory_that_no_process_maps_is_blamed_on_its_writer() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn forks_fail_at_the_limit_and_nobody_else_notices() {
     let daemon = Daemon::start();
     let (sandbox, neighbour) = (limited(&daemon, 2048, json!({"cpus": 1})), daemon.sandbox());
@@ -87,7 +98,8 @@ fn forks_fail_at_the_limit_and_nobody_else_notices() {
 
 #[test]
 fn a_full_disk_gives_no_space_left_and_recovers() {
-    let daemon = Daemon::start();
+    // A save frees the blocks that hold only zeros, which would make room again.
+    let daemon = Daemon::configured("autosave = false");
     let sandbox = limited(&daemon, 256, json!({}));
     sandbox.python("k = 7");
     sandbox.write("kept", "old");
@@ -129,6 +141,7 @@ fn a_sandbox_with_no_cpu_to_spare_still_answers() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn programs_see_the_sandboxs_size_and_start_at_the_default_limits() {
     let daemon = Daemon::start();
     let sandbox = daemon.full_sandbox();

@@ -35,6 +35,7 @@ fn upload(url: &str) -> Value {
 }
 
 #[test]
+#[ignore = "slow"]
 fn every_kind_of_client_reaches_an_allowed_host_and_installs_from_it() {
     let mirrors = "envs = { PIP_INDEX_URL = 'https://a.test/pip', npm_config_registry = 'https://a.test/npm/' }
         files = { '/etc/apt/sources.list' = 'FOLDER/sources.list' }";

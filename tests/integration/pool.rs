@@ -46,6 +46,7 @@ print(random.random(), numpy.random.rand(), tempfile.mktemp(), open('/proc/sys/k
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_first_cell_gives_what_it_would_in_a_cold_sandbox() {
     let (cold, warm) = (Daemon::start(), stocked("pool_size = 0", 1));
     let variable = "import os; os.getenv('A')";
@@ -147,6 +148,7 @@ fn a_spare_serves_waking_and_one_that_has_died_is_passed_over() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_damaged_template_and_a_crash_of_the_daemon_cost_only_time() {
     let daemon = stocked("pool_size = 0", 1);
     let template = daemon.state.join("private/checkpoints").join(&daemon.stored("checkpoints")[0]);
@@ -162,6 +164,7 @@ fn a_damaged_template_and_a_crash_of_the_daemon_cost_only_time() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn other_shapes_are_stocked_on_demand_and_templates_can_be_off() {
     let daemon = Daemon::warm("pool_size = 1\ntemplates = false\nspares = 0\nautosave = false");
     let hashes = [(); 2].map(|()| {

@@ -236,6 +236,7 @@ fn an_interpreter_that_cannot_start_says_why() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn envs_are_the_same_bytes_everywhere_and_a_calls_own_do_not_last() {
     let value = "a,b \"c\" $d\ne 'é' \\";
     let daemon = Daemon::start();

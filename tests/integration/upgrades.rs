@@ -198,7 +198,13 @@ fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
     };
     let (first, second, snapshot) = (work(&asleep), work(&awake), asleep.snapshot());
     asleep.hibernate();
+    let earlier_client = Client::stdio(earlier(&["mcp"])).initialized();
     daemon.restart(Signal::SIGKILL);
+    let echo = json!({"sandbox_id": awake.id, "cmd": "echo relayed"});
+    check(&earlier_client.call("runCommand", echo), json!({"stdout": "relayed\n"}));
+    let exec = |arguments: &[&str]| daemon.cli(&[&["exec"], arguments].concat()).status.code();
+    assert_eq!(exec(&[&awake.id, "missing"]), Some(127));
+    assert_eq!(exec(&["--workdir", "/missing", &awake.id, "true"]), Some(125));
     assert_eq!(Web { token }.curl("/metrics", &[]).0, 200);
     daemon.sandbox_with(json!({"image": "stored"})).output("true");
     check(

@@ -62,6 +62,7 @@ struct Resources {
 }
 
 #[test]
+#[ignore = "slow"]
 fn nothing_is_lost_leaked_or_starved_under_a_mix_of_everything() {
     let time = Duration::from_secs(60 * setting("CRYOBOX_TEST_SOAK", 1));
     let rounds = time.div_duration_f64(LONGEST_ROUND).ceil().max(2.0) as u32;

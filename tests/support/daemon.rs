@@ -358,6 +358,17 @@ impl Daemon {
         stored
     }
 
+    /// A stop would hibernate them, which costs many tests more than their own work does.
+    fn kill_sandboxes(&self) {
+        if UnixStream::connect(self.state.join("control.sock")).is_ok() {
+            let listed = String::from_utf8(self.cli(&["ls", "-q"]).stdout).unwrap();
+            let ids: Vec<_> = listed.lines().collect();
+            if !ids.is_empty() {
+                self.cli(&[&["kill"], &ids[..]].concat());
+            }
+        }
+    }
+
     pub fn cgroup_name(&self) -> String {
         let hash = Sha256::digest(self.state.join("private").to_str().unwrap());
         format!("cryobox-{}", hex::encode(&hash[..6]))
@@ -366,6 +377,9 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.kill_sandboxes();
+        }
         let stopped = self.cli(&["stop"]);
         let exit = self.child.get_mut().unwrap().take().map(|mut child| child.wait().unwrap());
         if std::thread::panicking() {

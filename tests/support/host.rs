@@ -99,7 +99,11 @@ pub fn loop_devices(under: &Path) -> Vec<String> {
 pub fn crash(id: &str) {
     let sentry = sentry(id);
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(sentry), nix::sys::signal::SIGKILL).unwrap();
-    super::eventually("gVisor has died", || matches!(&*status(sentry, "State"), "" | "Z"));
+    // Its first thread is a zombie before the others have ended.
+    super::eventually("gVisor has died", || {
+        matches!(&*status(sentry, "State"), "" | "Z")
+            && matches!(&*status(sentry, "Threads"), "" | "1")
+    });
 }
 
 pub fn descriptors(pid: i32) -> usize {

@@ -40,6 +40,7 @@ pub enum ControlRequest {
         name: String,
     },
     /// Gives a list of `Check`.
+    #[serde(rename = "examine")]
     Doctor,
     Stop,
     /// Succeeds if the caller may change images and tokens.

@@ -8,8 +8,10 @@ use super::session::{Session, gone};
 use super::{Event, Exec, RunOnce};
 use crate::api::Wording;
 use crate::api::mcp::tools::{self, LocalSource};
-use crate::service::{Call, Code, Lease, NewSandbox, Result, RunOptions, Upload, UploadKind};
-use crate::wire::{Cell, Exported, FileKind, JobKind, Note, Report, Source, Status, Stored};
+use crate::service::{Call, Lease, NewSandbox, Result, RunOptions, Upload, UploadKind};
+use crate::wire::{
+    Cell, Exported, FileKind, JobKind, Note, Remedy, Report, Source, Status, Stored,
+};
 
 /// What a shell exits with for a program that is not there.
 const EXIT_NO_PROGRAM: i32 = 127;
@@ -35,7 +37,7 @@ impl Session<'_> {
         let _stream = lease.as_stream();
         let (work, options) = (JobKind::Command(command), RunOptions { envs, timeout: None });
         let job = match call.run_piped(&lease, work, options).await {
-            Err(error) if error.code == Code::NotFound && error.remedy.is_none() => {
+            Err(error) if error.remedy == Some(Remedy::UseShell) => {
                 let (exit_code, notes) = (Some(EXIT_NO_PROGRAM), vec![error.into_note()]);
                 return Ok(Report {
                     status: Status::Failed,

@@ -7,7 +7,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::Capacity;
 use super::host_memory::Growth;
@@ -22,7 +22,11 @@ const MAX_INTERVAL: Duration = Duration::from_millis(100);
 /// limit.
 const BYTES_PER_SECOND: f64 = 4e9;
 const RUNAWAY_BYTES: u64 = 512 << 20;
-const LASTING: Duration = Duration::from_secs(3);
+const OVER_LIMIT_INTERVAL: Duration = Duration::from_millis(20);
+/// After this many answers with no fall in between, the use is lasting. They take three seconds on
+/// an idle host. Time itself would not do: on a busy host, gVisor may have had no chance to free
+/// anything.
+const LASTING_POLLS: u32 = 150;
 /// gVisor gives a dead process's memory back gradually. Until it stops falling, nobody else is
 /// blamed.
 const SETTLE: Duration = Duration::from_millis(300);
@@ -57,11 +61,11 @@ pub async fn watch(
 /// Returns when the use is under the limit.
 async fn enforce_limit(meter: &Meter, channel: &Channel) {
     let _headroom = DoubleHeadroom::new(meter);
-    let (mut lowest, mut last_fall) = (u64::MAX, Instant::now());
+    let (mut lowest, mut polls_since_fall) = (u64::MAX, 0);
     while let Some(used) = Some(meter.memory_bytes()).filter(|&used| used > meter.memory_limit()) {
         let pressure = match used.saturating_sub(lowest) {
             RUNAWAY_BYTES.. => Pressure::Runaway,
-            _ if last_fall.elapsed() < LASTING || lowest == u64::MAX => Pressure::Fresh,
+            _ if polls_since_fall < LASTING_POLLS || lowest == u64::MAX => Pressure::Fresh,
             rise if rise > meter.memory_limit() / 4 => Pressure::Runaway,
             _ => Pressure::Lasting,
         };
@@ -72,10 +76,9 @@ async fn enforce_limit(meter: &Meter, channel: &Channel) {
         }
         // Measured after the answer: until then, a dying process's last call may have been adding.
         let unexplained = meter.memory_bytes();
-        if unexplained < lowest {
-            (lowest, last_fall) = (unexplained, Instant::now());
-        }
-        sleep(4 * MIN_INTERVAL).await;
+        polls_since_fall = if unexplained < lowest { 0 } else { polls_since_fall + 1 };
+        lowest = lowest.min(unexplained);
+        sleep(OVER_LIMIT_INTERVAL).await;
     }
 }
 

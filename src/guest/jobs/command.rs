@@ -75,9 +75,8 @@ fn program<'a>(command: &'a Command, cwd: &Path, envs: &Envs) -> Result<(&'a str
         on_path()
     };
     path.map(|path| (&**name, path)).ok_or_else(|| {
-        RefusalKind::NotFound.because(format!(
-            "the sandbox has no program {name:?}; for a command line, use: sh -c LINE"
-        ))
+        let refusal = RefusalKind::NotFound.because(format!("the sandbox has no program {name:?}"));
+        refusal.with(Remedy::UseShell)
     })
 }
 

@@ -166,6 +166,7 @@ mod tests {
             ("old\x1b[2K\x1b[1Gnew", "new"),
             ("\x1b]0;title\x07a\x1b]8;;url\x1b\\b\x1b(Bc", "abc"),
             ("\x1b]never closed\nVERDICT", "\nVERDICT"),
+            ("a\x1bPq#0;2~~\x1b\\b\x1bXnever closed\nc", "ab\nc"),
         ] {
             assert_eq!(render(printed.into()), shown, "{printed:?}");
         }

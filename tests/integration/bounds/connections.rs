@@ -53,6 +53,7 @@ fn a_users_messages_have_so_much_room_and_short_ones_always_fit() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn http_refuses_a_crowd_a_long_head_a_greedy_token_and_silence() {
     allow_many_files();
     let daemon = Daemon::configured(Web::CONFIG);
@@ -94,6 +95,7 @@ fn http_refuses_a_crowd_a_long_head_a_greedy_token_and_silence() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn fetches_are_few_and_follow_neither_a_long_trail_nor_a_silent_server() {
     let (daemon, _host) = TestHost::start("[limits]\ndownload_mb = 2");
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));

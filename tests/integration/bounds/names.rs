@@ -31,6 +31,7 @@ fn lookups_take_turns_and_one_that_gets_no_answer_fails_for_now() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_oldest_names_are_forgotten_until_they_are_looked_up_again() {
     let (daemon, _host) = TestHost::start("");
     let rules = ["a.test:7", "b.test:7", "*.many.test:80"];

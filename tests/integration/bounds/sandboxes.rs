@@ -29,6 +29,7 @@ fn a_sandbox_has_so_many_live_jobs_and_keeps_so_many_finished_ones() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn finished_jobs_hold_so_much_output() {
     let daemon = Daemon::start();
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
@@ -98,6 +99,7 @@ threading.Thread(target=chat).start()",
 }
 
 #[test]
+#[ignore = "slow"]
 fn finished_jobs_hold_so_much_memory_but_one_with_a_pools_workers_stays() {
     let daemon = Daemon::start();
     let sandbox = daemon.sandbox();
@@ -112,6 +114,7 @@ fn finished_jobs_hold_so_much_memory_but_one_with_a_pools_workers_stays() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn python_forgets_the_text_of_its_oldest_cells_and_keeps_what_they_made() {
     let daemon = Daemon::start();
     let sandbox = daemon.sandbox();

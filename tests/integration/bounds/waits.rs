@@ -9,6 +9,7 @@ fn upload(url: &str) -> Value {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_stuck_interpreter_file_step_and_dial_are_given_up_on_and_rescues_are_few() {
     let (daemon, _host) = TestHost::start("");
     daemon.expect_errors();
@@ -34,7 +35,7 @@ fn a_stuck_interpreter_file_step_and_dial_are_given_up_on_and_rescues_are_few() 
 }
 
 #[test]
-#[ignore = "it waits for ten minutes, so only `scripts/test.sh --slow` runs it"]
+#[ignore = "slow: it waits for ten minutes"]
 fn a_fetch_that_never_ends_is_cut_off() {
     let (daemon, _host) = TestHost::start("");
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));

@@ -66,6 +66,7 @@ fixed[3].bit_generator.state = fixed[1].bit_generator.state";
 }
 
 #[test]
+#[ignore = "slow"]
 fn copies_differ_in_the_other_languages_unless_seeded() {
     let daemon = Daemon::start();
     let parent = daemon.full_sandbox();

@@ -63,7 +63,10 @@ impl ToolEntry {
         let reply = client.service.call(caller, &self.definition.name, |call| async move {
             let arguments = arguments::read(&self.definition.input_schema, arguments)?;
             let warnings = argument_warnings::notes(&arguments);
-            let mut answer = (self.run)(arguments, &ToolCall { call, client }).await?;
+            let sandbox = arguments["sandbox_id"].as_str().map(str::to_owned);
+            let call = ToolCall { call, client };
+            let answer = (self.run)(arguments, &call).await;
+            let mut answer = answer.inspect_err(|_| call.set_intended_target(sandbox))?;
             notices::add_notes(&mut answer.value, warnings);
             Ok(answer)
         });
