@@ -105,9 +105,15 @@ with_clippy() {
     RUSTC_WORKSPACE_WRAPPER=$(command -v clippy-driver) CLIPPY_ARGS=-Dwarnings "$@"
 }
 
+# These are quick to run, and much quicker to compile without optimisation.
+unit_tests() {
+    with_clippy cargo test --locked --lib --config profile.dev.package.cryobox.opt-level=0 "$@"
+}
+
 compile() {
     [[ $mode != upgrade ]] || build_release
-    with_clippy cargo build --locked --all-targets
+    with_clippy cargo build --locked --bins --test '*' --bench '*'
+    [[ $mode != suite ]] || unit_tests --no-run
     export CRYOBOX=$TARGET/debug/cryobox
 }
 
@@ -131,7 +137,7 @@ import_images() (
 
 # The tests spend much of their time waiting, so more of them run at once than there are cores.
 run_tests() {
-    with_clippy cargo test --locked -- --test-threads "$(($(nproc) + 1))" "$@" "${filter[@]}"
+    with_clippy cargo test --locked --test '*' -- --test-threads "$(($(nproc) + 1))" "$@" "${filter[@]}"
 }
 
 mkdir -p "$TARGET"
@@ -156,7 +162,10 @@ if ((EUID != 0)); then
     export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,CRYOBOX_TEST_EARLIER,CRYOBOX_TEST_KILLS,CRYOBOX_TEST_SEED,CRYOBOX_TEST_SOAK,PATH"
 fi
 case $mode in
-    suite) phase "Testing" run_tests ;;
+    suite)
+        phase "Unit tests" unit_tests -- "${filter[@]}"
+        phase "Integration tests" run_tests
+        ;;
     upgrade) phase "Testing an upgrade" run_tests an_earlier_program ;;
     bench) phase "Benchmarking" cargo bench --locked --bench speed -- "${filter[@]}" ;;
     soak)
@@ -166,6 +175,6 @@ case $mode in
     slow)
         phase "Checking the dependencies" check_dependencies
         phase "Testing the packages" tests/packaged.sh
-        phase "Testing" run_tests --ignored
+        phase "Integration tests" run_tests --ignored
         ;;
 esac
