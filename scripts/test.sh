@@ -92,11 +92,12 @@ build_release() {
     [[ ! -x $CRYOBOX_TEST_EARLIER ]] || return 0
     say "Building the release $commit"
     mkdir -p "$folder/source"
-    git archive "$commit" | tar -x -C "$folder/source" || die "git lacks $commit; fetch the whole history"
-    # Our own target folder has most of its dependencies already. Our program is built after this.
-    cargo build --locked --manifest-path "$folder/source/Cargo.toml" --target-dir "$TARGET"
+    git archive "$commit" | tar -xm -C "$folder/source" || die "git lacks $commit; fetch the whole history"
+    # Our own target folder has most of its dependencies already. Settings that no other build has
+    # keep cargo from taking it for today's program, which is put back in place after this.
+    cargo build --locked --manifest-path "$folder/source/Cargo.toml" --target-dir "$TARGET" \
+        --config profile.dev.package.cryobox.opt-level=0 --config profile.dev.package.cryobox.codegen-units=8
     cp "$TARGET/debug/cryobox" "$CRYOBOX_TEST_EARLIER"
-    cargo clean --quiet --package cryobox
 }
 
 # Clippy's driver is the compiler here, so that one pass both lints and builds. A pass of its own

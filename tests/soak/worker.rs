@@ -148,7 +148,7 @@ impl<'a> Worker<'a> {
     /// For a run that must go well unless it could not write.
     #[track_caller]
     pub fn run(&mut self, tool: &str, arguments: Value) -> Option<Value> {
-        let run = self.on(tool, arguments)?;
+        let run = self.on(tool, merged(json!({"wait": 110}), arguments))?;
         let is_excused = self.model.is_damaged || run.to_string().contains("o space left");
         assert!(run["status"] == "ok" || is_excused, "{run}");
         (run["status"] == "ok").then_some(run)
