@@ -25,7 +25,8 @@ pub fn summary(paths: &InstancePaths) -> Option<String> {
 fn remedy(report: &str) -> &'static str {
     let status = procfs::process::Process::myself().and_then(|daemon| daemon.status());
     let is_filtered = status.is_ok_and(|status| status.seccomp == Some(libc::SECCOMP_MODE_FILTER));
-    if !(is_filtered && report.contains("systrap") && report.contains("resource busy")) {
+    let causes = ["resource busy", "failed to create a syscall thread"];
+    if !(is_filtered && report.contains("systrap") && causes.iter().any(|it| report.contains(it))) {
         return "";
     }
     "; the daemon runs under a seccomp listener, and Linux refuses gVisor a second one. On WSL 2, \

@@ -186,8 +186,8 @@ fn a_host_with_a_full_disk_is_unavailable() {
     let script = r#"i=$(readlink "$1/images") && mount -t tmpfs -o size=200m,mode=700 small "$1" && ln -s "$i" "$1/images" && exec "$0" mcp"#;
     let mut command = daemon.program("unshare");
     command.args(["--mount", "sh", "-c", script, CRYOBOX]).arg(daemon.state.join("private"));
-    has(
-        Client::stdio(command).initialized().refused("createSandbox", json!({}), "unavailable"),
-        "MiB of disk free",
-    );
+    let error =
+        Client::stdio(command).initialized().refused("createSandbox", json!({}), "unavailable");
+    // A current runsc is too large even to be copied there.
+    assert!(error.contains("MiB of disk free") || error.contains("No space left"), "{error}");
 }

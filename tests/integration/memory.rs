@@ -59,6 +59,10 @@ fn at_the_hosts_cap_idle_sandboxes_hibernate_and_then_the_grower_alone_is_killed
         std::iter::repeat_with(|| grower.python("x.append(b'x' * (10 << 20))")).take(200);
     let last = runs.find(|run| run["status"] != "ok" || run["state_lost"] == true).unwrap();
     check(&last, json!({"rolled_back_to": null}));
+    eventually("its memory is back", || {
+        grower.output("true");
+        grower.describe()["memory_used_mb"].as_u64().unwrap() < 150
+    });
     idle.python("del x");
     for (sandbox, call) in
         [&idle, &grower].map(|it| (it, it.start("runCode", json!({"code": GROW}))))
