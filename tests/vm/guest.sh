@@ -79,8 +79,11 @@ check_limits() {
     check_variable "$1"
 }
 
+# Not zeros, whose blocks an autosave in the middle would free.
 check_disk_limit() {
-    [[ $(run "$1" .stderr 'head -c 100M /dev/zero > big; rm big') == *'No space left'* ]] || fail "no disk limit"
+    local run
+    run=$(run "$1" . 'yes | head -c 100M > big; rm big')
+    [[ $run == *'No space left'* ]] || fail "no disk limit: $run"
 }
 
 # The service's own confinement must let it close a sandbox's disk.
