@@ -109,6 +109,8 @@ warn_of_runsc() { [[ -z ${RUNSC_WARNING-} ]] || say "Warning: $RUNSC_WARNING"; }
 ensure_runsc() {
     [[ -z ${2-} ]] || local PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
     has mkfs.ext4 || ! can_be_root || ensure_packages e2fsprogs
+    # Sandboxes work without it, so a host that cannot get it goes on.
+    has mkfs.btrfs || ! can_be_root || ! has apt-get || (ensure_packages btrfs-progs) || true
     if [[ -n ${CRYOBOX_RUNSC-} ]]; then
         has_usable_runsc || die "CRYOBOX_RUNSC names no runsc from mid-2024 or later; correct it, or unset it"
     elif [[ $1 == debian ]] && ! has_usable_runsc; then

@@ -60,7 +60,7 @@ ensure_tools() {
     ensure_rust
     ensure_runsc "$runsc"
     [[ -x $TARGET/debs/bin/docker-registry ]] || unpack_packages
-    ensure_packages bzip2 debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck unzip
+    ensure_packages btrfs-progs bzip2 debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck unzip
     has npm || ensure_packages nodejs npm
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add rustfmt clippy
     if ! cmp -s $CLIENTS/requirements.txt "$VENV/installed"; then
@@ -160,7 +160,7 @@ phase "Importing the images" import_images
 # Only the test programs run as root, so that the build's files stay the user's.
 if ((EUID != 0)); then
     host=$(rustc -vV | sed -n 's/^host: //p' | tr a-z- A-Z_)
-    export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,CRYOBOX_TEST_EARLIER,CRYOBOX_TEST_KILLS,CRYOBOX_TEST_SEED,CRYOBOX_TEST_SOAK,PATH"
+    export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,CRYOBOX_TEST_EARLIER,CRYOBOX_TEST_KILLS,CRYOBOX_TEST_SEED,CRYOBOX_TEST_SOAK,CRYOBOX_TEST_STORAGE,PATH"
 fi
 case $mode in
     suite)

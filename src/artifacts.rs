@@ -75,6 +75,7 @@ impl ArtifactStore {
     }
 
     /// Removes the artifacts released since the last collection, except those that `keep` accepts.
+    /// That is asked about each that has no reference, even if it has no folder.
     pub fn collect(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
         let names = std::mem::take(&mut *self.released.lock());
         let removals: Vec<_> = names.iter().map(|name| self.remove(name, &keep)).collect();
@@ -83,11 +84,17 @@ impl ArtifactStore {
 
     /// Like `collect`, for every unreferenced folder. All that is wanted must be acquired by now.
     pub fn sweep(&self, keep: impl Fn(&str) -> bool) -> io::Result<()> {
+        self.release_all()?;
+        self.collect(keep)
+    }
+
+    /// Has the next collection look at every folder.
+    pub fn release_all(&self) -> io::Result<()> {
         for entry in fs::read_dir(&self.folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             self.released.lock().insert(name);
         }
-        self.collect(keep)
+        Ok(())
     }
 
     fn remove(&self, name: &str, keep: impl Fn(&str) -> bool) -> io::Result<()> {
@@ -97,7 +104,7 @@ impl ArtifactStore {
         }
         referenced.remove(name);
         let path = self.folder.join(name);
-        if name.is_empty() || !path.exists() || keep(name) {
+        if name.is_empty() || keep(name) || !path.exists() {
             return Ok(());
         }
         // Under another name, a half-removed folder is never taken for a whole one.

@@ -6,8 +6,10 @@ use super::Wording;
 use crate::service::Notices;
 
 pub fn add(result: &mut Value, notices: Notices, wording: Wording) {
-    if let Some(rollback) = &notices.rollback {
-        result["rolled_back_to"] = rollback.to.as_second().into();
+    match notices.rollback.map(|rollback| rollback.files_to()) {
+        Some(Some(to)) => result["rolled_back_to"] = to.as_second().into(),
+        Some(None) => result["state_lost"] = true.into(),
+        None => {}
     }
     if let Some(at) = notices.damaged_at {
         result["damaged_at"] = at.as_second().into();

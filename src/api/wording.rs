@@ -50,6 +50,10 @@ fn for_tools(remedy: Remedy) -> &'static str {
         ReplaceSandbox => {
             "save what you need with downloadSandboxFiles, then use restoreSnapshot or a new sandbox"
         }
+        Restart => "if that goes on, updateSandbox with restart boots it on its files",
+        ReplaceCheckpoint => {
+            "put the checkpoint back from a backup, or go on from another snapshot or a new sandbox"
+        }
         FindSnapshot => "see listSnapshots",
         CreateSnapshot => "use createSnapshot for what matters",
         DeleteSnapshots => "remove some with deleteSnapshot",

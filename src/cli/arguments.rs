@@ -102,6 +102,8 @@ pub enum Command {
     /// Serve files inside a sandbox whose guest agent has hung
     #[command(hide = true)]
     Rescue,
+    #[command(flatten)]
+    Helper(crate::guest::Helper),
 }
 
 #[derive(Args)]

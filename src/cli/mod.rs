@@ -66,6 +66,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Guest => return guest::main().map(|()| ExitCode::SUCCESS),
         Command::Rescue => return guest::rescue().map(|()| ExitCode::SUCCESS),
+        Command::Helper(helper) => return helper.run().map(|()| ExitCode::SUCCESS),
         Command::Confine { confinement, program, arguments } => {
             return Err(daemon::confine_helper(&confinement, program, arguments));
         }
@@ -114,7 +115,11 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         Command::Doctor => return admin::doctor(&client).await,
         Command::Stop => admin::stop(&client).await?,
         Command::ToolReference => print(&mcp::reference())?,
-        Command::Guest | Command::Rescue | Command::Confine { .. } | Command::Link { .. } => {
+        Command::Guest
+        | Command::Rescue
+        | Command::Helper(_)
+        | Command::Confine { .. }
+        | Command::Link { .. } => {
             unreachable!("these start before the async runtime")
         }
     }

@@ -12,7 +12,9 @@ use serde::Deserialize;
 use toml::de::DeTable;
 
 use crate::api::http;
-use crate::engine::{Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, check_envs};
+use crate::engine::{
+    Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, StorageSetting, check_envs,
+};
 use crate::wire::NetworkMode;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -26,6 +28,7 @@ pub struct Config {
     socket_group: Option<String>,
     /// Lets gVisor's kernel read the image itself, rather than through its file proxy.
     pub directfs: bool,
+    pub storage: StorageSetting,
     /// In seconds. Zero is never.
     hibernate_after: f64,
     pub autosave: bool,
@@ -44,6 +47,7 @@ impl Default for Config {
             default_image: None,
             socket_group: None,
             directfs: true,
+            storage: StorageSetting::Auto,
             hibernate_after: 300.0,
             autosave: true,
             min_free_memory_mb: None,
@@ -137,6 +141,7 @@ impl Config {
             ),
             (as_root || !shared, "socket_group", root_only),
             (as_root || self.directfs, "directfs", root_only),
+            (as_root || self.storage != StorageSetting::Host, "storage", root_only),
             (
                 !shared || self.socket_group().is_some(),
                 "socket_group",

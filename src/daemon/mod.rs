@@ -148,7 +148,13 @@ fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<e
     let (state, run_dir) =
         (layout.private().canonicalize()?, layout.instances_dir().canonicalize()?);
     Ok(engine::Settings {
-        runtime: RuntimeSettings { state, run_dir, runsc, directfs: config.directfs },
+        runtime: RuntimeSettings {
+            state,
+            run_dir,
+            runsc,
+            directfs: config.directfs,
+            storage: config.storage,
+        },
         hibernate_after: config.hibernate_after(),
         autosave: config.autosave,
         pool: config.pool(),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{Engine, Owner, Result, State};
-use crate::runtime::{self, Host};
+use crate::runtime::{self, Host, Storage};
 use crate::wire::NetworkMode;
 
 /// What new sandboxes run on.
@@ -12,6 +12,8 @@ pub struct HostReport {
     pub runsc_path: PathBuf,
     pub runsc_version: String,
     pub cgroup_version: u8,
+    /// Why they do not get host storage, with the remedy.
+    pub overlay_because: Option<String>,
     /// Each with its remedy.
     pub unenforced_limits: Vec<String>,
     /// Why sandboxes cannot have the network that the settings allow.
@@ -42,6 +44,10 @@ impl HostReport {
             runsc_path: host.runsc_path.clone(),
             runsc_version: host.runsc_version.clone(),
             cgroup_version: runtime::cgroup_version(),
+            overlay_because: match &host.storage {
+                Storage::Host => None,
+                Storage::Overlay(cause) => Some(cause.clone()),
+            },
             unenforced_limits: engine.runtime.unenforced_limits(host.binaries.options),
             network_problem: network.err().map(|error| format!("{error:#}")),
             on_other_runsc: on_other_runsc(engine, owner, host),

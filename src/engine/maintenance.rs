@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Engine, blocking};
+use super::{Engine, Error, blocking};
+use crate::runtime::MemoryInfo;
 
 const SHORT_INTERVAL: Duration = Duration::from_secs(1);
 const LONG_INTERVAL: Duration = Duration::from_secs(600);
@@ -15,6 +16,7 @@ pub fn start(engine: &Arc<Engine>, min_free_mb: u64) {
     tokio::spawn(keep_headroom(engine.clone(), min_free_mb));
     tokio::spawn(sync_records(engine.clone()));
     tokio::spawn(expire_snapshots(engine.clone()));
+    tokio::spawn(resize_disk_pool(engine.clone()));
     tokio::spawn(sweep_storage(engine.clone()));
     tokio::spawn(engine.teardown.clone().retry_failures());
 }
@@ -22,6 +24,7 @@ pub fn start(engine: &Arc<Engine>, min_free_mb: u64) {
 async fn keep_headroom(engine: Arc<Engine>, min_free_mb: u64) {
     loop {
         sleep(SHORT_INTERVAL).await;
+        MemoryInfo::find_limits();
         engine.pool.empty_if_disk_is_low(&engine.runtime.disk).await;
         // If no sandbox is idle, nothing more can be done.
         let _ = engine.capacity.free_host_memory(min_free_mb).await;
@@ -45,6 +48,18 @@ async fn expire_snapshots(engine: Arc<Engine>) {
         let removed =
             removed.inspect_err(|error| tracing::warn!("cannot expire snapshots: {error}"));
         sleep(if removed.is_ok() { SHORT_INTERVAL } else { LONG_INTERVAL }).await;
+    }
+}
+
+async fn resize_disk_pool(engine: Arc<Engine>) {
+    let mut has_failed = false;
+    loop {
+        let pool = engine.runtime.disk_pool.clone();
+        let pause = blocking(move || pool.balance().map_err(Error::internal)).await;
+        if let (false, Err(error)) = (std::mem::replace(&mut has_failed, pause.is_err()), &pause) {
+            tracing::warn!("cannot resize the disk pool: {error}");
+        }
+        sleep(pause.unwrap_or(SHORT_INTERVAL)).await;
     }
 }
 

@@ -45,7 +45,9 @@ use storage::Storage;
 use teardown::Teardown;
 
 pub use crate::network::{PortReservation, Settings as NetworkSettings, helper as link_helper};
-pub use crate::runtime::{HostDisk, Settings as RuntimeSettings, confine as confine_helper};
+pub use crate::runtime::{
+    HostDisk, Settings as RuntimeSettings, StorageSetting, confine as confine_helper,
+};
 pub use crate::store::{EndReason, Store, Token};
 pub use agent::fetch::Fetches;
 pub use agent::files::{Upload, UploadKind};

@@ -89,7 +89,7 @@ impl Engine {
             self.tasks.close();
             self.tasks.wait().await;
             self.storage.collect_garbage().await;
-            self.runtime.close();
+            tokio::task::block_in_place(|| self.runtime.close());
             self.storage.store.flush().unwrap_or_else(|error| tracing::warn!("{error:#}"));
 
             let mut left = self.sandboxes.lock().all();

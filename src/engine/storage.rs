@@ -9,8 +9,8 @@ use super::capacity::host_disk::OPEN_ABOVE_MB;
 use super::{Code, Error, HostDisk, Result, blocking};
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 use crate::image::ImageStore;
-use crate::runtime::{RunscOptions, Runtime, RuntimeBinaries};
-use crate::store::{Checkpoint, SandboxConfig, Store};
+use crate::runtime::{Host, RunscOptions, Runtime, RuntimeBinaries};
+use crate::store::{Checkpoint, RunscRecord, SandboxConfig, Store};
 
 const TOMBSTONE_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
 
@@ -32,7 +32,14 @@ pub struct Artifacts {
 }
 
 pub fn runsc_options(SandboxConfig { runsc, linked, .. }: &SandboxConfig) -> RunscOptions {
-    RunscOptions { directfs: runsc.directfs, sized_overlay: runsc.sized_overlay, linked: *linked }
+    let RunscRecord { directfs, sized_overlay, host_storage, .. } = *runsc;
+    RunscOptions { directfs, sized_overlay, host_storage, linked: *linked }
+}
+
+pub fn runsc_record(Host { binaries, runsc_version, .. }: &Host) -> RunscRecord {
+    let RunscOptions { directfs, sized_overlay, host_storage, .. } = binaries.options;
+    let (digest, version) = (binaries.runsc.name.clone(), runsc_version.clone());
+    RunscRecord { digest, version, directfs, sized_overlay, host_storage }
 }
 
 impl Storage {

@@ -28,6 +28,8 @@ impl Teardown {
             tracing::error!(instance, "teardown failed, and will be tried again: {error:#}");
             self.failed.lock().push(instance.into());
         }
+        // Its disk, if that was on the host.
+        self.storage.collect_garbage().await;
     }
 
     /// For a step of a boot, whose failure must leave nothing behind.
@@ -47,6 +49,7 @@ impl Teardown {
                 if self.runtime.destroy(&instance).await.is_err() {
                     self.failed.lock().push(instance);
                 }
+                self.storage.collect_garbage().await;
             }
         }
     }

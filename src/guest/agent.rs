@@ -140,7 +140,7 @@ impl GuestAgent {
                 self.outbox.answer(reply_to, Ok(()));
             }
             AgentRequest::Provision { certificates, files } => {
-                self.jobs.configure(provisioning::install(&certificates, &files)?);
+                provisioning::install(&certificates, &files)?;
                 self.outbox.answer(reply_to, Ok(()));
             }
             AgentRequest::Tunnel { port, token } => {

@@ -12,9 +12,14 @@ use crate::wire::{GATEWAY, HOME, HOSTNAME, TMP_PLACEHOLDER};
 
 pub fn prepare() -> anyhow::Result<CgroupRoot> {
     set_umask();
-    fs::create_dir_all(HOME).with_context(|| format!("creating {HOME}"))?;
-    write_host_files();
+    // After a reboot, all files are the user's own.
+    if fs::metadata(TMP_PLACEHOLDER).is_ok_and(|placeholder| placeholder.len() == 0) {
+        fs::create_dir_all(HOME).with_context(|| format!("creating {HOME}"))?;
+        write_host_files();
+    }
+    let _ = fs::remove_file(TMP_PLACEHOLDER);
     let _ = move_nodedir_setting();
+    let _ = super::helpers::df::install();
     let cgroups = CgroupRoot::mount().context("mounting the guest's cgroups")?;
     drop_admin_for_children().context("dropping capabilities")?;
     // Blocked before there is a second thread, so that exits are only ever read as events.
@@ -29,7 +34,6 @@ pub fn set_umask() {
 /// Writes the files that programs expect of a host. Code can run without them, so an image that
 /// has no room for one still boots.
 fn write_host_files() {
-    let _ = fs::remove_file(TMP_PLACEHOLDER);
     let _ = fs::create_dir_all("/etc");
     let hosts = format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost\n");
     let (hostname, resolver) = (format!("{HOSTNAME}\n"), format!("nameserver {GATEWAY}\n"));

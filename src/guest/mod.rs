@@ -12,6 +12,7 @@ mod clock;
 mod drivers;
 mod environment;
 mod files;
+mod helpers;
 mod jobs;
 mod namespace;
 mod pipe;
@@ -33,6 +34,8 @@ use channel::{Inbox, Incoming, Outbox};
 use files::Files;
 use namespace::Namespace;
 use workers::Workers;
+
+pub use helpers::Helper;
 
 type Result<T, E = Refusal> = std::result::Result<T, E>;
 

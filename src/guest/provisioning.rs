@@ -7,31 +7,19 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use super::{Result, environment, refuse};
-use crate::wire::Envs;
-
-const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// From here, `update-ca-certificates` keeps them in the bundle.
-const OURS: &str = "/usr/local/share/ca-certificates/cryobox.crt";
-
-/// Returns the variables that lead programs with bundles of their own to the certificates.
-pub fn install(certificates: &str, files: &BTreeMap<String, String>) -> Result<Envs> {
+use crate::wire::{CA_BUNDLE, OPERATORS_CERTIFICATES};
+pub fn install(certificates: &str, files: &BTreeMap<String, String>) -> Result<()> {
     let failed = |path: &str, error| refuse(format_args!("write {path:?} for the operator"), error);
     for (path, text) in files {
         write(&environment::resolve(path), text, false).map_err(|error| failed(path, error))?;
     }
     if certificates.is_empty() {
-        return Ok(Envs::new());
+        return Ok(());
     }
-    for path in [OURS, BUNDLE] {
+    for path in [OPERATORS_CERTIFICATES, CA_BUNDLE] {
         write(Path::new(path), certificates, true).map_err(|error| failed(path, error))?;
     }
-    let variables = [
-        ("NODE_EXTRA_CA_CERTS", OURS),
-        ("PIP_CERT", BUNDLE),
-        ("REQUESTS_CA_BUNDLE", BUNDLE),
-        ("SSL_CERT_FILE", BUNDLE),
-    ];
-    Ok(variables.into_iter().map(|(name, path)| (name.into(), path.into())).collect())
+    Ok(())
 }
 
 fn write(path: &Path, text: &str, append: bool) -> io::Result<()> {

@@ -4,20 +4,16 @@
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpStream};
 use std::thread;
-use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::Result;
-use crate::wire::{GATEWAY, GUEST, RefusalKind, TUNNEL_PORT};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+use crate::wire::{GATEWAY, GUEST, RefusalKind, TUNNEL_PORT, TUNNEL_TIMEOUT};
 
 /// The server's end and the gateway's.
 pub fn open(port: u16, token: u64) -> Result<[TcpStream; 2]> {
-    let connect = |address: IpAddr, port| {
-        TcpStream::connect_timeout(&(address, port).into(), CONNECT_TIMEOUT)
-    };
+    let connect =
+        |address: IpAddr, port| TcpStream::connect_timeout(&(address, port).into(), TUNNEL_TIMEOUT);
     let addresses = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), GUEST.into()];
     let server = addresses.into_iter().find_map(|address| connect(address, port).ok());
     let server = server.ok_or_else(|| RefusalKind::NotFound.because("nothing listens there"))?;

@@ -24,7 +24,7 @@ use super::gateway::ConnectionGuard;
 use super::handshake::{Handshake, Handshakes};
 use super::sniff::Sniffer;
 use super::{Gateway, Tunnel, dns, origin};
-use crate::wire::{GATEWAY, TUNNEL_PORT};
+use crate::wire::{GATEWAY, TUNNEL_PORT, TUNNEL_TIMEOUT};
 
 /// Held only from a read until the write that follows, so an idle connection has none.
 const BUFFER_BYTES: usize = 128 << 10;
@@ -35,7 +35,7 @@ const SMALL_BUFFER_BYTES: u32 = 128 << 10;
 const RESET_DELAY: Duration = Duration::from_millis(100);
 const FLUSH_POLL: Duration = Duration::from_millis(250);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
-const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// After this long in silence, the kernel asks whether the other end is still there.
 const KEEPALIVE_SECONDS: u32 = 600;
 
@@ -98,7 +98,7 @@ async fn serve_connection(handshake: Handshake, guard: ConnectionGuard) {
 }
 
 async fn read_token(mut guest: TcpStream) -> Option<(u64, TcpStream)> {
-    Some((timeout(TOKEN_TIMEOUT, guest.read_u64()).await.ok()?.ok()?, guest))
+    Some((timeout(TUNNEL_TIMEOUT, guest.read_u64()).await.ok()?.ok()?, guest))
 }
 
 /// The note is recorded before the connection is refused, so that a job which exits at once still

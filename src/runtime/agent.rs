@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::fs::{self, Permissions};
+use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
@@ -12,10 +13,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use crate::artifacts::{ArtifactRef, ArtifactStore};
-use crate::wire::AGENT_DIR;
-
-const PROGRAM: &str = "cryobox";
-const LOADER: &str = "ld.so";
+use crate::wire::{AGENT_DIR, AGENT_LOADER, AGENT_PROGRAM, QUOTA_DIR, agent_command};
 
 pub fn install(store: &ArtifactStore) -> Result<ArtifactRef> {
     let mut contents = BTreeMap::new();
@@ -29,6 +27,7 @@ pub fn install(store: &ArtifactStore) -> Result<ArtifactRef> {
     }
     let installed = store.install(&hex::encode(hasher.finalize()), |folder| {
         fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+        fs::create_dir(folder.join(&QUOTA_DIR[AGENT_DIR.len() + 1..]))?;
         contents.iter().try_for_each(|(name, bytes)| {
             fs::write(folder.join(name), bytes)?;
             fs::set_permissions(folder.join(name), Permissions::from_mode(0o755))
@@ -39,10 +38,25 @@ pub fn install(store: &ArtifactStore) -> Result<ArtifactRef> {
 
 /// The command line that runs one of the guest agent's commands in a guest.
 pub fn command(agent: &ArtifactRef, verb: &str) -> Vec<String> {
-    let dynamic = agent.path.join(LOADER).exists();
-    let loader = [format!("{AGENT_DIR}/{LOADER}"), "--library-path".into(), AGENT_DIR.into()];
-    let program = [format!("{AGENT_DIR}/{PROGRAM}"), verb.into()];
-    loader.into_iter().filter(|_| dynamic).chain(program).collect()
+    agent_command(AGENT_DIR, &agent.path, verb)
+}
+
+/// The same in a guest that may have an older guest agent. Its folder is the only one that the host
+/// shares with it, so `agent` is linked into that.
+pub fn command_beside(older: &ArtifactRef, agent: &ArtifactRef, verb: &str) -> Result<Vec<String>> {
+    if older.name == agent.name {
+        return Ok(command(agent, verb));
+    }
+    let folder = older.path.join(&agent.name);
+    fs::create_dir_all(&folder)?;
+    fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    for file in fs::read_dir(&agent.path)?.flatten().filter(|entry| entry.path().is_file()) {
+        match fs::hard_link(file.path(), folder.join(file.file_name())) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            linked => linked?,
+        }
+    }
+    Ok(agent_command(&format!("{AGENT_DIR}/{}", agent.name), &agent.path, verb))
 }
 
 /// Each file's name in the guest, and its path on the host.
@@ -60,12 +74,12 @@ fn sources() -> BTreeMap<String, PathBuf> {
         let path = path.to_string_lossy();
         // The program itself and the vDSO have no path.
         if let Some((_, name)) = path.rsplit_once('/') {
-            let name = if info.dlpi_addr == loader_base { LOADER } else { name };
+            let name = if info.dlpi_addr == loader_base { AGENT_LOADER } else { name };
             found.insert(name.into(), PathBuf::from(&*path));
         }
         0
     }
-    let mut found = BTreeMap::from([(PROGRAM.to_owned(), PathBuf::from("/proc/self/exe"))]);
+    let mut found = BTreeMap::from([(AGENT_PROGRAM.to_owned(), PathBuf::from("/proc/self/exe"))]);
     // SAFETY: `visit` has the signature that is asked for, and `found` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
     found

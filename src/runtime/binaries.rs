@@ -6,11 +6,12 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
 use super::runsc::{self, RunscInfo};
-use super::{Runtime, agent, blocking, checkpoint, is_root};
+use super::{Runtime, Storage, agent, blocking, checkpoint, is_root};
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 
 const RUNSC: &str = "runsc";
@@ -30,6 +31,8 @@ pub struct RunscOptions {
     pub directfs: bool,
     /// runsc itself caps the disk, at the size that the sandbox was created with.
     pub sized_overlay: bool,
+    /// The sandbox's files are in the disk pool, and not in gVisor's overlay.
+    pub host_storage: bool,
     /// The sandbox has a network link: the guest gets the interfaces that are put in its network
     /// namespace before it starts.
     pub linked: bool,
@@ -48,10 +51,11 @@ pub struct Host {
     /// Where the runsc in `binaries` was copied from.
     pub runsc_path: PathBuf,
     pub runsc_version: String,
+    pub storage: Storage,
 }
 
 impl Host {
-    pub(super) async fn detect(runtime: &Runtime) -> Result<Self> {
+    pub(super) async fn detect(runtime: &Arc<Runtime>) -> Result<Self> {
         let RunscInfo { path: runsc_path, version: runsc_version, sizes_overlays, version_flags } =
             runsc::find(runtime.settings.runsc.as_deref(), &runtime.reaper).await?;
         let (runscs, agents) = (runtime.runscs.clone(), runtime.agents.clone());
@@ -62,10 +66,13 @@ impl Host {
         });
         let agent = blocking(move || agent::install(&agents));
         let (directfs, sized_overlay) = (runtime.settings.directfs, sizes_overlays && !is_root());
-        let options = RunscOptions { directfs, sized_overlay, linked: false };
-        let binaries = RuntimeBinaries { runsc: runsc.await?, agent: agent.await?, options };
+        let options = RunscOptions { directfs, sized_overlay, host_storage: false, linked: false };
+        let mut binaries = RuntimeBinaries { runsc: runsc.await?, agent: agent.await?, options };
         runtime.version_flags.insert(&binaries, version_flags);
-        Ok(Self { binaries, runsc_path, runsc_version })
+        runtime.prepare().await?;
+        let storage = Storage::choose(runtime, &binaries).await?;
+        binaries.options.host_storage = storage == Storage::Host;
+        Ok(Self { binaries, runsc_path, runsc_version, storage })
     }
 }
 

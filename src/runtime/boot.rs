@@ -4,7 +4,7 @@
 //! same whatever the guest will hold, so it can be done in advance.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
@@ -12,13 +12,14 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 use super::confine::{self, Confinement};
-use super::disk::{self, Disk};
+use super::disk::{self, Disk, LiveDisk};
 use super::meter::{extra_to_restore_mb, hard_limit_mb};
 use super::paths::InstancePaths;
 use super::pause_state::PauseStateFile;
 use super::runsc::Runsc;
 use super::{
-    CheckpointFiles, Instance, Pipes, Priority, Resources, Runtime, RuntimeBinaries, blocking, spec,
+    CheckpointFiles, Instance, Pipes, Priority, Resources, Runtime, RuntimeBinaries, agent,
+    blocking, spec,
 };
 use crate::artifacts::ArtifactRef;
 use crate::util::pidfd::Pidfd;
@@ -30,29 +31,50 @@ pub struct InstanceSpec {
     pub(super) binaries: RuntimeBinaries,
     pub(super) resources: Resources,
     pub(super) disk_slack_bytes: u64,
-    /// Keeps the image, whose root the spec names, from being removed.
-    _image: ArtifactRef,
+    /// With host storage, the spec does not name this, and it can change until the guest starts.
+    pub(super) image_root: PathBuf,
+    /// Keeps the image from being removed.
+    _image: Option<ArtifactRef>,
 }
 
 impl InstanceSpec {
     /// For a guest that starts afresh, or else from `checkpoint`.
     pub fn new(
-        (image, root): (&ArtifactRef, &Path),
+        runtime: &Runtime,
+        (image, image_root): (&ArtifactRef, &Path),
         binaries: &RuntimeBinaries,
         resources: Resources,
         checkpoint: Option<&CheckpointFiles>,
     ) -> Result<Self> {
-        let incoming = checkpoint.map_or(0, |checkpoint| checkpoint.disk_bytes);
+        let (root, incoming) = match binaries.options.host_storage {
+            true => (runtime.disk_pool.empty_root(), 0),
+            false => (image_root.into(), checkpoint.map_or(0, |it| it.disk_bytes)),
+        };
         Ok(Self {
-            spec: match checkpoint {
-                Some(checkpoint) => spec::relocated(checkpoint.spec()?, root, binaries)?,
-                None => spec::new(root, binaries, resources)?,
+            spec: match checkpoint.filter(|it| !it.files_only) {
+                Some(checkpoint) => spec::relocated(checkpoint.spec()?, &root, binaries)?,
+                None => spec::new(&root, binaries, resources)?,
             },
             binaries: binaries.clone(),
             resources,
             disk_slack_bytes: disk::slack_bytes(resources, incoming),
-            _image: image.clone(),
+            image_root: image_root.into(),
+            _image: Some(image.clone()),
         })
+    }
+
+    /// For host storage with no image, and one of the guest agent's commands in its place.
+    pub(super) fn of_probe(
+        runtime: &Runtime,
+        binaries: &RuntimeBinaries,
+        resources: Resources,
+        verb: &str,
+    ) -> Result<Self> {
+        let image_root = runtime.disk_pool.empty_root();
+        let mut spec = spec::new(&image_root, binaries, resources)?;
+        spec["process"]["args"] = agent::command(&binaries.agent, verb).into();
+        let binaries = binaries.clone();
+        Ok(Self { spec, binaries, resources, disk_slack_bytes: 0, image_root, _image: None })
     }
 
     pub fn is_linked(&self) -> bool {
@@ -75,7 +97,6 @@ pub struct CreatedContainer {
     sentry: Pidfd,
     runsc: Runsc,
     disk: Disk,
-    memory_mb: u64,
 }
 
 impl CreatedContainer {
@@ -93,10 +114,18 @@ impl CreatedContainer {
         Ok(self.sentry.signal(Signal::SIGSTOP)?)
     }
 
-    /// Leaves the instance running. A checkpoint must have been verified.
-    pub async fn start(self, checkpoint: Option<&CheckpointFiles>) -> Result<(Instance, Pipes)> {
-        let Self { sentry, runsc, disk, memory_mb, .. } = self;
+    /// Leaves the instance running. A checkpoint must have been verified, and `instance_spec` must
+    /// equal the one that it was created with.
+    pub async fn start(
+        self,
+        instance_spec: &InstanceSpec,
+        checkpoint: Option<&CheckpointFiles>,
+    ) -> Result<(Instance, Pipes)> {
+        let Self { pid, sentry, runsc, disk } = self;
+        let Resources { memory_mb, disk_mb, .. } = instance_spec.resources;
         sentry.signal(Signal::SIGCONT).context("gVisor has died")?;
+        disk.before_start(&runsc.paths, instance_spec, checkpoint).await?;
+        let checkpoint = checkpoint.filter(|it| !it.files_only);
         let extra_mb = checkpoint.map_or(0, |it| extra_to_restore_mb(it.memory_bytes));
         if let Some(cgroup) = (extra_mb > 0).then(|| runsc.paths.cgroup()).flatten() {
             cgroup.limit_memory(hard_limit_mb(memory_mb) + extra_mb)?;
@@ -105,10 +134,10 @@ impl CreatedContainer {
             Some(checkpoint) => runsc.restore(&disk, checkpoint).await?,
             None => runsc.start(&disk).await?,
         }
-        disk.remove_slack().await?;
+        let disk = disk.after_start(&runsc.paths, pid, disk_mb).await?;
         let (state_file, pipes) =
             (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
-        let instance = Instance::find(runsc, state_file, memory_mb)?;
+        let instance = Instance::find(runsc, state_file, disk, memory_mb)?;
         checkpoint.inspect(|checkpoint| instance.meter.after_restore(checkpoint.memory_bytes));
         Ok((instance, pipes))
     }
@@ -128,7 +157,7 @@ impl Runtime {
         fs::write(paths.spec(), instance_spec.spec.to_string()).context("writing the OCI spec")?;
         let confinement = self.prepare_confinement(paths.clone(), instance_spec, priority);
         let (disk, confinement) =
-            tokio::join!(Disk::create(&paths, instance_spec, &self.reaper), confinement);
+            tokio::join!(Disk::create(self, &paths, instance_spec), confinement);
         let disk = disk.context("making the sandbox's disk")?;
 
         let (stdin, stdout) = paths.make_fifos()?;
@@ -142,13 +171,7 @@ impl Runtime {
         runsc.create(&confinement?, &disk, stdin, stdout).await?;
         let pid = runsc.paths.sentry()?;
         let sentry = Pidfd::open(pid).context("gVisor has died")?;
-        Ok(CreatedContainer {
-            pid,
-            sentry,
-            runsc,
-            disk,
-            memory_mb: instance_spec.resources.memory_mb,
-        })
+        Ok(CreatedContainer { pid, sentry, runsc, disk })
     }
 
     /// Takes over an instance that an earlier daemon booted, as that daemon left it.
@@ -156,17 +179,21 @@ impl Runtime {
         &self,
         name: &str,
         binaries: &RuntimeBinaries,
-        memory_mb: u64,
+        Resources { memory_mb, disk_mb, .. }: Resources,
     ) -> Result<(Instance, Pipes)> {
         let paths = self.paths(name);
         let (state_file, pipes) = (PauseStateFile::open(&paths.pause_state())?, paths.pipes()?);
+        let disk = match binaries.options.host_storage {
+            true => LiveDisk::on_host(self.disk_pool.clone(), &paths, disk_mb).await?,
+            false => LiveDisk::in_overlay(paths.sentry()?, &paths)?,
+        };
         let runsc = Runsc {
             paths,
             binaries: binaries.clone(),
             reaper: self.reaper.clone(),
             version_flags: Vec::new(),
         };
-        let instance = Instance::find(runsc, state_file, memory_mb)?;
+        let instance = Instance::find(runsc, state_file, disk, memory_mb)?;
         instance.wait_for_checkpoint().await?;
         Ok((instance, pipes))
     }

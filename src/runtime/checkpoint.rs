@@ -1,4 +1,5 @@
-//! A checkpoint's files: what runsc wrote, and the spec that the instance had.
+//! A checkpoint's files: what runsc wrote, and the spec that the instance had. With host storage,
+//! the sandbox's own files are in a subvolume of the same name.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -20,6 +21,8 @@ pub struct CheckpointFiles {
     /// How much of the sandbox's memory and disk was in use.
     pub memory_bytes: u64,
     pub disk_bytes: u64,
+    /// Only its subvolume counts, on which a new guest boots.
+    pub files_only: bool,
 }
 
 /// A checkpoint that is complete, but has no hash yet and may not be on the disk. It no longer
@@ -48,12 +51,20 @@ impl Unsealed {
         let size = parts.iter().map(|part| Ok(part.metadata()?.len())).sum::<io::Result<_>>()?;
         let hash = hash_files(&parts)?;
         artifacts::sync(&files.path)?;
-        Ok(CheckpointFiles { files, hash, size, memory_bytes, disk_bytes })
+        Ok(CheckpointFiles { files, hash, size, memory_bytes, disk_bytes, files_only: false })
     }
 }
 
 impl CheckpointFiles {
+    pub(super) fn of_files(files: ArtifactRef, disk_bytes: u64) -> Self {
+        Self { files, hash: String::new(), size: 0, memory_bytes: 0, disk_bytes, files_only: true }
+    }
+
+    /// btrfs has checksums of its own for a subvolume.
     pub fn verify(&self) -> Result<(), Damaged> {
+        if self.files_only {
+            return Ok(());
+        }
         match parts(&self.files.path).and_then(hash_files) {
             Ok(hash) if hash == self.hash => Ok(()),
             Ok(_) => Err(Damaged(format!("the files in {:?} have changed", self.files.path))),

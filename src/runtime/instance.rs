@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,11 +17,12 @@ use tokio::net::unix::pipe;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::control::{COLLECT_GARBAGE, ControlSocket, PAUSE, RESUME};
+use super::disk::LiveDisk;
 use super::meter::Meter;
 use super::overhead::NEGLIGIBLE_BYTES;
 use super::pause_state::{PauseState, PauseStateFile};
 use super::runsc::{Runsc, transfer_timeout};
-use super::{CHECKPOINTS, Pipes, Unsealed, agent, blocking, process};
+use super::{CHECKPOINTS, Pipes, Unsealed, Usage, agent, blocking, process};
 use crate::artifacts::ArtifactRef;
 use crate::util::pidfd::Pidfd;
 
@@ -43,7 +45,7 @@ pub struct Instance {
     /// be saved after it.
     gofer: Option<Pidfd>,
     pub meter: Arc<Meter>,
-    runsc: Arc<Runsc>,
+    pub(super) runsc: Arc<Runsc>,
     pause_method: PauseMethod,
     state_file: PauseStateFile,
     reclaim: Reclaim,
@@ -58,17 +60,23 @@ enum Reclaim {
 }
 
 impl Instance {
-    pub(super) fn find(runsc: Runsc, state_file: PauseStateFile, memory_mb: u64) -> Result<Self> {
+    pub(super) fn find(
+        runsc: Runsc,
+        state_file: PauseStateFile,
+        disk: LiveDisk,
+        memory_mb: u64,
+    ) -> Result<Self> {
         let pid = runsc.paths.sentry()?;
         let sentry = Arc::new(Pidfd::open(pid).context("gVisor has died")?);
         // After the pidfd is open, so that the process is the one that was checked.
-        let members = runsc.paths.members();
-        ensure!(members.contains(&pid), "gVisor is not among the instance's processes");
-        let gofer = members.into_iter().find(|&member| process::has_argument(member, "gofer"));
+        ensure!(
+            runsc.paths.members().contains(&pid),
+            "gVisor is not among the instance's processes"
+        );
         Ok(Self {
             pid,
-            gofer: gofer.map(Pidfd::open).transpose()?,
-            meter: Arc::new(Meter::new(pid, sentry.clone(), &runsc.paths, memory_mb)?),
+            gofer: runsc.paths.gofer().map(Pidfd::open).transpose()?,
+            meter: Arc::new(Meter::new(pid, sentry.clone(), &runsc.paths, disk, memory_mb)?),
             sentry,
             reclaim: Reclaim::Due,
             runsc: Arc::new(runsc),
@@ -143,17 +151,20 @@ impl Instance {
         let usage = blocking(move || {
             fs::create_dir(folder)?;
             meter.before_save();
-            Ok(meter.usage())
+            Ok((meter.usage(), meter.state_bytes()))
         });
-        let usage = usage.await?;
+        let (usage, bytes) = usage.await?;
         let _ = self.sentry.signal(Signal::SIGCONT);
-        let written = self.runsc.checkpoint(&files.path, usage.state_bytes()).await;
+        let written = self.runsc.checkpoint(&files.path, bytes).await;
         let stopped = self.sentry.signal(Signal::SIGSTOP);
         let (meter, spec) = (self.meter.clone(), self.runsc.paths.spec());
         self.reclaim = Reclaim::Due;
         blocking(move || {
             meter.after_save();
             written.and(stopped.context("gVisor has died"))?;
+            // After the checkpoint, for which gVisor writes out what it had cached.
+            meter.disk.save(&files.name)?;
+            let usage = Usage { disk_bytes: meter.disk.used_bytes(), ..usage };
             Ok(Unsealed::new(files, &spec, usage)?)
         })
         .await
@@ -206,7 +217,7 @@ impl Instance {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        timeout(transfer_timeout(self.meter.usage().state_bytes()), finished)
+        timeout(transfer_timeout(self.meter.state_bytes()), finished)
             .await
             .context("gVisor is still writing a checkpoint")
     }
@@ -283,6 +294,8 @@ impl Rescuer {
             from_agent: pipe::Receiver::from_owned_fd(from_agent.into())?,
         };
         let program = agent::command(&self.0.binaries.agent, "rescue");
-        Ok((pipes, async move { self.0.exec(program, stdin.into(), stdout.into()).await }))
+        Ok((pipes, async move {
+            self.0.exec(program, [stdin.into(), stdout.into(), Stdio::null()]).await
+        }))
     }
 }

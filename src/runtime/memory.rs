@@ -6,9 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use procfs::{Current, Meminfo};
 
 static ENCLOSING_CGROUPS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+/// Those of them that had a limit when last looked at. Reading the others would slow every call
+/// that creates a sandbox.
+static LIMITING_CGROUPS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 pub struct MemoryInfo {
     pub total_mb: u64,
@@ -16,12 +20,26 @@ pub struct MemoryInfo {
 }
 
 impl MemoryInfo {
-    /// Reads the limits anew each time, since an operator can change them.
     pub fn of_host() -> Result<Self> {
+        let cgroups = LIMITING_CGROUPS.lock().clone();
+        Ok(Self::of_machine()?.within(&cgroups))
+    }
+
+    /// Must be called now and then, since an operator can set a limit at any time.
+    pub fn find_limits() {
+        let Ok(machine) = Self::of_machine() else { return };
+        let is_limiting = |cgroup: &&PathBuf| {
+            Self::of_cgroup(cgroup).is_some_and(|it| it.total_mb < machine.total_mb)
+        };
+        let found =
+            ENCLOSING_CGROUPS.get().into_iter().flatten().filter(is_limiting).cloned().collect();
+        *LIMITING_CGROUPS.lock() = found;
+    }
+
+    fn of_machine() -> Result<Self> {
         let info = Meminfo::current().context("reading /proc/meminfo")?;
         let available = info.mem_available.context("/proc/meminfo has no MemAvailable")?;
-        let host = Self { total_mb: info.mem_total >> 20, available_mb: available >> 20 };
-        Ok(host.within(ENCLOSING_CGROUPS.get().map_or(&[], Vec::as_slice)))
+        Ok(Self { total_mb: info.mem_total >> 20, available_mb: available >> 20 })
     }
 
     /// What is left for the host when all sandboxes together are at their cap.
@@ -32,14 +50,19 @@ impl MemoryInfo {
     /// Names the cgroups that the sandboxes lie under, which stay the same while a daemon runs.
     pub(super) fn count_limits_of(cgroups: Vec<PathBuf>) {
         ENCLOSING_CGROUPS.get_or_init(|| cgroups);
+        Self::find_limits();
     }
 
     fn within(self, cgroups: &[PathBuf]) -> Self {
-        let limited = cgroups.iter().filter_map(|it| Self::of_v2(it).or_else(|| Self::of_v1(it)));
+        let limited = cgroups.iter().filter_map(|it| Self::of_cgroup(it));
         limited.fold(self, |least, next| Self {
             total_mb: least.total_mb.min(next.total_mb),
             available_mb: least.available_mb.min(next.available_mb),
         })
+    }
+
+    fn of_cgroup(cgroup: &Path) -> Option<Self> {
+        Self::of_v2(cgroup).or_else(|| Self::of_v1(cgroup))
     }
 
     /// None without a limit. `memory.high` counts as one: sandboxes do not swap, so they stall

@@ -1,22 +1,20 @@
 //! Measures an instance's CPU, memory and disk use, and adjusts its hard memory limit.
 
-use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
-use super::backing::Backing;
 use super::cgroup::{Cgroup, Priority};
+use super::disk::LiveDisk;
 use super::overhead::Overhead;
 use super::paths::InstancePaths;
 use super::proc_tracking::ProcStats;
-use super::process;
+
 use crate::util::pidfd::Pidfd;
 
 /// A kill cannot stop a system call that is under way, and one call can fill 2 GiB of memory. So
@@ -32,13 +30,6 @@ pub struct Usage {
     pub disk_bytes: u64,
 }
 
-impl Usage {
-    /// About the size of a checkpoint.
-    pub fn state_bytes(&self) -> u64 {
-        self.memory_bytes + self.disk_bytes
-    }
-}
-
 enum UsageSource {
     Cgroup(Cgroup),
     Proc(ProcStats),
@@ -47,9 +38,7 @@ enum UsageSource {
 /// Reading it does not wake a paused instance. It keeps the instance's disk open while it lives.
 pub struct Meter {
     source: UsageSource,
-    /// The file in which gVisor keeps what the guest has written.
-    overlay: File,
-    pub backing: Option<Backing>,
+    pub disk: LiveDisk,
     memory_mb: AtomicU64,
     sentry: Arc<Pidfd>,
     overhead: Mutex<Overhead>,
@@ -77,17 +66,15 @@ impl Meter {
         pid: Pid,
         sentry: Arc<Pidfd>,
         paths: &InstancePaths,
+        disk: LiveDisk,
         memory_mb: u64,
     ) -> Result<Self> {
-        let overlay = process::files_named(pid, "runsc-filestore").next();
-        let overlay = overlay.context("gVisor has no overlay file, so no disk limit would hold")?;
         Ok(Self {
             source: match paths.cgroup() {
                 Some(cgroup) => UsageSource::Cgroup(cgroup),
                 None => UsageSource::Proc(ProcStats::of(pid)?),
             },
-            backing: Backing::of(&overlay, paths.disk())?,
-            overlay,
+            disk,
             memory_mb: memory_mb.into(),
             sentry,
             overhead: Overhead::load_saved(paths.heap_baseline()).into(),
@@ -99,6 +86,17 @@ impl Meter {
     pub fn memory_bytes(&self) -> u64 {
         let (heap, guest) = self.heap_and_guest_bytes();
         heap + guest - self.overhead.lock().bytes_in(heap)
+    }
+
+    /// About the size of a checkpoint's own files.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        self.memory_bytes()
+            + if let LiveDisk::Host(_) = self.disk { 0 } else { self.disk.used_bytes() }
+    }
+
+    /// About what a save writes.
+    pub fn state_bytes(&self) -> u64 {
+        self.memory_bytes() + self.disk.bytes_to_save()
     }
 
     /// What a save would take beyond what is held now.
@@ -116,7 +114,7 @@ impl Meter {
         const EMPTY_HEAP_BYTES: u64 = 32 << 20;
         let heap = self.heap_and_guest_bytes().0;
         let objects = heap.saturating_sub(self.overhead_bytes() + EMPTY_HEAP_BYTES) as f64;
-        let pages = self.usage().state_bytes() as f64;
+        let pages = self.state_bytes() as f64;
         Duration::from_secs_f64(pages / PAGE_BYTES_PER_SECOND + objects / OBJECT_BYTES_PER_SECOND)
     }
 
@@ -193,7 +191,7 @@ impl Meter {
         Usage {
             memory_bytes: self.memory_bytes(),
             cpu_seconds: self.cpu_seconds(),
-            disk_bytes: self.overlay.metadata().map_or(0, |file| file.blocks() * 512),
+            disk_bytes: self.disk.used_bytes(),
         }
     }
 

@@ -6,7 +6,7 @@
 //! whatever a crashed daemon left behind.
 
 mod agent;
-mod backing;
+
 mod binaries;
 mod boot;
 mod cgroup;
@@ -14,6 +14,7 @@ mod checkpoint;
 mod confine;
 mod control;
 mod disk;
+mod file_copy;
 mod host_disk;
 mod instance;
 mod memory;
@@ -28,6 +29,7 @@ mod runsc;
 mod seccomp;
 mod spec;
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -38,7 +40,7 @@ use tokio::sync::OnceCell;
 
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 use cgroup::{Cgroup, CgroupTree};
-use disk::Disk;
+use disk::DiskPool;
 use paths::InstancePaths;
 use process::Reaper;
 use runsc::VersionFlags;
@@ -48,11 +50,13 @@ pub use boot::{CreatedContainer, InstanceSpec};
 pub use cgroup::{Priority, Resources, version as cgroup_version};
 pub use checkpoint::{CheckpointFiles, Damaged, Unsealed};
 pub use confine::confine;
+pub use disk::{Storage, StorageSetting};
 pub use host_disk::{HostDisk, is_disk_full};
 pub use instance::{Instance, Rescuer};
 pub use memory::MemoryInfo;
 pub use meter::{Meter, Usage};
 pub use paths::Pipes;
+pub use runsc::RunscFailure;
 
 const CHECKPOINTS: &str = "checkpoints";
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -65,6 +69,7 @@ pub struct Settings {
     /// The `runsc` to use, if not the one on the path.
     pub runsc: Option<PathBuf>,
     pub directfs: bool,
+    pub storage: StorageSetting,
 }
 
 pub struct Runtime {
@@ -74,6 +79,7 @@ pub struct Runtime {
     /// Caps all instances together.
     parent_cgroup: Option<Cgroup>,
     pub disk: HostDisk,
+    pub disk_pool: Arc<DiskPool>,
     reaper: Reaper,
     version_flags: VersionFlags,
     agents: ArtifactStore,
@@ -94,19 +100,22 @@ impl Runtime {
         let (earlier, checkpoints) =
             (CgroupTree::load_saved(&settings.run_dir), store(CHECKPOINTS)?);
         let cgroups = CgroupTree::claim(&settings.state).map(Arc::new);
+        let disk = HostDisk::new(checkpoints.path(), settings.state.join("sandboxes"));
         let runtime = Self {
             parent_cgroup: cgroups.as_ref().map(|tree| tree.load("")),
             cgroups,
             reaper: Reaper::start()?,
             agents: store("agents")?,
             runscs: store("runscs")?,
-            disk: HostDisk::new(checkpoints.path(), settings.state.join("sandboxes")),
+            disk_pool: DiskPool::new(&settings.state, disk.clone(), checkpoints.clone())?,
+            disk,
             checkpoints,
             version_flags: VersionFlags::default(),
             prepared: OnceCell::new(),
             host: OnceCell::new(),
             settings,
         };
+        wanted.iter().for_each(|name| runtime.disk_pool.claim(name));
         for entry in fs::read_dir(runtime.settings.state.join("sandboxes"))? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             // A leftover that cannot be removed must not stop the daemon from starting.
@@ -122,10 +131,9 @@ impl Runtime {
 
     /// What new sandboxes get, or the remedy for what the host lacks. A failure is not remembered,
     /// so fixing the host needs no restart.
-    pub async fn host(&self) -> Result<&Host> {
+    pub async fn host(self: &Arc<Self>) -> Result<&Host> {
         let detect = || async {
             let host = Host::detect(self).await?;
-            self.prepare().await?;
             let stores = [self.agents.clone(), self.runscs.clone()];
             blocking(move || Ok(stores.iter().try_for_each(|store| store.sweep(|_| false))?))
                 .await?;
@@ -159,13 +167,34 @@ impl Runtime {
 
     /// Removes the checkpoints that nothing refers to. Every record must have been read by now.
     pub fn sweep(&self) -> Result<()> {
-        Ok(self.checkpoints.sweep(|_| false)?)
+        self.checkpoints.release_all()?;
+        self.disk_pool.sweep().and(self.collect())
     }
 
     /// Removes the checkpoints and programs that have lost their last reference.
     pub fn collect(&self) -> Result<()> {
-        let stores = [&self.checkpoints, &self.agents, &self.runscs];
-        Ok(stores.map(|store| store.collect(|_| false)).into_iter().collect::<Result<_, _>>()?)
+        let names = RefCell::new(Vec::new());
+        let checkpoints = self.checkpoints.collect(|name| {
+            names.borrow_mut().push(name.into());
+            false
+        });
+        let [agents, runscs] = [&self.agents, &self.runscs].map(|store| store.collect(|_| false));
+        self.disk_pool.delete(&names.into_inner())?;
+        Ok(checkpoints.and(agents).and(runscs)?)
+    }
+
+    /// The disk of a destroyed instance with host storage, as a checkpoint of files alone. None if
+    /// it has no files but those of `saved`. The caller has acquired `disk` by the instance's name.
+    pub async fn unsaved_files(
+        &self,
+        disk: ArtifactRef,
+        saved: Option<String>,
+    ) -> Option<CheckpointFiles> {
+        let (pool, name) = (self.disk_pool.clone(), disk.name.clone());
+        let bytes = blocking(move || pool.unsaved_bytes(&name, saved.as_deref())).await;
+        // If in doubt, it is kept.
+        let bytes = bytes.inspect_err(|error| tracing::error!(instance = disk.name, "{error:#}"));
+        Some(CheckpointFiles::of_files(disk, bytes.unwrap_or(Some(0))?))
     }
 
     /// The limits that cannot be enforced on a sandbox with these options, each with its remedy.
@@ -210,7 +239,8 @@ impl Runtime {
             .is_ok_and(|it| runsc::keeps_connections(&it))
     }
 
-    /// Removes every trace of an instance. Safe to repeat, and on one that is half made.
+    /// Removes every trace of an instance, but for a disk on the host, which is left to the next
+    /// collection. Safe to repeat, and on one that is half made.
     ///
     /// `runsc delete` is not used. It hangs on a stopped or zombie sandbox, gives up on a damaged
     /// state file, and signals the pid in that file, which after a reboot is someone else's.
@@ -229,11 +259,16 @@ impl Runtime {
                 .for_each(CgroupTree::remove_if_empty);
             killed.and(paths.remove_run_files()).and_then(|()| paths.remove_folder())
         })
-        .await
+        .await?;
+        self.disk_pool.release(name);
+        Ok(())
     }
 
-    /// Removes what all instances shared, unless some are left.
+    /// Removes what all instances shared, unless some are left. Blocks.
     pub fn close(&self) {
+        self.disk_pool
+            .close()
+            .unwrap_or_else(|error| tracing::warn!("cannot close the disk pool: {error:#}"));
         self.cgroups.iter().for_each(|tree| tree.remove_if_empty());
     }
 
@@ -242,7 +277,7 @@ impl Runtime {
         let (cgroups, run_dir) = (self.cgroups.clone(), self.settings.run_dir.clone());
         let prepare = || async {
             if is_root() {
-                Disk::check_host()?
+                disk::check_host()?
             } else {
                 runsc::check_namespaces(&self.reaper).await?
             }

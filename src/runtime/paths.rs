@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use tokio::net::unix::pipe;
 
 use super::cgroup::{Cgroup, CgroupTree};
-use super::{ignore_missing, proc_tracking};
+use super::{ignore_missing, proc_tracking, process};
 
 const FIFO_BYTES: i32 = 1 << 20;
 const TO_AGENT: &str = "in";
@@ -62,6 +62,11 @@ impl InstancePaths {
     pub fn sentry(&self) -> Result<Pid> {
         let pid = fs::read_to_string(self.pid_file())?;
         Ok(Pid::from_raw(pid.trim().parse().context("reading runsc's pid file")?))
+    }
+
+    /// gVisor's file proxy.
+    pub fn gofer(&self) -> Option<Pid> {
+        self.members().into_iter().find(|&member| process::has_argument(member, "gofer"))
     }
 
     pub fn pause_state(&self) -> PathBuf {

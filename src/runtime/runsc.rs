@@ -36,6 +36,15 @@ const NEEDED_FLAGS: &[&str] = &["overlay2", "oci-seccomp", "cpu-num-from-quota",
 const CONNECTION_FLAGS: &[(&str, bool)] = &[("net-disconnect-ok", true), (MIGRATION_FLAG, false)];
 const MIGRATION_FLAG: &str = "allow-live-tcp-migration";
 
+/// runsc has ended with an error, which is not for want of disk space.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct RunscFailure {
+    cause: String,
+    /// The checkpoint was made on a CPU with features that this one lacks.
+    pub is_for_other_cpu: bool,
+}
+
 /// runsc, as applied to one instance.
 pub struct Runsc {
     pub paths: InstancePaths,
@@ -115,11 +124,15 @@ impl Runsc {
     }
 
     /// Returns when the program has ended.
-    pub async fn exec(&self, program: Vec<String>, stdin: Stdio, stdout: Stdio) -> Result<()> {
+    pub async fn exec(
+        &self,
+        program: Vec<String>,
+        [stdin, stdout, stderr]: [Stdio; 3],
+    ) -> Result<()> {
         let mut command = self.command("exec");
         // With no HOME, runsc would look for one in the guest's own /etc/passwd.
         command.args(["--env=HOME=/", &self.paths.name]).args(program);
-        command.stdin(stdin).stdout(stdout);
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
         self.run(command, "exec", EXEC_TIMEOUT).await
     }
 
@@ -156,7 +169,7 @@ impl Runsc {
             .arg(with_path("--root=", &self.paths.runsc_root()))
             .arg(with_path("--log=", &self.paths.log()))
             .args(disk.map(|_| with_path("--panic-log=", &self.paths.panic_log())))
-            .args(disk.map(|disk| format!("--overlay2=root:{}", disk.medium)))
+            .args(disk.map(|disk| format!("--overlay2={}", disk.overlay2())))
             .arg(format!("--directfs={}", self.binaries.options.directfs))
             .arg(if self.binaries.options.linked { "--network=sandbox" } else { "--network=none" })
             .args(["--log-format=json", "--platform=systrap"])
@@ -187,9 +200,14 @@ impl Runsc {
             "runsc needs its {RUNSC_SIDECARS} folder beside it ({cause}); install all of gVisor's release, and run `cryobox stop`"
         );
         // runsc gives its errors only as text, and this is the one place that reads them.
-        let is_full = cause.contains("no space left on device");
-        let kind = if is_full { ErrorKind::StorageFull } else { ErrorKind::Other };
-        Err(io::Error::new(kind, cause)).context(format!("runsc {verb} failed"))
+        let error = match cause.contains("no space left on device") {
+            true => anyhow!(io::Error::new(ErrorKind::StorageFull, cause)),
+            false => anyhow!(RunscFailure {
+                is_for_other_cpu: cause.contains("incompatible FeatureSet"),
+                cause
+            }),
+        };
+        Err(error.context(format!("runsc {verb} failed")))
     }
 }
 
@@ -300,7 +318,7 @@ fn last_error(log: &Path, from: u64) -> Option<String> {
         .map(|message| message.trim().into())
 }
 
-fn tail(file: &mut File, bytes: u64) -> std::io::Result<String> {
+pub fn tail(file: &mut File, bytes: u64) -> std::io::Result<String> {
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(bytes)))?;
     let mut text = Vec::new();
     file.take(bytes).read_to_end(&mut text)?;

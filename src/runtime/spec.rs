@@ -107,7 +107,8 @@ fn process(binaries: &RuntimeBinaries) -> Result<oci::Process> {
     ];
     Ok(ProcessBuilder::default()
         .args(agent::command(&binaries.agent, "guest"))
-        .env(Vec::new())
+        // With no HOME, runsc would look for one in an /etc/passwd that a guest may have written.
+        .env(vec!["HOME=/".into()])
         .cwd("/")
         .capabilities(capabilities)
         .rlimits(limits)

@@ -40,6 +40,7 @@ pub async fn run(engine: &Arc<Engine>, owner: &Owner) -> Vec<Check> {
     });
     let image = engine.images.default_name().map(|name| format!("{name} is the default"));
     let mut checks = vec![Check::new("runtime", runtime), Check::new("image", image)];
+    checks.extend(host.iter().map(storage));
     let all_pass = |checks: &[Check]| checks.iter().all(|check| check.finding.is_ok());
     if all_pass(&checks) {
         checks.push(Check::new("sandbox", try_sandbox(engine, owner).await));
@@ -51,6 +52,16 @@ pub async fn run(engine: &Arc<Engine>, owner: &Owner) -> Vec<Check> {
     checks
 }
 
+fn storage(host: &HostReport) -> Check {
+    let finding = match &host.overlay_because {
+        None => "host: files outlive a crash, and copies share them".into(),
+        Some(cause) => {
+            format!("overlay; host storage would keep files through a crash, but {cause}")
+        }
+    };
+    Check::new("storage", Ok(finding))
+}
+
 fn warnings(host: HostReport) -> Vec<Check> {
     let network = host.network_problem.map(|problem| Check::warning("network", problem));
     let limits = host.unenforced_limits.into_iter().map(|limit| Check::warning("limits", limit));
@@ -58,8 +69,8 @@ fn warnings(host: HostReport) -> Vec<Check> {
         host.on_other_runsc.iter().map(|(id, runsc)| format!("\n        {id} ({runsc})")).collect();
     let older = (!list.is_empty()).then(|| {
         let finding = format!(
-            "these keep the gVisor that they were created on; to move one, download its files \
-             into a new sandbox{list}"
+            "these keep the gVisor that they were created on; to move a sandbox, use updateSandbox \
+             with restart{list}"
         );
         Check::warning("older", finding)
     });

@@ -59,9 +59,8 @@ impl Call {
         &self,
         id_or_name: &str,
         update: Update,
-        hibernate: bool,
     ) -> Result<(Description, Vec<Note>)> {
-        self.engine().update(&*self.find(id_or_name).await?, update, hibernate).await
+        self.engine().update(&*self.find(id_or_name).await?, update).await
     }
 
     /// Returns the port on the host, unless this closes it.

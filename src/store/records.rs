@@ -84,6 +84,9 @@ pub struct RunscRecord {
     /// runsc caps the disk, whose size can therefore never change.
     #[serde(default)]
     pub sized_overlay: bool,
+    /// Its files are in the disk pool, under the name of its instance or its checkpoint.
+    #[serde(default)]
+    pub host_storage: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,9 +99,20 @@ pub struct Checkpoint {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub jobs: Vec<LiveJob>,
+    /// It has no memory that can be restored, so a new guest boots on its files.
+    #[serde(default)]
+    pub files_only: bool,
 }
 
-/// The sandbox has gone back to a checkpoint, and has lost what it did after that.
+impl Checkpoint {
+    /// Files on host storage count in full, although other checkpoints may share them.
+    pub fn stored_bytes(&self, config: &SandboxConfig) -> u64 {
+        self.size + if config.runsc.host_storage { self.disk_bytes } else { 0 }
+    }
+}
+
+/// The sandbox has gone back to a checkpoint, and has lost what it did after that. Or else it has
+/// kept its files and lost its memory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rollback {
     pub to: Timestamp,
@@ -109,6 +123,24 @@ pub struct Rollback {
     #[serde(default)]
     pub to_start: bool,
     pub cause: String,
+    /// Present if it has booted on its newest files.
+    #[serde(default)]
+    pub reboot: Option<Reboot>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reboot {
+    /// The id of a snapshot of the checkpoint that it did not go back to.
+    pub snapshot: Option<String>,
+    /// The host may have lost power, and with it the latest writes.
+    pub after_downtime: bool,
+}
+
+impl Rollback {
+    /// The time that the sandbox's files have gone back to, if they have.
+    pub fn files_to(&self) -> Option<Timestamp> {
+        self.reboot.is_none().then_some(self.to)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -35,8 +35,25 @@ pub use remedy::{Note, Remedy};
 /// Where the guest agent's own files are mounted in the guest.
 pub const AGENT_DIR: &str = "/.cryobox";
 
+/// With host storage, btrfs's figures for the sandbox's quota are mounted here.
+pub const QUOTA_DIR: &str = "/.cryobox/quota";
+
+/// The names of the guest agent's program, and of its loader unless it is static.
+pub const AGENT_PROGRAM: &str = "cryobox";
+pub const AGENT_LOADER: &str = "ld.so";
+
+/// The command line that runs one of the guest agent's commands. A guest has its files in `folder`,
+/// and the caller in `local`.
+pub fn agent_command(folder: &str, local: &std::path::Path, verb: &str) -> Vec<String> {
+    let dynamic = local.join(AGENT_LOADER).exists();
+    let loader = [format!("{folder}/{AGENT_LOADER}"), "--library-path".into(), folder.into()];
+    let program = [format!("{folder}/{AGENT_PROGRAM}"), verb.into()];
+    loader.into_iter().filter(|_| dynamic).chain(program).collect()
+}
+
 /// gVisor covers an empty `/tmp` with a RAM disk of no set size. So each image has this file, which
-/// the guest agent removes.
+/// the guest agent removes. It is empty at a first boot, and otherwise says that the files have been
+/// a guest's before.
 pub const TMP_PLACEHOLDER: &str = "/tmp/.cryobox";
 
 /// The guest's host name.

@@ -21,6 +21,10 @@ pub enum Remedy {
     RaiseMemory,
     /// The sandbox's files can still be downloaded, but it should not be used further.
     ReplaceSandbox,
+    /// The sandbox's files are whole, though its memory cannot be restored.
+    Restart,
+    /// No attempt to restore this checkpoint can succeed.
+    ReplaceCheckpoint,
     FindSnapshot,
     CreateSnapshot,
     DeleteSnapshots,

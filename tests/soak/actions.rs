@@ -123,7 +123,15 @@ fn serve(worker: &mut Worker) -> Option<()> {
     let read = stream.read_to_string(&mut said);
     drop(stream);
     let closed = worker.on("exposePort", json!({"port": port, "close": true}));
-    assert!(said == worker.name, "{read:?} {said:?}");
+    if said != worker.name {
+        // With the disk full, the sandbox may have failed to wake.
+        let notes = worker.on("runCommand", json!({"cmd": "true"}))?["notes"].to_string();
+        assert!(
+            notes.contains("was dropped") && notes.contains("disk"),
+            "{read:?} {said:?} {notes}"
+        );
+        return None;
+    }
     closed.map(drop)
 }
 

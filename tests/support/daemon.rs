@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -23,6 +23,21 @@ const SHARED_IMAGES: &str = "/var/cache/cryobox-test/private/images";
 
 /// Spares each daemon finding out for itself that this host can wake a sandbox.
 const SHARED_WAKES: &str = "/var/cache/cryobox-test/private/wakes";
+
+/// The storage that the runsc under test gets by default, unless `CRYOBOX_TEST_STORAGE` names one.
+fn default_storage() -> &'static str {
+    static STORAGE: LazyLock<String> = LazyLock::new(|| {
+        let default = if has_current_runsc() { "host" } else { "overlay" };
+        std::env::var("CRYOBOX_TEST_STORAGE").unwrap_or(default.into())
+    });
+    &STORAGE
+}
+
+pub fn has_current_runsc() -> bool {
+    let flags = Command::new(Daemon::runsc()).arg("flags").output().unwrap();
+    String::from_utf8_lossy(&[flags.stdout, flags.stderr].concat())
+        .contains("allow-live-tcp-migration")
+}
 
 /// The root of one of the images that scripts/test.sh has imported.
 pub fn shared_root(image: &str) -> PathBuf {
@@ -45,6 +60,8 @@ pub struct Setup<'a> {
     pub warm: bool,
     /// Give the state folder a file system of its own, of this size.
     pub disk_mb: Option<u64>,
+    /// For a test of one kind of storage. Naming it also spares the daemon its probe.
+    pub storage: Option<&'a str>,
 }
 
 pub struct Daemon {
@@ -54,6 +71,7 @@ pub struct Daemon {
     pub state: PathBuf,
     runsc: Option<PathBuf>,
     user: Option<u32>,
+    storage: String,
     child: Mutex<Option<Child>>,
     errors_expected: AtomicBool,
 }
@@ -65,6 +83,10 @@ impl Daemon {
 
     pub fn configured(config: &str) -> Self {
         Self::with(Setup { config, ..Setup::default() })
+    }
+
+    pub fn on_storage(storage: &str, config: &str) -> Self {
+        Self::with(Setup { config, storage: Some(storage), ..Setup::default() })
     }
 
     pub fn warm(config: &str) -> Self {
@@ -105,7 +127,10 @@ impl Daemon {
         // Tests that need every language ask for `full` by name.
         let default = if setup.own_images { "" } else { "default_image = \"python\"" };
         let cold = if setup.warm { "" } else { COLD };
-        fs::write(config, format!("{default}\n{cold}{}", setup.config)).unwrap();
+        let storage =
+            setup.storage.unwrap_or(setup.user.map_or(default_storage(), |_| "auto")).to_owned();
+        fs::write(config, format!("{default}\nstorage = {storage:?}\n{cold}{}", setup.config))
+            .unwrap();
         let runsc = setup.runsc_wrapper.map(|script| {
             let path = folder.path().join("runsc-wrapper");
             let script = format!("#!/bin/sh\nRUNSC={:?}\n{script}\n", Self::runsc());
@@ -121,6 +146,7 @@ impl Daemon {
             state,
             runsc,
             user: setup.user,
+            storage,
             child: Mutex::default(),
             errors_expected: false.into(),
         };
@@ -163,8 +189,14 @@ impl Daemon {
 
     /// Restarts it with other settings.
     pub fn reconfigure(&self, config: &str) {
-        fs::write(self.config(), format!("{COLD}{config}")).unwrap();
+        let storage = format!("storage = {:?}\n", self.storage);
+        let storage = if config.contains("storage =") { "" } else { &storage };
+        fs::write(self.config(), format!("{COLD}{storage}{config}")).unwrap();
         self.restart(Signal::SIGTERM);
+    }
+
+    pub fn has_host_storage(&self) -> bool {
+        self.storage == "host"
     }
 
     pub fn config(&self) -> PathBuf {
@@ -270,11 +302,21 @@ impl Daemon {
             let mut texts = paths.filter_map(|path| fs::read_to_string(path).ok());
             texts.any(|text| text.split_whitespace().next().unwrap().parse().is_ok_and(wanted))
         };
-        let disk = self.state.join("private/sandboxes").join(name).join("disk").metadata();
+        let disk = match self.has_host_storage() {
+            true => self.quota_of(&name),
+            false => self
+                .state
+                .join("private/sandboxes")
+                .join(name)
+                .join("disk")
+                .metadata()
+                .ok()
+                .map(|it| it.len()),
+        };
         has(&["memory.limit_in_bytes", "memory.max"], &|bytes| bytes >> 20 == memory_mb + 2304)
             && has(&["pids.max"], &|tasks| tasks == 8192)
             && has(&["cpu.cfs_quota_us", "cpu.max"], &|quota| quota > 0)
-            && disk.is_ok_and(|disk| (disk_mb..3 * disk_mb + 65).contains(&(disk.len() >> 20)))
+            && disk.is_some_and(|bytes| (disk_mb..3 * disk_mb + 65).contains(&(bytes >> 20)))
     }
 
     /// Stops the event loop of a running sandbox's agent, which only the host can reach.
@@ -303,8 +345,9 @@ impl Daemon {
         let daemon = self.pid().to_string();
         eventually("no sandbox has left a trace", || {
             self.traces().is_empty()
-                && self.stray_checkpoints().is_empty()
-                && host::loop_devices(&self.state).is_empty()
+                && self.unclaimed(self.stored("checkpoints")).is_empty()
+                && self.unclaimed(self.subvolumes()).is_empty()
+                && host::loop_devices(&self.state).iter().all(|file| file.contains("pool.btrfs"))
                 && !host::pids().any(|pid| host::status(pid, "PPid") == daemon)
         });
     }
@@ -345,9 +388,8 @@ impl Daemon {
         records.query_row(query, [id], |row| row.get(0)).unwrap()
     }
 
-    /// The checkpoints that neither a live sandbox nor a snapshot has a claim to.
-    fn stray_checkpoints(&self) -> Vec<String> {
-        let mut stored = self.stored("checkpoints");
+    /// Those of these checkpoints that neither a live sandbox nor a snapshot has a claim to.
+    fn unclaimed(&self, mut stored: Vec<String>) -> Vec<String> {
         stored.retain(|id| {
             let records = rusqlite::Connection::open(self.state.join("private/records.db"));
             let claims = "SELECT count(*) FROM (
@@ -392,10 +434,11 @@ impl Drop for Daemon {
             "{stopped:?} {exit:?}"
         );
         assert_eq!(self.traces(), [""; 0]);
-        assert_eq!(self.stray_checkpoints(), [""; 0]);
+        assert_eq!(self.unclaimed(self.stored("checkpoints")), [""; 0]);
         assert_eq!(host::cgroups(&self.cgroup_name()), Vec::<PathBuf>::new());
         assert_eq!(host::mounts(&self.state), [""; 0]);
         eventually("no loop device is left", || host::loop_devices(&self.state).is_empty());
+        assert_eq!(self.unclaimed(self.subvolumes_at_rest()), [""; 0]);
         for file in ["cryobox.sock", "control.sock", "daemon.pid"] {
             assert!(!self.state.join(file).exists(), "{file} is left");
         }

@@ -4,6 +4,7 @@ mod archives;
 mod client;
 mod daemon;
 mod disk;
+mod disk_pool;
 pub mod host;
 mod network;
 mod sandbox;
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use archives::{gzip, tarball};
 pub use client::Client;
-pub use daemon::{CRYOBOX, Daemon, Setup, shared_root};
+pub use daemon::{CRYOBOX, Daemon, Setup, has_current_runsc, shared_root};
 pub use disk::StateDisk;
 pub use network::TestHost;
 pub use sandbox::Sandbox;

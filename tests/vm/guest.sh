@@ -109,6 +109,7 @@ check_network() {
 check_unit_memory() {
     systemctl set-property --runtime cryobox MemoryMax=2G
     systemctl set-property --runtime cryobox-sandboxes MemoryMax=3G
+    sleep 3
     [[ $(cryobox call createSandbox '{"memory_mb": 4000}' 2>&1) == *'at most 3072'* ]] || fail "the unit's limit does not count"
     systemctl set-property --runtime cryobox MemoryMax=infinity
     systemctl set-property --runtime cryobox-sandboxes MemoryMax=infinity

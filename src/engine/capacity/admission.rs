@@ -10,10 +10,11 @@ use parking_lot::Mutex;
 
 use super::Capacity;
 use crate::engine::sandbox::Sandbox;
+use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::lifecycle::RequiredState;
 use crate::engine::{Code, Owner, Result};
 use crate::runtime::{MemoryInfo, Meter, Usage};
-use crate::store::Checkpoint;
+use crate::store::{Checkpoint, SandboxConfig};
 use crate::wire::Remedy;
 
 /// With less than this free, a boot would endanger the existing sandboxes.
@@ -34,8 +35,10 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn of_boot(checkpoint: Option<&Checkpoint>, is_new: bool) -> Self {
-        let (memory, disk) = checkpoint.map_or((0, 0), |it| (it.memory_bytes, it.disk_bytes));
+    pub fn of_boot(BootSpec { config, checkpoint, .. }: &BootSpec, is_new: bool) -> Self {
+        let (memory, disk) =
+            checkpoint.as_ref().map_or((0, 0), |it| (it.memory_bytes, it.disk_bytes));
+        let disk = if config.runsc.host_storage { 0 } else { disk };
         Self {
             memory_mb: (memory >> 20) + MIN_FREE_MB,
             disk_mb: (disk >> 20) + if is_new { MIN_FREE_MB } else { LAST_DISK_MB },
@@ -107,11 +110,13 @@ impl Capacity {
         let sandboxes = self.sandboxes.lock().owned_by(owner);
         let snapshots = self.snapshots.owned_by(owner);
         // One checkpoint may serve a snapshot, its parent and its copies.
+        let size =
+            |it: &Checkpoint, config: &SandboxConfig| (it.id.clone(), it.stored_bytes(config));
         let checkpoints: HashMap<String, u64> = sandboxes
             .iter()
-            .filter_map(|sandbox| sandbox.record().checkpoint.clone())
-            .chain(snapshots.iter().map(|snapshot| snapshot.record.checkpoint.clone()))
-            .map(|checkpoint| (checkpoint.id, checkpoint.size))
+            .map(|sandbox| sandbox.record().clone())
+            .filter_map(|record| Some(size(record.checkpoint.as_ref()?, &record.config)))
+            .chain(snapshots.iter().map(|it| size(&it.record.checkpoint, &it.record.config)))
             .collect();
         let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
         let stored: u64 = disks.chain(checkpoints.into_values()).sum();
@@ -130,7 +135,7 @@ impl Capacity {
         if sandbox.rescues.any() {
             return Err(Code::Unavailable.because("its files are being rescued; try again later"));
         }
-        let (disk_mb, memory_mb) = (meter.usage().state_bytes() >> 20, meter.bytes_to_save() >> 20);
+        let (disk_mb, memory_mb) = (meter.checkpoint_bytes() >> 20, meter.bytes_to_save() >> 20);
         let (free_disk, free_memory) = (self.runtime.disk.free_mb()?, self.free_memory_mb()?);
         let kept_mb = if last_chance { LAST_DISK_MB } else { MIN_FREE_MB };
         let mut total = self.reserved_for_saves.lock();

@@ -1,4 +1,5 @@
-//! Keeps a host's disk that fills up from damaging sandboxes' files.
+//! Keeps a host's disk that fills up from damaging the files in sandboxes' overlays. The disk pool
+//! needs no such guard.
 //!
 //! Before the disk is full, every sandbox's disk is closed to new data, so that guests get an
 //! ordinary "no space left" and all that they have written still fits. In case another program
@@ -54,7 +55,7 @@ impl DiskGuard {
     fn check(&mut self, disk: &HostDisk, sandboxes: &Registry) -> Result<Duration> {
         let sandboxes = sandboxes.lock().all();
         let meters: Vec<_> = sandboxes.iter().filter_map(|sandbox| sandbox.meter()).collect();
-        let backings = || meters.iter().flat_map(|meter| &meter.backing);
+        let backings = || meters.iter().filter_map(|meter| meter.disk.backing());
         let free_mb = disk.set_unwritten(backings().map(|it| it.unwritten_bytes()).sum())?;
         let closed = free_mb < if self.closed { OPEN_ABOVE_MB } else { CLOSE_BELOW_MB };
         for error in backings().filter_map(|backing| backing.set_closed(closed).err()) {
@@ -80,7 +81,7 @@ impl DiskGuard {
             let meters: Vec<_> = meters.iter().map(Arc::downgrade).collect();
             self.writing_back = Some(spawn_blocking(move || {
                 for meter in meters.iter().filter_map(Weak::upgrade) {
-                    meter.backing.iter().for_each(|backing| backing.write_back());
+                    meter.disk.backing().inspect(|backing| backing.write_back());
                 }
             }));
         }

@@ -118,7 +118,7 @@ impl Refill {
         let mut inventory = self.engine.pool.inventory();
         inventory.shapes.iter_mut().for_each(|shape| shape.is_default = false);
         inventory.want_shape(&boot_spec, None).is_default = true;
-        let Ok(instance_spec) = boot_spec.instance_spec(None) else { return };
+        let Ok(instance_spec) = boot_spec.instance_spec(&self.engine.runtime, None) else { return };
         let is_known = inventory.spares.iter().any(|spare| spare.instance_spec == instance_spec);
         if is_known || inventory.spares.len() < self.engine.pool.settings.spares {
             inventory.want_spare(&instance_spec);

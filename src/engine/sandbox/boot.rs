@@ -9,9 +9,11 @@ use crate::engine::storage::Artifacts;
 use crate::engine::{Code, Engine, Error, Result, blocking, ids};
 use crate::image;
 use crate::network::{Link, Provisioning};
-use crate::runtime::{self, CreatedContainer, Damaged, InstanceSpec, Priority, Resources};
+use crate::runtime::{
+    self, CreatedContainer, Damaged, InstanceSpec, Priority, Resources, RunscFailure, Runtime,
+};
 use crate::store::{Checkpoint, SandboxConfig};
-use crate::wire::AgentRequest;
+use crate::wire::{AgentRequest, Remedy, certificate_variables};
 
 /// What to make an instance of.
 #[derive(Clone)]
@@ -23,15 +25,24 @@ pub struct BootSpec {
 
 impl BootSpec {
     pub fn saved(&self) -> Option<runtime::CheckpointFiles> {
-        let (Checkpoint { hash, size, memory_bytes, disk_bytes, .. }, files) =
+        let (Checkpoint { hash, size, memory_bytes, disk_bytes, files_only, .. }, files) =
             self.checkpoint.clone().zip(self.artifacts.checkpoint.clone())?;
-        Some(runtime::CheckpointFiles { files, hash, size, memory_bytes, disk_bytes })
+        Some(runtime::CheckpointFiles { files, hash, size, memory_bytes, disk_bytes, files_only })
     }
 
-    pub fn instance_spec(&self, from: Option<&runtime::CheckpointFiles>) -> Result<InstanceSpec> {
+    pub fn resources(&self) -> Resources {
         let SandboxConfig { cpus, memory_mb, disk_mb, .. } = self.config;
-        let (image, resources) = (&self.artifacts.image, Resources { cpus, memory_mb, disk_mb });
+        Resources { cpus, memory_mb, disk_mb }
+    }
+
+    pub fn instance_spec(
+        &self,
+        runtime: &Runtime,
+        from: Option<&runtime::CheckpointFiles>,
+    ) -> Result<InstanceSpec> {
+        let (image, resources) = (&self.artifacts.image, self.resources());
         Ok(InstanceSpec::new(
+            runtime,
             (image, &image::root_of(image)),
             &self.artifacts.binaries,
             resources,
@@ -73,7 +84,7 @@ impl Engine {
         let verify = |it: runtime::CheckpointFiles| blocking(move || it.verify().map_err(damaged));
         let verified =
             OptionFuture::from(from.cloned().map(verify)).map(Option::transpose).shared();
-        let start = async |CreatedInstance { container, link }| {
+        let start = async |CreatedInstance { container, link }, instance_spec: &InstanceSpec| {
             let name = container.name().to_owned();
             let started = async {
                 // A template holds nobody's work and reaches nothing yet, so it may start before it
@@ -81,22 +92,28 @@ impl Engine {
                 if boot_spec.checkpoint.is_some() {
                     verified.clone().await?;
                 }
-                let started = container.start(from).await;
+                let started = container.start(instance_spec, from).await;
                 verified.clone().await?;
-                let mut live = LiveInstance::new(self, started?, link);
-                live.handshake(allow_hung).await.map(|()| live)
+                let mut live =
+                    LiveInstance::new(self, started.map_err(explain_if_other_cpu)?, link);
+                live.handshake(allow_hung).await?;
+                if from.is_some_and(|it| it.files_only) {
+                    let envs = live.instance.meter.disk.envs()?;
+                    live.execute(&AgentRequest::Configure { envs }).await?;
+                }
+                Ok(live)
             };
             self.teardown.destroy_on_error(&name, started.await).await
         };
         let booted = async {
-            let instance_spec = boot_spec.instance_spec(from)?;
+            let instance_spec = boot_spec.instance_spec(&self.runtime, from)?;
             if let Some(spare) = sandbox_id.and_then(|_| self.pool.take_spare(&instance_spec)) {
-                match start(spare).await {
+                match start(spare, &instance_spec).await {
                     Ok(live) => return Ok(live),
                     Err(error) => tracing::warn!("a spare did not start: {error}"),
                 }
             }
-            start(self.create_instance(sandbox_id, &instance_spec).await?).await
+            start(self.create_instance(sandbox_id, &instance_spec).await?, &instance_spec).await
         };
         match booted.await {
             // Damage comes first, since it would explain any other failure.
@@ -121,20 +138,33 @@ impl Engine {
         self.teardown.destroy_on_error(&name, made.await).await
     }
 
+    pub(in crate::engine) async fn discard(&self, live: Box<LiveInstance>) {
+        let name = live.instance.name().to_owned();
+        drop(live);
+        self.teardown.destroy(&name).await;
+    }
+
     /// Installs the operator's certificates, files and variables in a freshly started guest.
     pub(in crate::engine) async fn provision(&self, live: &LiveInstance) -> Result<()> {
         let Provisioning { certificates, files } = self.network.provisioning.clone();
+        let mut envs = certificate_variables(&certificates);
         if !certificates.is_empty() || !files.is_empty() {
             live.execute(&AgentRequest::Provision { certificates, files }).await?;
         }
-        let envs = self.network.settings.envs.clone();
-        if envs.is_empty() { Ok(()) } else { live.execute(&AgentRequest::Configure { envs }).await }
+        envs.extend(self.network.settings.envs.clone());
+        live.configure(envs).await
     }
 }
 
 fn damaged(damaged: Damaged) -> Error {
-    Code::Internal.because(format!(
-        "{damaged}, so nothing was started; put the files back from a backup, or go on from \
-         another snapshot or a new sandbox"
-    ))
+    Code::Internal.because(damaged.to_string()).with(Remedy::ReplaceCheckpoint)
+}
+
+fn explain_if_other_cpu(error: anyhow::Error) -> Error {
+    match error.downcast_ref::<RunscFailure>().filter(|it| it.is_for_other_cpu) {
+        Some(failure) => Code::Internal
+            .because(format!("its checkpoint needs another kind of CPU ({failure})"))
+            .with(Remedy::ReplaceCheckpoint),
+        None => error.into(),
+    }
 }

@@ -16,8 +16,8 @@ use crate::engine::capacity::limits::{self, at_most};
 use crate::engine::ids::IdKind;
 use crate::engine::storage::{self, Artifacts};
 use crate::engine::{Code, Description, Engine, Lease, NetworkRequest, Owner, Result};
-use crate::runtime::MemoryInfo;
-use crate::store::{Checkpoint, EndReason, Initial, Record, RunscRecord, SandboxConfig};
+use crate::runtime::{Host, MemoryInfo};
+use crate::store::{Checkpoint, EndReason, Initial, Record, SandboxConfig};
 use crate::wire::{Envs, Language, NetworkMode};
 
 const DEFAULT_CPUS: f64 = 2.0;
@@ -163,9 +163,12 @@ impl Engine {
         Ok(BootSpec { config: self.resized(config, &new)?, checkpoint, artifacts })
     }
 
+    pub(in crate::engine) async fn host(&self) -> Result<&Host> {
+        self.runtime.host().await.map_err(|error| Code::Unavailable.because(format!("{error:#}")))
+    }
+
     async fn image_source(&self, new: &NewSandbox) -> Result<BootSource> {
-        let host = self.runtime.host().await;
-        let host = host.map_err(|error| Code::Unavailable.because(format!("{error:#}")))?;
+        let host = self.host().await?;
         let (name, image) = self.images.choose(new.image.as_deref(), new.language)?;
         let (most, mut binaries) = (self.limits.largest()?, host.binaries.clone());
         let (policy, linked) = new.access.initial_policy(&self.network).await?;
@@ -174,12 +177,7 @@ impl Engine {
             image: name,
             image_digest: image.content.name.clone(),
             agent_digest: binaries.agent.name.clone(),
-            runsc: RunscRecord {
-                digest: binaries.runsc.name.clone(),
-                version: host.runsc_version.clone(),
-                directfs: binaries.options.directfs,
-                sized_overlay: binaries.options.sized_overlay,
-            },
+            runsc: storage::runsc_record(host),
             languages: image.languages.iter().map(Language::to_string).collect(),
             cpus: DEFAULT_CPUS,
             memory_mb: default_memory_mb()?.min(most.memory_mb),

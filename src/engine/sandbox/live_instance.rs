@@ -9,10 +9,10 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::engine::agent::channel::{Channel, Health};
 use crate::engine::capacity::host_memory::Growth;
 use crate::engine::capacity::{Capacity, oom};
-use crate::engine::{Engine, Error, Result};
+use crate::engine::{Engine, Error, Result, blocking};
 use crate::network::{Gateway, Link};
 use crate::runtime::{Instance, Pipes};
-use crate::wire::{AgentRequest, LiveJob, MAX_LIVE_JOBS, Note};
+use crate::wire::{AgentRequest, Envs, LiveJob, MAX_LIVE_JOBS, Note, Report};
 
 /// A guest agent that takes longer to freeze is saved as it is, since its files are still worth
 /// keeping.
@@ -60,6 +60,21 @@ impl LiveInstance {
     pub async fn execute(&self, request: &AgentRequest) -> Result<()> {
         let done = self.during(self.channel.ask(request)).await;
         done.ok_or_else(|| Error::internal(self.exit_cause()))?
+    }
+
+    /// Adds to the variables that every process gets. It must be running.
+    pub async fn configure(&self, envs: Envs) -> Result<()> {
+        if envs.is_empty() {
+            return Ok(());
+        }
+        let (meter, stored) = (self.instance.meter.clone(), envs.clone());
+        blocking(move || Ok(meter.disk.add_envs(stored)?)).await?;
+        self.execute(&AgentRequest::Configure { envs }).await
+    }
+
+    /// For a request about one of the daemon's own jobs, which waits no longer than `wait`.
+    pub async fn report(&self, request: AgentRequest, wait: Duration) -> Result<Report> {
+        Ok(self.channel.send(&request, &[], wait).await?.answer().await?.0)
     }
 
     /// Reseeds the random generators of a new copy. Returns notes on any that were not reseeded.

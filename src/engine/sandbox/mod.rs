@@ -52,6 +52,8 @@ pub enum SandboxRequest {
     Save(ReplySender<Box<SavedState>>),
     Update(Box<Update>, ReplySender<()>),
     Restore(Arc<Snapshot>, ReplySender<()>),
+    /// With a new `disk_mb`, if any.
+    Restart(RequiredState, Option<u64>, ReplySender<()>),
     /// Open or close this port. Answers with the port on the host.
     Expose(u16, bool, ReplySender<Option<u16>>),
 }
@@ -60,7 +62,9 @@ impl SandboxRequest {
     pub fn required_state(&self) -> RequiredState {
         match self {
             Self::Enter(_) => RequiredState::Running,
-            Self::Hibernate(required_state, _) => *required_state,
+            Self::Hibernate(required_state, _) | Self::Restart(required_state, ..) => {
+                *required_state
+            }
             Self::Save(_) => RequiredState::Saved,
             Self::Update(..) | Self::Restore(..) | Self::Expose(..) => RequiredState::Any,
         }
@@ -71,9 +75,10 @@ impl SandboxRequest {
             Self::Enter(reply) => drop(reply.send(Err(error))),
             Self::Expose(.., reply) => drop(reply.send(Err(error))),
             Self::Save(reply) => drop(reply.send(Err(error))),
-            Self::Hibernate(_, reply) | Self::Update(_, reply) | Self::Restore(_, reply) => {
-                drop(reply.send(Err(error)))
-            }
+            Self::Hibernate(_, reply)
+            | Self::Update(_, reply)
+            | Self::Restore(_, reply)
+            | Self::Restart(.., reply) => drop(reply.send(Err(error))),
         }
     }
 }

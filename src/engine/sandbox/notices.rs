@@ -4,7 +4,7 @@
 use jiff::Timestamp;
 
 use super::{Sandbox, TaskCommand};
-use crate::store::Rollback;
+use crate::store::{Reboot, Rollback};
 use crate::wire::{Note, Remedy};
 
 /// Who gets a result. A notice is delivered once to each kind of reader, since a person at a
@@ -37,15 +37,7 @@ pub struct Notices {
 
 impl Notices {
     fn of(rollback: Option<Rollback>, damaged_at: Option<Timestamp>, others: Vec<Note>) -> Self {
-        let loss = rollback.as_ref().map(|Rollback { to, at, to_start, cause }| {
-            let span = at.map_or("since then".into(), |at| format!("from then until {at:.0}"));
-            let place =
-                if *to_start { "its start".into() } else { format!("its checkpoint of {to:.0}") };
-            Note::from(format!(
-                "the sandbox went back to {place}, because {cause}; any changes to its files, \
-                 variables and jobs {span} are lost"
-            ))
-        });
+        let loss = rollback.as_ref().map(|rollback| Note::from(describe(rollback)));
         let damage = damaged_at.map(|at| {
             let text = format!(
                 "the host's disk was full or failed at {at:.0}, so what the sandbox wrote to files \
@@ -57,6 +49,29 @@ impl Notices {
         let notes = loss.into_iter().chain(damage).chain(others).collect();
         Self { rollback, damaged_at, notes }
     }
+}
+
+fn describe(Rollback { to, at, to_start, cause, reboot }: &Rollback) -> String {
+    let Some(Reboot { snapshot, after_downtime }) = reboot else {
+        let span = at.map_or("since then".into(), |at| format!("from then until {at:.0}"));
+        let place =
+            if *to_start { "its start".into() } else { format!("its checkpoint of {to:.0}") };
+        return format!(
+            "the sandbox went back to {place}, because {cause}; any changes to its files, \
+             variables and jobs {span} are lost"
+        );
+    };
+    let unless = match after_downtime {
+        true => ", but for the last 30 seconds of changes if the host lost power",
+        false => "",
+    };
+    let saved =
+        snapshot.as_ref().map(|id| format!(". Snapshot {id} has its last save, of {to:.0}"));
+    format!(
+        "the sandbox has restarted, because {cause}; its variables and jobs are lost, and its files \
+         are kept{unless}{}",
+        saved.unwrap_or_default()
+    )
 }
 
 impl Sandbox {
@@ -79,7 +94,7 @@ impl Sandbox {
 
     pub(in crate::engine) fn is_damaged(&self) -> bool {
         self.check_disk();
-        self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_damaged())
+        self.meter().iter().filter_map(|it| it.disk.backing()).any(|it| it.is_damaged())
     }
     /// Notes in the record if the host has lost any of its writes.
     pub(in crate::engine) fn check_disk(&self) {
@@ -87,7 +102,7 @@ impl Sandbox {
         // The kernel reports the loss only once, so nobody may read the record between that and the
         // note.
         let mut record = self.record();
-        if meter.backing.iter().any(|backing| backing.has_lost_writes()) {
+        if meter.disk.backing().is_some_and(|backing| backing.has_lost_writes()) {
             record.damaged_at = Some(Timestamp::now());
             tracing::warn!(sandbox = self.id, "the host's disk has lost some of its writes");
             self.command(TaskCommand::Record);
@@ -105,7 +120,7 @@ impl Sandbox {
     /// Returns the pending notices, and marks them as delivered to this kind of reader.
     pub fn take_notices(&self, reader: NoticeReader) -> Notices {
         self.check_disk();
-        let cannot_write = self.meter().iter().flat_map(|it| &it.backing).any(|it| it.is_closed());
+        let cannot_write = self.meter().is_some_and(|meter| meter.disk.is_closed());
         let (mut record, mut pending_notices) = (self.record(), self.pending_notices.lock());
         let unsaved = pending_notices.unsaved.iter().filter(|(_, told)| !told).map(|(cause, _)| {
             let unsaved = "the sandbox's latest changes are not saved, so a crash would lose them";
@@ -148,6 +163,13 @@ impl Sandbox {
         self.pending_notices.lock().shown.clear();
         let record = &mut *self.record();
         for unreported in [&mut record.rollback, &mut record.rollback_for_terminal] {
+            // A reboot loses more than a rollback, and one that names no snapshot follows another.
+            let supersedes = |earlier: &mut Rollback| {
+                let has_news =
+                    |reboot: &Reboot| earlier.reboot.is_none() || reboot.snapshot.is_some();
+                rollback.reboot.as_ref().is_some_and(has_news)
+            };
+            unreported.take_if(supersedes);
             unreported.get_or_insert_with(|| rollback.clone()).at = rollback.at;
         }
     }

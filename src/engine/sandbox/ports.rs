@@ -17,14 +17,13 @@ use super::{Sandbox, SandboxRequest};
 use crate::engine::agent::lease::CountGuard;
 use crate::engine::{Code, Engine, Error, Owner, Result};
 use crate::network::{Audience, Network, uid_of_peer};
-use crate::wire::{AgentRequest, Remedy};
+use crate::wire::{AgentRequest, Remedy, TUNNEL_TIMEOUT};
 
 pub const MAX_PORTS: usize = 32;
 const MAX_CONNECTIONS: usize = 128;
 /// Below Linux's ephemeral range, where an outgoing connection could take a port during a restart.
 const HOST_PORTS: Range<u16> = 20_000..32_000;
 const RETRY: Duration = Duration::from_millis(500);
-const TUNNEL_LIMIT: Duration = Duration::from_secs(30);
 
 /// Dropping it closes the port, and cuts its connections.
 pub type PortListener = AbortOnDropHandle<()>;
@@ -111,18 +110,28 @@ fn admits(audience: Audience, owner: &Owner, client: &TcpStream) -> bool {
         || uid_of_peer(client).is_some_and(|uid| uid == owner.host_uid() || uid == 0)
 }
 
-/// On any failure, the client just sees its connection close.
-async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) -> Result<()> {
-    let lease = sandbox.enter().await?;
-    let _tunnel = CountGuard::new(&sandbox.tunnels);
-    let (token, tunnel) = sandbox.gateway.expect_tunnel();
-    let opened = async {
-        lease.channel.ask::<()>(&AgentRequest::Tunnel { port, token }).await?;
-        tunnel.await.map_err(Error::internal)
+/// On a failure, the client just sees its connection close. So the sandbox's next result says why,
+/// unless it is only that nothing listens there.
+async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) {
+    let carried = async {
+        let lease = sandbox.enter().await?;
+        let _tunnel = CountGuard::new(&sandbox.tunnels);
+        let (token, tunnel) = sandbox.gateway.expect_tunnel();
+        let opened = async {
+            let request = AgentRequest::Tunnel { port, token };
+            lease.channel.send(&request, &[], TUNNEL_TIMEOUT).await?.answer::<()>().await?;
+            tunnel.await.map_err(Error::internal)
+        };
+        let tunnel = tokio::time::timeout(TUNNEL_TIMEOUT, opened).await;
+        let tunnel = tunnel.map_err(|_| Code::Unavailable.because("the sandbox is too busy"))?;
+        tunnel?.carry(client).await;
+        Result::Ok(())
     };
-    let tunnel = tokio::time::timeout(TUNNEL_LIMIT, opened).await.map_err(Error::internal)?;
-    tunnel?.carry(client).await;
-    Ok(())
+    let carried: Result<()> = carried.await;
+    if let Some(error) = carried.err().filter(|error| error.code != Code::NotFound) {
+        let dropped = format!("a connection to port {port} was dropped");
+        sandbox.gateway.note(error.into_note().context(dropped));
+    }
 }
 
 #[cfg(test)]

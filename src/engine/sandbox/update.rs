@@ -1,5 +1,6 @@
-//! Changes to a sandbox that leave its state as it is.
+//! Changes to a sandbox that leave its files as they are.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use super::lifecycle::RequiredState;
 use super::{Sandbox, SandboxRequest};
 use crate::engine::capacity::limits::at_most;
 use crate::engine::{Code, Description, Engine, NetworkRequest, Result, State};
+use crate::store::SandboxConfig;
 use crate::wire::Note;
 
 #[derive(Default)]
@@ -18,6 +20,10 @@ pub struct Update {
     pub access: NetworkRequest,
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
+    pub disk_mb: Option<u64>,
+    /// These two follow the changes above.
+    pub restart: bool,
+    pub hibernate: bool,
 }
 
 impl Engine {
@@ -25,21 +31,33 @@ impl Engine {
     pub async fn update(
         self: &Arc<Self>,
         sandbox: &Sandbox,
-        update: Update,
-        hibernate: bool,
+        mut update: Update,
     ) -> Result<(Description, Vec<Note>)> {
         let most = self.limits.largest()?;
         self.limits.lifetime(update.max_alive_time)?;
         update.cpus.map(|cpus| at_most("cpus", cpus, most.cpus)).transpose()?;
         update.memory_mb.map(|size| at_most("memory_mb", size, most.memory_mb)).transpose()?;
-        let resized = update.memory_mb.is_some_and(|new| new != sandbox.record().config.memory_mb);
+        let (before, restart, hibernate) =
+            (sandbox.record().config.clone(), update.restart, update.hibernate);
+        update.disk_mb.map(|size| at_most("disk_mb", size, most.disk_mb)).transpose()?;
+        update.disk_mb.map(|size| check_disk_mb(size, &before, restart)).transpose()?;
+        // The instance that has the files until then may be unable to take it.
+        let disk_mb_on_restart = update.disk_mb.take_if(|_| restart);
+        let new_memory = update.memory_mb.is_some_and(|new| new != before.memory_mb);
+        let new_overlay =
+            update.disk_mb.is_some_and(|new| new != before.disk_mb) && !before.runsc.host_storage;
         sandbox.ask(|reply| SandboxRequest::Update(Box::new(update), reply)).await?;
+        if restart {
+            self.restart(sandbox, disk_mb_on_restart).await?;
+        }
 
         let mut notes = Vec::new();
         if hibernate {
             sandbox.hibernate(RequiredState::Hibernated).await?;
-        } else if resized && sandbox.status().state != State::Hibernated {
-            // The limit holds already, but the guest learns its size only as it boots or wakes.
+        } else if restart {
+            sandbox.enter().await?;
+        } else if (new_memory || new_overlay) && sandbox.status().state != State::Hibernated {
+            // A guest learns its size, and an overlay gets its own, only at a boot or a wake.
             let restarted = async {
                 if sandbox.status().in_use || sandbox.gateway.connection_count() > 0 {
                     return Err(Code::Conflict.because("it has a call or a connection open"));
@@ -49,12 +67,44 @@ impl Engine {
                 sandbox.enter().await.map(drop)
             };
             notes.extend(restarted.await.err().map(|error| {
-                error.into_note().context(
-                    "the new memory limit holds, but programs see it only once the sandbox has \
-                     hibernated and woken",
-                )
+                error.into_note().context(match new_overlay {
+                    true => {
+                        "the new limits hold in full only once the sandbox has hibernated and woken"
+                    }
+                    false => {
+                        "the new memory limit holds, but programs see it only once the sandbox has \
+                     hibernated and woken"
+                    }
+                })
             }));
         }
         Ok((sandbox.describe(&self.limits).await?, notes))
+    }
+
+    /// Leaves the sandbox hibernated, with its files and none of its processes.
+    async fn restart(&self, sandbox: &Sandbox, disk_mb: Option<u64>) -> Result<()> {
+        let host_storage = self.host().await?.binaries.options.host_storage;
+        let is_initial = sandbox.record().initial.is_some();
+        if is_initial {
+            // It may have no files of its own yet.
+            sandbox.enter().await?;
+        }
+        let keeps_disk = host_storage && sandbox.record().config.runsc.host_storage;
+        let required_state =
+            if keeps_disk { RequiredState::Any } else { RequiredState::Hibernated };
+        sandbox.ask(|reply| SandboxRequest::Restart(required_state, disk_mb, reply)).await
+    }
+}
+
+pub(super) fn check_disk_mb(disk_mb: u64, config: &SandboxConfig, restart: bool) -> Result<()> {
+    let refuse = |why: &str| Err(Code::InvalidArgument.because(why));
+    match disk_mb.cmp(&config.disk_mb) {
+        Ordering::Less => {
+            refuse(&format!("disk_mb can only be raised; ask for {} or more", config.disk_mb))
+        }
+        Ordering::Greater if config.runsc.sized_overlay && !restart => refuse(
+            "without root, a disk can grow only in a restart, which keeps only files; set restart too",
+        ),
+        _ => Ok(()),
     }
 }

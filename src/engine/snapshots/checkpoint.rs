@@ -6,7 +6,7 @@ use crate::artifacts::ArtifactRef;
 use crate::engine::capacity::admission::SaveReservation;
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::{Engine, Error, Result};
-use crate::runtime::Unsealed;
+use crate::runtime::{CheckpointFiles, Unsealed};
 use crate::store::Checkpoint;
 use crate::wire::LiveJob;
 
@@ -36,16 +36,16 @@ impl Draft {
 
     /// Blocks until it is safely on the disk.
     pub fn seal(self) -> Result<(Checkpoint, ArtifactRef)> {
-        let sealed = self.files.seal()?;
-        let checkpoint = Checkpoint {
-            id: sealed.files.name.clone(),
-            at: self.at,
-            size: sealed.size,
-            hash: sealed.hash,
-            memory_bytes: sealed.memory_bytes,
-            disk_bytes: sealed.disk_bytes,
-            jobs: self.jobs,
-        };
-        Ok((checkpoint, sealed.files))
+        Ok(record_of(self.files.seal()?, self.at, self.jobs))
     }
+}
+
+pub fn record_of(
+    files: CheckpointFiles,
+    at: Timestamp,
+    jobs: Vec<LiveJob>,
+) -> (Checkpoint, ArtifactRef) {
+    let CheckpointFiles { files, hash, size, memory_bytes, disk_bytes, files_only } = files;
+    let id = files.name.clone();
+    (Checkpoint { id, at, size, hash, memory_bytes, disk_bytes, jobs, files_only }, files)
 }

@@ -66,15 +66,35 @@ impl Snapshots {
 
     pub async fn create(&self, sandbox: &Sandbox, new: NewSnapshot) -> Result<SnapshotInfo> {
         new.name.as_deref().map(|name| limits::check_name(IdKind::Snapshot, name)).transpose()?;
-        let (owner, lifetime) = (&sandbox.owner, self.limits.lifetime(new.max_alive_time)?);
+        let owner = &sandbox.owner;
+        self.limits.lifetime(new.max_alive_time)?;
         self.replaced_by(owner, &new)?;
         self.capacity.check_disk_budget(owner)?;
         if let Some(meter) = sandbox.meter() {
             // If too little is freed, the save reports it.
             let _ = self.capacity.free_memory(meter.bytes_to_save() >> 20).await;
         }
-        let SavedState { config, checkpoint, artifacts } =
-            *sandbox.ask(SandboxRequest::Save).await?;
+        self.add(sandbox, *sandbox.ask(SandboxRequest::Save).await?, new).await
+    }
+
+    /// Returns the id of a snapshot of a checkpoint that the sandbox is about to let go.
+    pub(super) async fn preserve(&self, sandbox: &Sandbox, saved: SavedState) -> Result<String> {
+        let owned = self.table.owned_by(&sandbox.owner);
+        if let Some(taken) = owned.iter().find(|it| it.record.checkpoint == saved.checkpoint) {
+            return Ok(taken.record.id.clone());
+        }
+        let new = NewSnapshot { name: None, replace: false, max_alive_time: None };
+        Ok(self.add(sandbox, saved, new).await?.record.id)
+    }
+
+    async fn add(
+        &self,
+        sandbox: &Sandbox,
+        saved: SavedState,
+        new: NewSnapshot,
+    ) -> Result<SnapshotInfo> {
+        let SavedState { config, checkpoint, artifacts } = saved;
+        let (owner, lifetime) = (&sandbox.owner, self.limits.lifetime(new.max_alive_time)?);
 
         let writing = self.writing.lock().await;
         let replaced = self.replaced_by(owner, &new)?;

@@ -16,9 +16,7 @@ use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::{Code, Engine, Error, Result, blocking, ids};
 use crate::runtime::CheckpointFiles;
-use crate::wire::{
-    AgentRequest, Command, JobControl, JobKind, NewJob, Report, ReportOptions, Status,
-};
+use crate::wire::{AgentRequest, Command, JobControl, JobKind, NewJob, ReportOptions, Status};
 
 /// A failure is cached for this long.
 const BACKOFF: Duration = Duration::from_secs(600);
@@ -117,7 +115,7 @@ async fn save(engine: &Engine, boot_spec: &BootSpec) -> Result<(CheckpointFiles,
         Ok((blocking(move || Ok(written.seal()?)).await?, job))
     };
     let saved = saved.await;
-    discard(engine, live).await;
+    engine.discard(live).await;
     saved
 }
 
@@ -133,7 +131,7 @@ async fn wake(
         let control = JobControl { stdin: Some("6\n".into()), close_stdin: true, signal: None };
         live.channel.ask::<Status>(&AgentRequest::JobControl { job: job.clone(), control }).await?;
         let report =
-            report(&live, AgentRequest::Read { job, cursor: None, view: view(WAIT) }).await?;
+            live.report(AgentRequest::Read { job, cursor: None, view: view(WAIT) }, WAIT).await?;
         if report.status == Status::Ok && report.stdout.ends_with("42\n") {
             return Ok(());
         }
@@ -142,14 +140,8 @@ async fn wake(
     };
     let answered = live.during(answered).await;
     let answered = answered.unwrap_or_else(|| Err(Error::internal(live.exit_cause())));
-    discard(engine, live).await;
+    engine.discard(live).await;
     answered
-}
-
-async fn discard(engine: &Engine, live: Box<LiveInstance>) {
-    let name = live.instance.name().to_owned();
-    drop(live);
-    engine.teardown.destroy(&name).await;
 }
 
 /// Returns the job's id, once the shell has started and printed its first line.
@@ -159,20 +151,17 @@ async fn start_shell(live: &LiveInstance) -> Result<String> {
     let job =
         NewJob { id: id.clone(), work, envs: Default::default(), timeout_ms: None, piped: false };
     let step = view(Duration::from_millis(20));
-    let mut latest = report(live, AgentRequest::Run { job, view: step }).await?;
+    let mut latest = live.report(AgentRequest::Run { job, view: step }, WAIT).await?;
     let began = Instant::now();
     while latest.status == Status::Running && began.elapsed() < WAIT {
         if !latest.stdout.is_empty() {
             return Ok(id);
         }
-        latest =
-            report(live, AgentRequest::Read { job: id.clone(), cursor: None, view: step }).await?;
+        latest = live
+            .report(AgentRequest::Read { job: id.clone(), cursor: None, view: step }, WAIT)
+            .await?;
     }
     Err(Error::internal("the image's shell does not run"))
-}
-
-async fn report(live: &LiveInstance, request: AgentRequest) -> Result<Report> {
-    Ok(live.channel.send(&request, &[], WAIT).await?.answer().await?.0)
 }
 
 fn view(wait: Duration) -> ReportOptions {

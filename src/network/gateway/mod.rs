@@ -153,7 +153,7 @@ impl Gateway {
         expected.into_iter().next().map(|expected| expected.send(tunnel));
     }
 
-    pub(super) fn note(&self, note: impl Into<Note>) {
+    pub fn note(&self, note: impl Into<Note>) {
         let (note, notes) = (note.into(), &mut self.state().notes);
         match notes.len() {
             _ if notes.contains(&note) => {}

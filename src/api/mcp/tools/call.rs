@@ -114,6 +114,10 @@ pub(super) fn declare_notices(input: &Object, output: &mut Object) {
         "type": "array",
         "items": {"type": "string"},
     }));
+    fields.entry("state_lost").or_insert(json!({
+        "description": "Present once after a crash: variables and processes are lost. Files are not, unless rolled_back_to is present.",
+        "type": "boolean",
+    }));
     fields.entry("rolled_back_to").or_insert(json!({
         "description": "Present once after a crash: the sandbox is as it was at this time, in unix seconds.",
         "type": "integer",

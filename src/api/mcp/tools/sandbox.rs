@@ -53,7 +53,7 @@ pub struct Sandbox {
     expires_at: Option<i64>,
     /// Runs in progress, and runs that left a process behind.
     jobs: Vec<Job>,
-    /// When it was last saved to disk, in unix seconds. A crash would take it back to then.
+    /// When it was last saved to disk, in unix seconds. A crash may lose what came after.
     #[serde(skip_serializing_if = "Option::is_none")]
     saved_at: Option<i64>,
     /// Present after a crash: the sandbox is as it was at this time, in unix seconds.
@@ -112,7 +112,7 @@ impl From<Description> for Sandbox {
                 .map(|job| Job { job_id: job.id, summary: job.summary, status: job.status.into() })
                 .collect(),
             saved_at: record.checkpoint.map(|checkpoint| checkpoint.at.as_second()),
-            rolled_back_to: record.rollback.map(|rollback| rollback.to.as_second()),
+            rolled_back_to: record.rollback.and_then(|it| Some(it.files_to()?.as_second())),
             sandbox_id: record.id,
             sandbox_name: record.name,
             image: record.config.image,

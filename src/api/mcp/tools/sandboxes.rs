@@ -160,6 +160,9 @@ pub struct UpdateSandbox {
     /// The new memory limit, in MiB.
     #[schemars(range(min = MIN_RESOURCES.memory_mb))]
     memory_mb: Option<u64>,
+    /// The new disk limit, in MiB. It can only be raised.
+    #[schemars(range(min = MIN_RESOURCES.disk_mb))]
+    disk_mb: Option<u64>,
     /// The new network access, as for createSandbox. Connections that it forbids are cut.
     network: Option<Network>,
     /// The new list of hosts, as for createSandbox. It replaces the old one.
@@ -167,6 +170,9 @@ pub struct UpdateSandbox {
     /// Save the sandbox to disk now and free its memory. Its jobs wait until a call wakes it.
     #[serde(default)]
     hibernate: bool,
+    /// Boot it anew, on the host's current gVisor. Its files and envs stay; variables and processes are lost.
+    #[serde(default)]
+    restart: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -182,19 +188,39 @@ impl Tool for UpdateSandbox {
     const NAME: &str = "updateSandbox";
     const TITLE: &str = "Change a sandbox's limits or lifetime";
     const DESCRIPTION: &str = "\
-        Change a sandbox's lifetime, labels, CPUs, memory or network, or hibernate it, keeping its \
-        files, variables and processes. Use it when a run gave out_of_memory, a host was blocked, \
-        or the sandbox is about to expire. What you leave out stays as it is. To keep a state that you can return to, use \
+        Change a sandbox's lifetime, labels, CPUs, memory, disk or network, or hibernate it, \
+        keeping its files, variables and processes; or restart it on its files. Use it when a run \
+        gave out_of_memory, the disk is full, a host was blocked, or the sandbox is about to \
+        expire. What you leave out stays as it is. To keep a state that you can return to, use \
         createSnapshot instead. Returns the sandbox.";
     const EFFECT: Effect = Effect::Changes;
     type Output = Updated;
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Updated> {
-        let Self { sandbox_id, max_alive_time, metadata, cpus, memory_mb, hibernate, .. } = self;
+        let Self {
+            sandbox_id,
+            max_alive_time,
+            metadata,
+            cpus,
+            memory_mb,
+            disk_mb,
+            hibernate,
+            restart,
+            ..
+        } = self;
         let access =
             NetworkRequest { network: self.network.map(Into::into), allow_hosts: self.allow_hosts };
-        let update = Update { max_alive_time, metadata, access, cpus, memory_mb };
-        let (sandbox, notes) = call.update(&sandbox_id, update, hibernate).await?;
+        let update = Update {
+            max_alive_time,
+            metadata,
+            access,
+            cpus,
+            memory_mb,
+            disk_mb,
+            hibernate,
+            restart,
+        };
+        let (sandbox, notes) = call.update(&sandbox_id, update).await?;
         Ok(Updated { sandbox: sandbox.into(), notes: worded(notes) })
     }
 }

@@ -18,7 +18,7 @@ pub struct Snapshot {
     sandbox_id: String,
     /// The image that its copies have.
     image: String,
-    /// The bytes that it takes on the host's disk.
+    /// The bytes of memory and files that it holds.
     size: u64,
     /// In unix seconds.
     created_at: i64,
@@ -33,8 +33,8 @@ impl From<SnapshotInfo> for Snapshot {
             snapshot_id: record.id,
             name: record.name,
             sandbox_id: record.sandbox,
+            size: record.checkpoint.stored_bytes(&record.config),
             image: record.config.image,
-            size: record.checkpoint.size,
             created_at: record.created_at.as_second(),
             expires_at: expires_at.map(|time| time.as_second()),
         }

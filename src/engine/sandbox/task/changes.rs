@@ -8,9 +8,10 @@ use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::lifecycle::Step;
 use crate::engine::sandbox::network_policy;
 use crate::engine::sandbox::ports::{self, MAX_PORTS};
+use crate::engine::sandbox::update::check_disk_mb;
 use crate::engine::snapshots::SavedState;
 use crate::engine::snapshots::table::Snapshot;
-use crate::engine::{Code, Error, Result, Update};
+use crate::engine::{Code, Error, Result, Update, blocking};
 use crate::store::{Durability, SandboxConfig};
 use crate::wire::NetworkMode;
 
@@ -36,6 +37,8 @@ impl Task {
             let saved = record.checkpoint.map(|checkpoint| checkpoint.memory_bytes);
             limits::check_fits(memory_mb, in_use.or(saved).unwrap_or_default())?;
         }
+        let disk_mb = update.disk_mb.unwrap_or(before.disk_mb);
+        check_disk_mb(disk_mb, &before, false)?;
         let now = Timestamp::now();
         let deadline = match update.max_alive_time {
             None => record.deadline,
@@ -43,17 +46,24 @@ impl Task {
         };
         self.mark_active();
         let mut result = self.resize(cpus, memory_mb);
+        if result.is_ok() && disk_mb != before.disk_mb {
+            result = self.resize_disk(disk_mb).await;
+        }
         if result.is_ok() {
             let committed = self.commit(Durability::Synced, |record| {
                 (record.config.cpus, record.config.memory_mb) = (cpus, memory_mb);
-                record.deadline = deadline;
+                (record.config.disk_mb, record.deadline) = (disk_mb, deadline);
                 (record.config.network, record.config.allow_hosts) =
                     (policy.mode, policy.entries());
                 record.metadata = metadata.clone();
             });
             result = committed.await;
         }
-        result.inspect_err(|_| drop(self.resize(before.cpus, before.memory_mb)))?;
+        if result.is_err() {
+            let _ = self.resize(before.cpus, before.memory_mb);
+            let _ = self.resize_disk(before.disk_mb).await;
+        }
+        result?;
         self.sandbox.gateway.set_policy(policy).await;
         Ok(())
     }
@@ -123,6 +133,11 @@ impl Task {
         *self.sandbox.artifacts() = Some(boot_spec.artifacts);
         self.engine.storage.collect_garbage().await;
         Ok(())
+    }
+
+    async fn resize_disk(&self, disk_mb: u64) -> Result<()> {
+        let meter = self.live.as_ref().map(|live| live.instance.meter.clone());
+        blocking(move || Ok(meter.map_or(Ok(()), |meter| meter.disk.resize(disk_mb))?)).await
     }
 
     fn resize(&self, cpus: f64, memory_mb: u64) -> Result<()> {

@@ -50,7 +50,8 @@ impl Task {
         }
     }
 
-    /// The instance is gone. The sandbox goes back to its checkpoint, or else to its start.
+    /// The instance is gone. The sandbox goes back to its checkpoint, or else to its start, unless it
+    /// has newer files on the host.
     pub(super) async fn on_crash(&mut self, mut cause: String) -> Result<(), Exit> {
         cause += self.sandbox.damage_suffix();
         if self.sandbox.ephemeral {
@@ -58,6 +59,10 @@ impl Task {
         }
 
         self.finish_autosave().await;
+        if let Some(files) = self.unsaved_files().await {
+            self.reboot_after_crash(files, cause).await;
+            return Ok(());
+        }
         let record = self.sandbox.record().clone();
         let (saved, to_start) = (record.checkpoint.as_ref(), record.initial.is_some());
         let to = saved.map_or(record.created_at, |checkpoint| checkpoint.at);
@@ -68,12 +73,9 @@ impl Task {
                 at: Some(Timestamp::now()),
                 to_start,
                 cause,
+                reboot: None,
             });
-            // From the older checkpoint, a snapshot would not be what was asked for.
-            self.lifecycle
-                .remove(RequiredState::Saved)
-                .into_iter()
-                .for_each(|it| it.refuse(self.interrupted()));
+            self.refuse_snapshots();
         }
         self.unattended_crashes = self.unattended_crashes.saturating_add(1);
         let has_jobs = saved.is_some_and(|checkpoint| !checkpoint.jobs.is_empty());
@@ -83,15 +85,21 @@ impl Task {
             (it.instance, it.wake_on_start) = (None, wake_on_start)
         })
         .await;
-        self.destroy(name).await;
+        self.destroy(name.or(record.instance)).await;
         if wake_on_start && !self.closing {
             self.queue(SandboxRequest::Enter);
         }
         Ok(())
     }
 
+    /// After a crash, a snapshot would not be what was asked for.
+    pub(super) fn refuse_snapshots(&mut self) {
+        let queued = self.lifecycle.remove(RequiredState::Saved);
+        queued.into_iter().for_each(|it| it.refuse(self.interrupted()));
+    }
+
     /// What the calls get that were in progress when the instance died.
-    fn interrupted(&self) -> Error {
+    pub(super) fn interrupted(&self) -> Error {
         let id = &self.sandbox.id;
         Code::Interrupted.because(format!("sandbox {id} crashed while this call was in progress"))
     }

@@ -13,11 +13,12 @@ use tokio::time::Instant;
 use super::ending::NO_ANSWER;
 use super::{Exit, Task};
 use crate::engine::sandbox::lifecycle::{Phase, RequiredState, Step};
+use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::sandbox::{SandboxRequest, registry};
 use crate::engine::snapshots::checkpoint::Draft;
 use crate::engine::{Code, Error, Result, blocking};
 use crate::store::{Durability, EndReason};
-use crate::wire::AgentRequest;
+use crate::wire::{AgentRequest, Remedy};
 
 /// How long a hibernation leaves calls alone, before those that wait for a job are answered early.
 const GRACE: Duration = Duration::from_secs(2);
@@ -116,6 +117,12 @@ impl Task {
             }
             _ => format!("sandbox {id} could not be woken, and stays hibernated"),
         });
+        let has_files = step == Step::Wake && self.sandbox.record().config.runsc.host_storage;
+        let error = if has_files && error.code == Code::Internal {
+            error.with(Remedy::Restart)
+        } else {
+            error
+        };
         tracing::warn!("{}", error.message);
         (self.retry_at, self.draining_since) = (Instant::now() + RETRY, None);
         if self.live.as_ref().is_some_and(|live| live.instance.is_paused()) {
@@ -205,14 +212,24 @@ impl Task {
     }
 
     async fn wake(&mut self) -> Result<()> {
-        let (boot_spec, is_initial) = (self.boot_spec()?, self.sandbox.record().initial.is_some());
-        let live = match is_initial {
-            true => self.boot_from_start(&boot_spec).await?,
-            false => self.restore_instance(&boot_spec, false).await?,
+        let live = match self.boot_as_recorded().await {
+            Err(error) => {
+                self.give_up_memory(error).await?;
+                self.boot_as_recorded().await?
+            }
+            Ok(live) => live,
         };
         let live = self.record_instance(live, |_| {}).await?;
         tracing::info!(sandbox = self.sandbox.id, instance = live.instance.name(), "woken");
         self.live = Some(live);
         Ok(())
+    }
+
+    async fn boot_as_recorded(&self) -> Result<Box<LiveInstance>> {
+        let (boot_spec, is_initial) = (self.boot_spec()?, self.sandbox.record().initial.is_some());
+        match is_initial {
+            true => self.boot_from_start(&boot_spec).await,
+            false => self.restore_instance(&boot_spec, false).await,
+        }
     }
 }

@@ -8,6 +8,8 @@ mod autosave;
 mod changes;
 mod ending;
 mod hibernation;
+mod reboot;
+mod restart;
 mod start;
 
 use std::collections::BTreeMap;
@@ -237,6 +239,9 @@ impl Task {
             }
             Some(SandboxRequest::Restore(snapshot, reply)) => {
                 drop(reply.send(Box::pin(self.restore(&snapshot)).await))
+            }
+            Some(SandboxRequest::Restart(_, disk_mb, reply)) => {
+                drop(reply.send(Box::pin(self.restart(disk_mb)).await))
             }
             Some(SandboxRequest::Expose(port, open, reply)) => {
                 drop(reply.send(Box::pin(self.expose(port, open)).await))

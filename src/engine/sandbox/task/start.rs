@@ -16,7 +16,7 @@ use crate::engine::sandbox::{SandboxRequest, initial_envs, ports};
 use crate::engine::{Error, Result};
 use crate::network::Link;
 use crate::store::{Durability, Record};
-use crate::wire::{AgentRequest, Envs};
+use crate::wire::Envs;
 
 pub enum Origin {
     /// If the record has a checkpoint, the sandbox starts as a copy of that.
@@ -50,17 +50,27 @@ impl Task {
         boot_spec: &BootSpec,
         is_new: bool,
     ) -> Result<Box<LiveInstance>> {
+        let mut live = self.boot_unconnected(boot_spec, is_new).await?;
+        live.connect(&self.sandbox.gateway, false);
+        Ok(live)
+    }
+
+    /// Boots a running instance from the boot spec's checkpoint, if any, that can reach nothing.
+    pub(super) async fn boot_unconnected(
+        &self,
+        boot_spec: &BootSpec,
+        is_new: bool,
+    ) -> Result<Box<LiveInstance>> {
         let (engine, sandbox) = (&self.engine, &self.sandbox);
-        let footprint = Footprint::of_boot(boot_spec.checkpoint.as_ref(), is_new);
+        let footprint = Footprint::of_boot(boot_spec, is_new);
         // Freeing memory can be slow, so most of it is done before taking a permit that others wait
         // for.
         engine.capacity.admit(&sandbox.owner, footprint).await?;
         let _permit = engine.boots.acquire(&sandbox.owner).await;
         engine.capacity.admit(&sandbox.owner, footprint).await?;
-        let mut live =
-            engine.boot(Some(&sandbox.id), boot_spec, boot_spec.saved().as_ref(), !is_new).await?;
-        live.connect(&sandbox.gateway, false);
-        Ok(live)
+        let saved = boot_spec.saved();
+        let allow_hung = !is_new && saved.as_ref().is_some_and(|it| !it.files_only);
+        engine.boot(Some(&sandbox.id), boot_spec, saved.as_ref(), allow_hung).await
     }
 
     /// Names a restored instance in the record, durably, or else destroys it. No call may get in
@@ -91,7 +101,13 @@ impl Task {
                 .await
                 .map_err(|it| self.engine.storage.explain_if_disk_full(it))?;
         }
-        let (live, phase) = self.first_instance(&boot_spec, envs, for_python).await?;
+        let (live, phase) = match self.first_instance(&boot_spec, envs.clone(), for_python).await {
+            Err(error) => {
+                self.give_up_memory(error).await?;
+                self.first_instance(&self.boot_spec()?, envs, for_python).await?
+            }
+            Ok(booted) => booted,
+        };
         let name = self.live.insert(live).instance.name().to_owned();
         self.mark_used();
         let now = Timestamp::now();
@@ -152,7 +168,7 @@ impl Task {
             }
             if !envs.is_empty() {
                 live.resume().await?;
-                live.execute(&AgentRequest::Configure { envs }).await?;
+                live.configure(envs).await?;
                 phase = Phase::Running;
             }
             Ok(())
@@ -168,7 +184,8 @@ impl Task {
         for_python: bool,
     ) -> Result<(Box<LiveInstance>, Phase)> {
         let (engine, id) = (&self.engine, Some(&*self.sandbox.id));
-        let admit = || engine.capacity.admit(&self.sandbox.owner, Footprint::of_boot(None, true));
+        let admit =
+            || engine.capacity.admit(&self.sandbox.owner, Footprint::of_boot(boot_spec, true));
         admit().await?;
         let template = match engine.pool.take(boot_spec, &self.sandbox.owner) {
             Start::Ready(live) => return Ok((live, Phase::Paused)),
@@ -215,7 +232,6 @@ impl Task {
                 Some(panic) => format!("gVisor died while no daemon ran ({panic})"),
                 None => "the host restarted, or gVisor died while no daemon ran".into(),
             };
-            self.engine.teardown.destroy(name).await;
             return self.on_crash(cause).await;
         };
         tracing::info!(sandbox = self.sandbox.id, "adopted");
@@ -238,10 +254,10 @@ impl Task {
 
     /// An instance that still has processes is not given up at the first failure.
     async fn adopt(&self, name: &str) -> Option<Box<LiveInstance>> {
-        let (runtime, BootSpec { config, artifacts, .. }) =
-            (&self.engine.runtime, self.boot_spec().ok()?);
+        let (runtime, boot_spec) = (&self.engine.runtime, self.boot_spec().ok()?);
+        let BootSpec { config, artifacts, .. } = &boot_spec;
         for retry_delay in [10, 100, 1000, 3000, 0].map(Duration::from_millis) {
-            match runtime.adopt(name, &artifacts.binaries, config.memory_mb).await {
+            match runtime.adopt(name, &artifacts.binaries, boot_spec.resources()).await {
                 Ok((instance, pipes)) => {
                     // Its state matters more than its network, which its next waking brings back.
                     let link = OptionFuture::from(config.linked.then(|| Link::build(instance.pid)));

@@ -1,6 +1,6 @@
-//! Guards a running instance's disk against the host's disk filling up.
+//! Guards an overlay's medium against the host's disk filling up.
 //!
-//! A sandbox's disk is a sparse file, so its file system accepts writes for which the host may have
+//! The medium is a sparse file, so its file system accepts writes for which the host may have
 //! no room. That shows only when the kernel writes them back, and the data is then lost without a
 //! word to the guest. So the daemon counts the unwritten bytes, closes the disk to new data before
 //! the host is full, and detects any writes that were lost.
@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use nix::sys::stat::{major, minor};
 
-use super::disk::BLOCK_BYTES;
+use super::loop_device::BLOCK_BYTES;
 
 pub struct Backing {
     overlay: File,

@@ -1,0 +1,98 @@
+//! Makes this new guest's files the same as the exporter's.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{Mode, UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use rustix::fs::{XattrFlags, lsetxattr};
+
+use super::stream::{self, Attributes, BUFFER_BYTES, Change, Kind};
+
+pub fn run() -> Result<()> {
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let mut output = BufWriter::with_capacity(BUFFER_BYTES, output);
+    for entry in stream::walk() {
+        let entry = entry?;
+        stream::send(
+            &mut output,
+            Some((entry.path().as_os_str(), stream::stamp(&entry.metadata()?))),
+        )?;
+    }
+    stream::send(&mut output, None::<()>)?;
+
+    let (mut input, mut folders) =
+        (BufReader::with_capacity(BUFFER_BYTES, io::stdin()), Vec::new());
+    while let Some(Change { path, kind, attributes }) = stream::receive(&mut input)? {
+        let path = PathBuf::from(path);
+        let written = write(&path, &kind, &mut input).and_then(|()| match kind {
+            Kind::Removed | Kind::HardLink(_) | Kind::Folder => Ok(()),
+            _ => set(&path, &attributes),
+        });
+        written.map_err(explain).with_context(|| format!("cannot write {path:?}"))?;
+        folders.extend(matches!(kind, Kind::Folder).then_some((path, attributes)));
+    }
+    // Last, since writing into a folder changes its time.
+    folders.iter().try_for_each(|(path, attributes)| set(path, attributes).map_err(explain))
+}
+
+fn write(path: &Path, kind: &Kind, input: &mut impl BufRead) -> io::Result<()> {
+    match (path.symlink_metadata().map(|meta| meta.is_dir()), kind) {
+        (Ok(true), Kind::Folder) => return Ok(()),
+        (Ok(true), _) => fs::remove_dir_all(path)?,
+        (Ok(false), _) => fs::remove_file(path)?,
+        (Err(_), _) => {}
+    }
+    match kind {
+        Kind::Removed => Ok(()),
+        Kind::Folder => fs::create_dir(path),
+        Kind::File(size) => write_file(&File::create_new(path)?, *size, input),
+        Kind::Symlink(target) => symlink(target, path),
+        Kind::HardLink(first) => fs::hard_link(first, path),
+        Kind::Fifo => Ok(nix::unistd::mkfifo(path, Mode::empty())?),
+    }
+}
+
+/// Long runs of zeros become holes, or a sparse file might not fit.
+fn write_file(file: &File, size: u64, input: &mut impl Read) -> io::Result<()> {
+    let mut buffer = vec![0; size.min(BUFFER_BYTES as u64) as usize];
+    for offset in (0..size).step_by(BUFFER_BYTES) {
+        let chunk = &mut buffer[..(size - offset).min(BUFFER_BYTES as u64) as usize];
+        input.read_exact(chunk)?;
+        if chunk.iter().any(|&byte| byte != 0) {
+            file.write_all_at(chunk, offset)?;
+        }
+    }
+    file.set_len(size)
+}
+
+/// The owner goes first, because changing it clears the setuid bits.
+fn set(path: &Path, Attributes { mode, owner, mtime, xattrs }: &Attributes) -> io::Result<()> {
+    lchown(path, Some(owner.0), Some(owner.1))?;
+    if !path.is_symlink() {
+        fs::set_permissions(path, Permissions::from_mode(*mode))?;
+    }
+    for (name, value) in xattrs {
+        match lsetxattr(path, name, value, XattrFlags::empty()) {
+            // Each gVisor, on each storage, has only some kinds.
+            Ok(()) | Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::PERM) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    let time = TimeSpec::new(mtime.0, mtime.1);
+    Ok(utimensat(AT_FDCWD, path, &time, &time, UtimensatFlags::NoFollowSymlink)?)
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            anyhow!("{error}; raise disk_mb with the restart")
+        }
+        _ => error.into(),
+    }
+}

@@ -1,0 +1,70 @@
+//! Short programs that run in a guest, beside its guest agent or in place of one.
+
+pub mod df;
+mod export;
+mod import;
+mod stream;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{Write, stdout};
+
+use anyhow::Result;
+
+use super::environment;
+use crate::wire::{AGENT_DIR, Envs};
+
+#[derive(clap::Subcommand)]
+pub enum Helper {
+    /// Keep a deleted file open, to see whether gVisor can save that
+    #[command(hide = true)]
+    HoldDeletedFile,
+    /// Print the variables that the sandbox was given, as JSON
+    #[command(hide = true)]
+    PrintEnvs,
+    /// Send what differs from the files that import-files lists
+    #[command(hide = true)]
+    ExportFiles,
+    /// List this sandbox's files, and apply what export-files sends
+    #[command(hide = true)]
+    ImportFiles,
+    /// Run df, and have it show the sandbox's disk limit
+    #[command(hide = true)]
+    Df { arguments: Vec<OsString> },
+}
+
+impl Helper {
+    pub fn run(self) -> Result<()> {
+        // Outside a sandbox, these would stop every process or overwrite any file.
+        let program = std::env::args_os().next().unwrap_or_default();
+        anyhow::ensure!(
+            std::path::Path::new(&program).starts_with(AGENT_DIR),
+            "this runs only in a sandbox"
+        );
+        match self {
+            Self::HoldDeletedFile => hold_deleted_file(),
+            Self::PrintEnvs => print_envs(),
+            Self::ExportFiles => export::run(),
+            Self::ImportFiles => import::run(),
+            Self::Df { arguments } => df::run(arguments),
+        }
+    }
+}
+
+fn hold_deleted_file() -> Result<()> {
+    let mut file = File::create("/deleted")?;
+    file.write_all(b"content")?;
+    fs::remove_file("/deleted")?;
+    writeln!(stdout())?;
+    loop {
+        std::thread::park();
+    }
+}
+
+fn print_envs() -> Result<()> {
+    let defaults = environment::defaults();
+    let text = |text: OsString| text.to_string_lossy().into_owned();
+    let all = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+    let given: Envs = all.filter(|(name, value)| defaults.get(name) != Some(value)).collect();
+    Ok(writeln!(stdout(), "{}", serde_json::to_string(&given)?)?)
+}

@@ -1,0 +1,174 @@
+//! A mounted btrfs file system, through the kernel's own interface. Every method blocks.
+
+use std::ffi::c_char;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
+
+use linux_raw_sys::btrfs::*;
+use linux_raw_sys::ioctl::*;
+use nix::errno::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsmount, fsopen,
+};
+
+/// A power cut loses what was written in this many seconds, and while the last commit ran.
+const COMMIT_SECONDS: &str = "10";
+/// Deeper than any tree. With less, deleting a large subvolume can suspend all quotas.
+const DROP_SUBTREE_THRESHOLD: &str = "7";
+
+pub struct Btrfs {
+    top: File,
+    /// Its folder in sysfs for quota groups.
+    qgroups: PathBuf,
+    _mount: OwnedFd,
+}
+
+/// Returns a mount that is attached to no folder. All mounts of one device are one file system.
+pub fn mount(device: &str) -> io::Result<OwnedFd> {
+    let context = fsopen("btrfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&context, "source", device)?;
+    fsconfig_set_string(&context, "commit", COMMIT_SECONDS)?;
+    // With the first, each commit has the files as they were at one moment, although a guest's
+    // fsync does nothing. A discard would give the device's blocks back to the host.
+    for flag in ["flushoncommit", "nodiscard"] {
+        fsconfig_set_flag(&context, flag)?;
+    }
+    fsconfig_create(&context)?;
+    let harmless = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
+    Ok(fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        harmless | MountAttrFlags::MOUNT_ATTR_NOATIME,
+    )?)
+}
+
+impl Btrfs {
+    /// Mounts it, with quotas on.
+    pub fn open(device: &str) -> io::Result<Self> {
+        let mount = mount(device)?;
+        let top = File::open(format!("/proc/self/fd/{}", mount.as_raw_fd()))?;
+        let id =
+            hex::encode(ioctl::<btrfs_ioctl_fs_info_args>(&top, BTRFS_IOC_FS_INFO, |_| {})?.fsid);
+        let uuid = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-");
+        let btrfs =
+            Self { top, qgroups: format!("/sys/fs/btrfs/{uuid}/qgroups").into(), _mount: mount };
+        ioctl(&btrfs.top, BTRFS_IOC_QUOTA_CTL, |it: &mut btrfs_ioctl_quota_ctl_args| {
+            it.cmd = BTRFS_QUOTA_CTL_ENABLE.into()
+        })?;
+        ioctl::<u64>(&btrfs.top, BTRFS_IOC_QUOTA_RESCAN_WAIT, |_| {})?;
+        // Older kernels have no such threshold.
+        let _ = fs::write(btrfs.qgroups.join("drop_subtree_threshold"), DROP_SUBTREE_THRESHOLD);
+        btrfs.mend_quotas()?;
+        Ok(btrfs)
+    }
+
+    /// A path to the subvolume, which is valid only in this process.
+    pub fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.top.as_raw_fd()).into()
+    }
+
+    pub fn list(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(self.path(""))?
+            .map(|it| Ok(it?.file_name().to_string_lossy().into()))
+            .collect()
+    }
+
+    pub fn create(&self, name: &str) -> io::Result<()> {
+        self.call_with_text(BTRFS_IOC_SUBVOL_CREATE, name, 0)
+    }
+
+    /// Returns once the snapshot is safely on the device.
+    pub fn snapshot(&self, source: &str, name: &str) -> io::Result<()> {
+        let source = File::open(self.path(source))?;
+        self.call_with_text(BTRFS_IOC_SNAP_CREATE, name, source.as_raw_fd())
+    }
+
+    /// Its space comes back after a later commit.
+    pub fn delete(&self, name: &str) -> io::Result<()> {
+        self.call_with_text(BTRFS_IOC_SNAP_DESTROY, name, 0)
+    }
+
+    pub fn id_of(&self, name: &str) -> io::Result<u64> {
+        let of_top =
+            |it: &mut btrfs_ioctl_ino_lookup_args| it.objectid = BTRFS_FIRST_FREE_OBJECTID.into();
+        Ok(ioctl(&File::open(self.path(name))?, BTRFS_IOC_INO_LOOKUP, of_top)?.treeid)
+    }
+
+    /// Limits all that the subvolume holds, shared or not, and metadata too.
+    pub fn set_quota(&self, id: u64, bytes: u64) -> io::Result<()> {
+        let limit = |it: &mut btrfs_ioctl_qgroup_limit_args| {
+            (it.qgroupid, it.lim.flags, it.lim.max_rfer) =
+                (id, BTRFS_QGROUP_LIMIT_MAX_RFER.into(), bytes);
+        };
+        ioctl(&self.top, BTRFS_IOC_QGROUP_LIMIT, limit).map(drop)
+    }
+
+    /// The folder with the figures of a subvolume's quota group.
+    pub fn figures(&self, id: u64) -> PathBuf {
+        self.qgroups.join(format!("0_{id}"))
+    }
+
+    /// One of the figures of a subvolume's quota group. This does not block.
+    pub fn figure(&self, id: u64, name: &str) -> u64 {
+        let text = fs::read_to_string(self.figures(id).join(name));
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or_default()
+    }
+
+    /// Older kernels keep the quota group of a deleted subvolume. Newer ones may refuse this.
+    pub fn remove_quota_group(&self, id: u64) -> io::Result<()> {
+        let remove = |it: &mut btrfs_ioctl_qgroup_create_args| it.qgroupid = id;
+        ioctl(&self.top, BTRFS_IOC_QGROUP_CREATE, remove).map(drop)
+    }
+
+    /// Counts everything again, if the kernel has given up counting.
+    pub fn mend_quotas(&self) -> io::Result<()> {
+        if fs::read_to_string(self.qgroups.join("inconsistent")).is_ok_and(|it| it.trim() == "1") {
+            let _maybe_under_way =
+                ioctl::<btrfs_ioctl_quota_rescan_args>(&self.top, BTRFS_IOC_QUOTA_RESCAN, |_| {});
+            ioctl::<u64>(&self.top, BTRFS_IOC_QUOTA_RESCAN_WAIT, |_| {})?;
+        }
+        Ok(())
+    }
+
+    /// Commits all changes, and starts freeing the space of deleted subvolumes.
+    pub fn sync(&self) -> io::Result<()> {
+        ioctl::<u64>(&self.top, BTRFS_IOC_SYNC, |_| {}).map(drop)
+    }
+
+    /// Shrinking moves whatever lies beyond the new end.
+    pub fn resize(&self, bytes: u64) -> io::Result<()> {
+        self.call_with_text(BTRFS_IOC_RESIZE, &bytes.to_string(), 0)
+    }
+
+    /// Its size, and the bytes that files can still have.
+    pub fn size_and_free(&self) -> io::Result<(u64, u64)> {
+        let space = nix::sys::statvfs::fstatvfs(&self.top)?;
+        Ok((
+            space.blocks() * space.fragment_size(),
+            space.blocks_available() * space.fragment_size(),
+        ))
+    }
+
+    fn call_with_text(&self, request: u32, text: &str, fd: i32) -> io::Result<()> {
+        let fill = |it: &mut btrfs_ioctl_vol_args| {
+            it.fd = fd.into();
+            it.name.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
+        };
+        ioctl(&self.top, request, fill).map(drop)
+    }
+}
+
+/// `T` is the kernel's structure for this request, which must hold only numbers.
+fn ioctl<T: Copy>(file: &File, request: u32, fill: impl FnOnce(&mut T)) -> io::Result<T> {
+    // A request's number includes the size of its structure.
+    assert!((request >> 16 & 0x1fff) as usize <= size_of::<T>());
+    // SAFETY: this module passes only structures of plain numbers.
+    let mut argument: T = unsafe { std::mem::zeroed() };
+    fill(&mut argument);
+    // SAFETY: the kernel reads and writes no more than the size that was checked above.
+    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), request as _, &raw mut argument) })?;
+    Ok(argument)
+}

@@ -1,0 +1,211 @@
+//! Where a sandbox's files are. Every instance has one of two kinds of storage:
+//!
+//! | Storage | What the guest writes goes to | Files |
+//! |---|---|---|
+//! | Host | A btrfs subvolume, which outlives gVisor | `pool`, `pool_size`, `subvolume`, `root` |
+//! | Overlay | gVisor's own overlay, and so into each checkpoint | `overlay`, `backing` |
+//!
+//! `choice` decides which new sandboxes get.
+
+mod backing;
+mod btrfs;
+mod choice;
+mod loop_device;
+mod overlay;
+mod pool;
+mod pool_size;
+mod root;
+mod subvolume;
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::Pid;
+
+use super::paths::InstancePaths;
+use super::process::{self, Reaper};
+use super::{CheckpointFiles, InstanceSpec, Runtime, SYSTEM_PATH, blocking};
+use crate::wire::Envs;
+use backing::Backing;
+use overlay::Medium;
+use subvolume::{SLACK_BYTES, Subvolume};
+
+pub use choice::{Storage, StorageSetting};
+pub use overlay::{check_host, slack_bytes};
+pub use pool::DiskPool;
+
+/// The disk of an instance that has not started yet.
+pub enum Disk {
+    Host(Arc<DiskPool>),
+    Overlay(Medium),
+}
+
+/// The disk of an instance that has.
+pub enum LiveDisk {
+    Host(Subvolume),
+    /// With the file in which gVisor keeps what the guest has written.
+    Overlay(File, Option<Backing>),
+}
+
+impl Disk {
+    pub(super) async fn create(
+        runtime: &Runtime,
+        paths: &InstancePaths,
+        instance_spec: &InstanceSpec,
+    ) -> Result<Self> {
+        if instance_spec.binaries.options.host_storage {
+            runtime.disk_pool.prepare(&runtime.reaper).await?;
+            return Ok(Self::Host(runtime.disk_pool.clone()));
+        }
+        Ok(Self::Overlay(Medium::create(paths, instance_spec, &runtime.reaper).await?))
+    }
+
+    /// The value of runsc's `--overlay2`.
+    pub(super) fn overlay2(&self) -> String {
+        match self {
+            Self::Host(_) => "none".into(),
+            Self::Overlay(medium) => format!("root:{}", medium.name),
+        }
+    }
+
+    /// Gives the instance the image's files, and the checkpoint's. gVisor does that for its overlay.
+    pub(super) async fn before_start(
+        &self,
+        paths: &InstancePaths,
+        instance_spec: &InstanceSpec,
+        checkpoint: Option<&CheckpointFiles>,
+    ) -> Result<()> {
+        let Self::Host(pool) = self else { return Ok(()) };
+        let (pool, paths, checkpoint) = (pool.clone(), paths.clone(), checkpoint.cloned());
+        let (image, limit) =
+            (instance_spec.image_root.clone(), instance_spec.resources.disk_mb << 20);
+        blocking(move || {
+            let source = checkpoint.as_ref().map(|it| &*it.files.name);
+            let subvolume =
+                pool.add(&paths.name, source, limit).context("making the sandbox's disk")?;
+            // A full disk must still mount, and a restore writes out the deleted files that were open.
+            let restored = checkpoint.as_ref().map_or(0, |it| it.size);
+            subvolume.set_quota(limit.max(subvolume.used_bytes()) + restored + SLACK_BYTES)?;
+            let is_reboot = checkpoint.is_some_and(|it| it.files_only);
+            root::install(&subvolume, &paths, &image, is_reboot)
+                .context("mounting the sandbox's disk")
+        })
+        .await
+    }
+
+    /// Sets the limit, which had slack for a restore.
+    pub(super) async fn after_start(
+        self,
+        paths: &InstancePaths,
+        sentry: Pid,
+        disk_mb: u64,
+    ) -> Result<LiveDisk> {
+        match self {
+            Self::Host(pool) => LiveDisk::on_host(pool, paths, disk_mb).await,
+            Self::Overlay(medium) => {
+                medium.remove_slack().await?;
+                LiveDisk::in_overlay(sentry, paths)
+            }
+        }
+    }
+}
+
+impl LiveDisk {
+    pub(super) async fn on_host(
+        pool: Arc<DiskPool>,
+        paths: &InstancePaths,
+        disk_mb: u64,
+    ) -> Result<Self> {
+        let name = paths.name.clone();
+        blocking(move || {
+            let disk = Self::Host(Subvolume::open(&pool, &name)?);
+            disk.resize(disk_mb).map(|()| disk)
+        })
+        .await
+    }
+
+    pub(super) fn in_overlay(sentry: Pid, paths: &InstancePaths) -> Result<Self> {
+        let file = process::files_named(sentry, "runsc-filestore").next();
+        let file = file.context("gVisor has no overlay file, so no disk limit would hold")?;
+        let backing = Backing::of(&file, paths.disk())?;
+        Ok(Self::Overlay(file, backing))
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        match self {
+            Self::Host(subvolume) => subvolume.used_bytes(),
+            Self::Overlay(file, _) => file.metadata().map_or(0, |file| file.blocks() * 512),
+        }
+    }
+
+    /// What a save must write of it.
+    pub fn bytes_to_save(&self) -> u64 {
+        match self {
+            Self::Host(subvolume) => subvolume.unwritten_bytes(),
+            Self::Overlay(..) => self.used_bytes(),
+        }
+    }
+
+    /// Whether writes fail because the host's disk is full.
+    pub fn is_closed(&self) -> bool {
+        match self {
+            Self::Host(subvolume) => subvolume.pool.is_full(),
+            Self::Overlay(_, backing) => backing.iter().any(Backing::is_closed),
+        }
+    }
+
+    /// Present if a full host disk could damage it.
+    pub fn backing(&self) -> Option<&Backing> {
+        match self {
+            Self::Host(_) => None,
+            Self::Overlay(_, backing) => backing.as_ref(),
+        }
+    }
+
+    /// Blocks. An overlay gets a new size only when it is restored.
+    pub fn resize(&self, disk_mb: u64) -> Result<()> {
+        let Some(subvolume) = self.subvolume() else { return Ok(()) };
+        subvolume.pool.provide_for(&subvolume.name, disk_mb << 20);
+        subvolume.set_quota(disk_mb << 20)
+    }
+
+    /// The variables that the guest agent has been given, for a boot on these files.
+    pub fn envs(&self) -> Result<Envs> {
+        self.subvolume().map_or(Ok(Envs::new()), Subvolume::envs)
+    }
+
+    /// Blocks.
+    pub fn add_envs(&self, envs: Envs) -> Result<()> {
+        self.subvolume().map_or(Ok(()), |subvolume| subvolume.add_envs(envs))
+    }
+
+    /// Blocks until the files are safely stored, for the checkpoint with this id.
+    pub(super) fn save(&self, checkpoint: &str) -> Result<()> {
+        self.subvolume().map_or(Ok(()), |subvolume| subvolume.snapshot(checkpoint))
+    }
+
+    fn subvolume(&self) -> Option<&Subvolume> {
+        match self {
+            Self::Host(subvolume) => Some(subvolume),
+            Self::Overlay(..) => None,
+        }
+    }
+}
+
+fn is_installed(program: &str) -> bool {
+    std::env::split_paths(SYSTEM_PATH).any(|folder| folder.join(program).exists())
+}
+
+async fn mkfs(program: &str, options: &str, image: &Path, reaper: &Reaper) -> Result<()> {
+    let mut mkfs = Command::new(program);
+    mkfs.env_clear().env("PATH", SYSTEM_PATH).args(options.split_whitespace()).arg(image);
+    mkfs.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    let status = reaper.run(mkfs, Duration::from_secs(60)).await?;
+    ensure!(status.success(), "{program} failed ({status})");
+    Ok(())
+}

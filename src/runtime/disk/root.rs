@@ -1,0 +1,187 @@
+//! Gives an instance with host storage its root: the image, with the subvolume over it.
+//!
+//! An instance is created on an empty folder, so that a spare can serve any sandbox. gVisor opens its
+//! root only as the guest starts, through its gofer. Just before that, this swaps the gofer's root for
+//! an overlayfs mount. That is mounted nowhere else, and goes when gVisor does.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, renameat};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::stat::{Mode, mkdirat};
+use nix::unistd::{UnlinkatFlags, chdir, chroot, fchdir, pivot_root, unlinkat};
+use rustix::fs::CWD;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+};
+
+use super::btrfs;
+use super::subvolume::{Subvolume, UPPER, WORK};
+use crate::runtime::ignore_missing;
+use crate::runtime::paths::InstancePaths;
+use crate::wire::{AGENT_DIR, QUOTA_DIR, TMP_PLACEHOLDER};
+
+const GOFER_TIMEOUT: Duration = Duration::from_secs(60);
+/// These decide the format of `upper`, so none is left to the kernel's default. With the first, a
+/// folder of the image can be renamed. With the last, a folder keeps its inode number.
+const OPTIONS: [(&str, &str); 4] =
+    [("redirect_dir", "on"), ("index", "off"), ("metacopy", "off"), ("xino", "on")];
+
+/// `is_reboot` says that a new guest is to start on files that another has left. Blocks.
+pub fn install(
+    subvolume: &Subvolume,
+    paths: &InstancePaths,
+    image: &Path,
+    is_reboot: bool,
+) -> Result<()> {
+    let pool = &subvolume.pool;
+    let (namespace, old_root) = find_gofer(paths, &pool.empty_root())?;
+    let device = &pool.mount()?.device.path;
+    let swap = || {
+        let root = mount_overlay(device, &paths.folder, &paths.name, image)?;
+        if is_reboot {
+            mark_reboot(&root).context("preparing /tmp")?;
+        }
+        swap_root(&namespace, &old_root, &root, &copy_mount(&subvolume.figures())?)
+    };
+    // The thread leaves the daemon's mount namespace for good.
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, swap)?;
+        thread.join().map_err(|_| anyhow!("its thread panicked"))?
+    })
+}
+
+/// The gofer's mount namespace and root, once it has finished setting them up.
+fn find_gofer(paths: &InstancePaths, empty_root: &Path) -> Result<(File, File)> {
+    let gofer = paths.gofer().context("gVisor has no gofer")?;
+    let (began, empty) = (Instant::now(), empty_root.metadata()?);
+    loop {
+        let root = File::open(format!("/proc/{gofer}/root"))?;
+        if root.metadata().is_ok_and(|it| (it.dev(), it.ino()) == (empty.dev(), empty.ino())) {
+            return Ok((File::open(format!("/proc/{gofer}/ns/mnt"))?, root));
+        }
+        ensure!(began.elapsed() < GOFER_TIMEOUT, "gVisor's gofer has not entered its root");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// overlayfs takes only folders in its caller's namespace, so the pool is mounted in a throw-away
+/// one, on `scratch`.
+fn mount_overlay(device: &str, scratch: &Path, name: &str, image: &Path) -> Result<OwnedFd> {
+    let none = None::<&str>;
+    unshare(CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
+    mount(none, "/", none, MsFlags::MS_PRIVATE | MsFlags::MS_REC, none)?;
+    let (image, pool) = (File::open(image)?, btrfs::mount(device)?);
+    move_mount(&pool, "", CWD, scratch, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    fchdir(&pool)?;
+    chdir(name)?;
+    if !Path::new(UPPER).exists() {
+        let top = image.metadata()?;
+        fs::create_dir(UPPER)?;
+        std::os::unix::fs::chown(UPPER, Some(top.uid()), Some(top.gid()))?;
+        fs::set_permissions(UPPER, top.permissions())?;
+    }
+    // After `volatile`, overlayfs refuses to use the same one again.
+    ignore_missing(fs::remove_dir_all(WORK), WORK.as_ref())?;
+    fs::create_dir(WORK)?;
+
+    let context =
+        fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC).context("this kernel has no overlayfs")?;
+    let lower = format!("/proc/self/fd/{}", image.as_raw_fd());
+    for (key, value) in
+        [("lowerdir", &*lower), ("upperdir", UPPER), ("workdir", WORK)].iter().chain(&OPTIONS)
+    {
+        fsconfig_set_string(&context, *key, *value)?;
+    }
+    // A guest's fsync then does nothing. The pool's commits are what makes files durable.
+    fsconfig_set_flag(&context, "volatile")?;
+    fsconfig_create(&context).context("overlayfs refuses the image or the disk")?;
+    let harmless = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
+    Ok(fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        harmless | MountAttrFlags::MOUNT_ATTR_NOATIME,
+    )?)
+}
+
+/// See [`TMP_PLACEHOLDER`]. gVisor does not boot if `/tmp` leads to no folder, so whatever the guest
+/// has put there instead is moved aside.
+fn mark_reboot(root: &OwnedFd) -> io::Result<()> {
+    let (tmp, name) = TMP_PLACEHOLDER[1..].split_once('/').ok_or(Errno::EINVAL)?;
+    let how = OpenHow::new()
+        .flags(OFlag::O_DIRECTORY | OFlag::O_PATH | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+    let folder = loop {
+        match openat2(root, tmp, how) {
+            Ok(folder) => break folder,
+            // A rename or mount anywhere on the host makes the kernel ask for another try.
+            Err(Errno::EAGAIN) => {}
+            Err(_) => {
+                let _may_be_missing =
+                    renameat(root, tmp, root, &*format!("{tmp}.{:08x}", rand::random::<u32>()));
+                mkdirat(root, tmp, Mode::S_IRWXU)?;
+                rustix::fs::chmodat(root, tmp, 0o1777.into(), rustix::fs::AtFlags::empty())?;
+                break openat2(root, tmp, how)?;
+            }
+        }
+    };
+    let _ = unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir);
+    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+    match openat(&folder, name, flags, Mode::S_IRUSR) {
+        Err(Errno::EEXIST) => Ok(()),
+        file => File::from(file?).write_all(b"reboot"),
+    }
+}
+
+/// `pivot_root` moves every process whose root is the old one.
+fn swap_root(namespace: &File, old_root: &File, root: &OwnedFd, quota: &OwnedFd) -> Result<()> {
+    setns(namespace, CloneFlags::CLONE_NEWNS).context("entering the gofer's namespace")?;
+    fchdir(old_root)?;
+    chroot(".")?;
+    // Should some gVisor have opened it already, its guest fails to boot rather than write there.
+    make_read_only(old_root)?;
+    make_read_only(quota)?;
+    let agent = copy_mount(AGENT_DIR.as_ref())?;
+    move_mount(root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    move_mount(&agent, "", root, &AGENT_DIR[1..], MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    move_mount(quota, "", root, &QUOTA_DIR[1..], MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    fchdir(root)?;
+    pivot_root(".", ".").context("replacing the gofer's root")?;
+    Ok(umount2(".", MntFlags::MNT_DETACH)?)
+}
+
+/// A bind mount that is not attached yet.
+fn copy_mount(folder: &Path) -> Result<OwnedFd> {
+    Ok(open_tree(CWD, folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
+}
+
+fn make_read_only(mount: &impl AsRawFd) -> Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    let (fd, size) = (mount.as_raw_fd(), size_of_val(&attributes));
+    // SAFETY: the call reads a C string and `size` bytes of `attributes`, and both outlive it.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            fd,
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            &attributes,
+            size,
+        )
+    };
+    Errno::result(result).map(drop).context("it takes Linux 5.12 or later")
+}

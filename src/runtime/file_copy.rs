@@ -1,0 +1,53 @@
+//! Copies what one guest has changed of its image into another guest of the same image.
+//!
+//! Both ends run in the guests, joined by pipes, so the host reads none of it.
+
+use std::fs::File;
+use std::io::{PipeReader, PipeWriter, pipe};
+
+use anyhow::{Result, anyhow};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::{Instance, RuntimeBinaries, agent, runsc};
+
+const MAX_ERROR_BYTES: u64 = 1000;
+
+impl Instance {
+    /// The command line that runs one of the commands of the guest agent in `binaries`.
+    pub fn command_of(&self, binaries: &RuntimeBinaries, verb: &str) -> Result<Vec<String>> {
+        agent::command_beside(&self.runsc.binaries.agent, &binaries.agent, verb)
+    }
+
+    /// This stops the guest's processes for good. Both instances must be running.
+    pub async fn copy_files_to(&self, target: &Self) -> Result<()> {
+        let ((from_target, to_source), (from_source, to_target)) = (pipe()?, pipe()?);
+        let binaries = &target.runsc.binaries;
+        let (exported, imported) = tokio::join!(
+            self.run_helper(binaries, "export-files", from_target, to_target),
+            target.run_helper(binaries, "import-files", from_source, to_source),
+        );
+        // When one fails, so does the other.
+        match (exported, imported) {
+            (Err(first), Err(second)) => Err(anyhow!("{second:#}; {first:#}")),
+            (exported, imported) => exported.and(imported),
+        }
+    }
+
+    async fn run_helper(
+        &self,
+        binaries: &RuntimeBinaries,
+        verb: &str,
+        stdin: PipeReader,
+        stdout: PipeWriter,
+    ) -> Result<()> {
+        let mut errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
+        let streams = [stdin.into(), stdout.into(), errors.try_clone()?.into()];
+        let ran = self.runsc.exec(self.command_of(binaries, verb)?, streams).await;
+        // The guest's paths are in this.
+        let said = runsc::tail(&mut errors, MAX_ERROR_BYTES)?.replace(char::is_control, " ");
+        ran.map_err(|error| match said.trim().trim_start_matches("cryobox: ") {
+            "" => error,
+            said => anyhow!("{said}"),
+        })
+    }
+}
