@@ -21,7 +21,7 @@ for argument in "$@"; do
         *) suite=$argument ;;
     esac
 done
-PACKAGES=linux-image-cloud-amd64,systemd-sysv,dbus,libpam-systemd,udev,kmod,e2fsprogs,passwd,login,sudo,procps,jq,iproute2
+PACKAGES=linux-image-cloud-amd64,systemd-sysv,dbus,libpam-systemd,udev,kmod,btrfs-progs,e2fsprogs,passwd,login,sudo,procps,jq,iproute2
 GUEST=$TARGET/vm-$suite-$(cat - "$REPO/tests/vm/test.service" <<<$PACKAGES | sha256sum | cut -c-8)
 
 build_guest() {

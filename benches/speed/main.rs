@@ -10,6 +10,7 @@ mod support;
 mod calls;
 mod chart;
 mod crowd;
+mod disks;
 mod files;
 mod growth;
 mod network;
@@ -33,6 +34,8 @@ const PARTS: &[(&str, Part)] = &[
     ("calls", calls::run),
     ("steady", steady::run),
     ("waking", waking::run),
+    ("disks", disks::saving),
+    ("tools", disks::tools),
     ("files", files::run),
     ("network", network::run),
     ("crowd", crowd::run),

@@ -82,7 +82,7 @@ fn settle(daemon: &Daemon, instances: usize) {
     daemon.await_still(instances);
 }
 
-fn first_result(client: &Client, code: &str) -> Duration {
+pub fn first_result(client: &Client, code: &str) -> Duration {
     let mut id = json!(null);
     let took = time(|| {
         id = client.call("createSandbox", json!({}))["sandbox_id"].take();

@@ -16,21 +16,26 @@ pub fn run(table: &mut Table) {
         [("empty", None), ("with pandas", Some("import pandas, matplotlib.pyplot"))]
     {
         let daemon = Daemon::warm("pool_size = 0\ntemplates = false");
-        let sandbox = daemon.sandbox();
-        code.iter().for_each(|code| check(&sandbox.python(code), json!({"status": "ok"})));
+        // Plain runsc can restore only a checkpoint that has its files in it.
+        let baseline = Daemon::on_storage("overlay", "");
+        let (sandbox, twin) = (daemon.sandbox(), baseline.sandbox());
+        for sandbox in [&sandbox, &twin] {
+            code.iter().for_each(|code| check(&sandbox.python(code), json!({"status": "ok"})));
+        }
+        twin.hibernate();
         let list = |id: &Value| {
             sandbox.client.call("listSandboxFiles", json!({"sandbox_id": id, "path": "."}));
         };
         table.measure((&format!("Waking, {state}"), 20), [BASELINE], || {
             sandbox.hibernate();
             daemon.await_still(1);
-            let theirs = restore_by_hand(&daemon);
+            let theirs = restore_by_hand(&baseline);
             (time(|| list(&json!(sandbox.id))), [theirs])
         });
         let copy = json!({"from_snapshot": sandbox.snapshot()});
         table.measure((&format!("A copy of a snapshot, {state}"), 20), [BASELINE], || {
             daemon.await_still(2);
-            let (theirs, mut id) = (restore_by_hand(&daemon), Value::Null);
+            let (theirs, mut id) = (restore_by_hand(&baseline), Value::Null);
             let ours = time(|| {
                 id = sandbox.client.call("createSandbox", copy.clone())["sandbox_id"].take();
                 list(&id);

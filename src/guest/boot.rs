@@ -8,7 +8,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 
 use super::cgroup::CgroupRoot;
-use crate::wire::{GATEWAY, HOME, HOSTNAME, TMP_PLACEHOLDER};
+use crate::wire::{GATEWAY, HOME, HOSTNAME, PRELOAD, TMP_PLACEHOLDER};
 
 pub fn prepare() -> anyhow::Result<CgroupRoot> {
     set_umask();
@@ -18,6 +18,7 @@ pub fn prepare() -> anyhow::Result<CgroupRoot> {
         write_host_files();
     }
     let _ = fs::remove_file(TMP_PLACEHOLDER);
+    let _ = fs::rename(format!("/etc/{}", PRELOAD[1]), format!("/etc/{}", PRELOAD[0]));
     let _ = move_nodedir_setting();
     let _ = super::helpers::df::install();
     let cgroups = CgroupRoot::mount().context("mounting the guest's cgroups")?;

@@ -4,13 +4,15 @@
 
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter, pipe};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::{Instance, RuntimeBinaries, agent, runsc};
 
-const MAX_ERROR_BYTES: u64 = 1000;
+const MAX_ERROR_BYTES: u64 = 8 << 10;
 
 impl Instance {
     /// The command line that runs one of the commands of the guest agent in `binaries`.
@@ -22,9 +24,11 @@ impl Instance {
     pub async fn copy_files_to(&self, target: &Self) -> Result<()> {
         let ((from_target, to_source), (from_source, to_target)) = (pipe()?, pipe()?);
         let binaries = &target.runsc.binaries;
+        // A sparse file is read in full, however little it holds.
+        let limit = runsc::transfer_timeout(self.meter.disk.used_bytes() + (1 << 30));
         let (exported, imported) = tokio::join!(
-            self.run_helper(binaries, "export-files", from_target, to_target),
-            target.run_helper(binaries, "import-files", from_source, to_source),
+            self.run_helper(binaries, "export-files", (from_target, to_target), limit),
+            target.run_helper(binaries, "import-files", (from_source, to_source), limit),
         );
         // When one fails, so does the other.
         match (exported, imported) {
@@ -37,17 +41,22 @@ impl Instance {
         &self,
         binaries: &RuntimeBinaries,
         verb: &str,
-        stdin: PipeReader,
-        stdout: PipeWriter,
+        (stdin, stdout): (PipeReader, PipeWriter),
+        limit: Duration,
     ) -> Result<()> {
-        let mut errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
+        let mut errors = File::from(memfd_create(
+            "errors",
+            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
+        )?);
+        errors.set_len(MAX_ERROR_BYTES)?;
+        fcntl(&errors, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW))?;
         let streams = [stdin.into(), stdout.into(), errors.try_clone()?.into()];
-        let ran = self.runsc.exec(self.command_of(binaries, verb)?, streams).await;
+        let ran = self.runsc.exec(self.command_of(binaries, verb)?, streams, limit).await;
         // The guest's paths are in this.
         let said = runsc::tail(&mut errors, MAX_ERROR_BYTES)?.replace(char::is_control, " ");
         ran.map_err(|error| match said.trim().trim_start_matches("cryobox: ") {
             "" => error,
-            said => anyhow!("{said}"),
+            said => anyhow!("{said:.1000}"),
         })
     }
 }

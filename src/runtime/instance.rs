@@ -26,6 +26,8 @@ use super::{CHECKPOINTS, Pipes, Unsealed, Usage, agent, blocking, process};
 use crate::artifacts::ArtifactRef;
 use crate::util::pidfd::Pidfd;
 
+/// A rescue lasts as long as a caller's transfer.
+const RESCUE_TIMEOUT: Duration = Duration::from_secs(3600);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// What is left of the overhead once it has not fallen for this long is not garbage.
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(20);
@@ -295,7 +297,7 @@ impl Rescuer {
         };
         let program = agent::command(&self.0.binaries.agent, "rescue");
         Ok((pipes, async move {
-            self.0.exec(program, [stdin.into(), stdout.into(), Stdio::null()]).await
+            self.0.exec(program, [stdin.into(), stdout.into(), Stdio::null()], RESCUE_TIMEOUT).await
         }))
     }
 }

@@ -36,6 +36,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use parking_lot::RwLock;
 use tokio::sync::OnceCell;
 
 use crate::artifacts::{ArtifactRef, ArtifactStore};
@@ -85,6 +86,8 @@ pub struct Runtime {
     agents: ArtifactStore,
     runscs: ArtifactStore,
     checkpoints: ArtifactStore,
+    /// Shared by collections, so that the disk pool is not closed in the middle of one.
+    collecting: RwLock<()>,
     prepared: OnceCell<()>,
     host: OnceCell<Host>,
 }
@@ -111,6 +114,7 @@ impl Runtime {
             disk,
             checkpoints,
             version_flags: VersionFlags::default(),
+            collecting: RwLock::default(),
             prepared: OnceCell::new(),
             host: OnceCell::new(),
             settings,
@@ -173,7 +177,7 @@ impl Runtime {
 
     /// Removes the checkpoints and programs that have lost their last reference.
     pub fn collect(&self) -> Result<()> {
-        let names = RefCell::new(Vec::new());
+        let (_collecting, names) = (self.collecting.read(), RefCell::new(Vec::new()));
         let checkpoints = self.checkpoints.collect(|name| {
             names.borrow_mut().push(name.into());
             false
@@ -266,6 +270,7 @@ impl Runtime {
 
     /// Removes what all instances shared, unless some are left. Blocks.
     pub fn close(&self) {
+        let _no_collection = self.collecting.write();
         self.disk_pool
             .close()
             .unwrap_or_else(|error| tracing::warn!("cannot close the disk pool: {error:#}"));

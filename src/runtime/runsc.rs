@@ -23,8 +23,7 @@ use super::{CheckpointFiles, RuntimeBinaries, SYSTEM_PATH};
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// A checkpoint or restore that is slower than this has hung.
 const SLOWEST_BYTES_PER_SECOND: u64 = 5 << 20;
-/// An exec lasts as long as a caller's transfer.
-const EXEC_TIMEOUT: Duration = Duration::from_secs(3600);
+
 const REMEDY: &str = "\
     run `cryobox setup`, or install gVisor from mid-2024 or later \
     (https://gvisor.dev/docs/user_guide/install/) and set CRYOBOX_RUNSC if it is not on the path";
@@ -128,12 +127,13 @@ impl Runsc {
         &self,
         program: Vec<String>,
         [stdin, stdout, stderr]: [Stdio; 3],
+        limit: Duration,
     ) -> Result<()> {
         let mut command = self.command("exec");
         // With no HOME, runsc would look for one in the guest's own /etc/passwd.
         command.args(["--env=HOME=/", &self.paths.name]).args(program);
         command.stdin(stdin).stdout(stdout).stderr(stderr);
-        self.run(command, "exec", EXEC_TIMEOUT).await
+        self.run(command, "exec", limit).await
     }
 
     fn command(&self, verb: &str) -> Command {

@@ -69,8 +69,7 @@ fn warnings(host: HostReport) -> Vec<Check> {
         host.on_other_runsc.iter().map(|(id, runsc)| format!("\n        {id} ({runsc})")).collect();
     let older = (!list.is_empty()).then(|| {
         let finding = format!(
-            "these keep the gVisor that they were created on; to move a sandbox, use updateSandbox \
-             with restart{list}"
+            "these keep the gVisor that they were created on; to move a sandbox, restart it{list}"
         );
         Check::warning("older", finding)
     });

@@ -56,6 +56,10 @@ pub fn agent_command(folder: &str, local: &std::path::Path, verb: &str) -> Vec<S
 /// a guest's before.
 pub const TMP_PLACEHOLDER: &str = "/tmp/.cryobox";
 
+/// The guest agent's loader would obey the first of these files in `/etc`. So before a reboot it gets
+/// the second name, which the guest agent undoes.
+pub const PRELOAD: [&str; 2] = ["ld.so.preload", ".cryobox-ld.so.preload"];
+
 /// The guest's host name.
 pub const HOSTNAME: &str = "sandbox";
 

@@ -44,7 +44,7 @@ fn soon_after_its_last_call_a_sandbox_survives_a_crash_and_a_power_cut() {
 
 #[test]
 fn a_job_is_saved_with_no_call_and_goes_on_by_itself_after_a_crash() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::on_storage("overlay", "");
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
     let cmd = "while :; do echo $((++n)) >> log; sleep 1; done";
     sandbox.call("runCommand", json!({"cmd": cmd, "background": true}));
@@ -65,7 +65,7 @@ fn a_job_is_saved_with_no_call_and_goes_on_by_itself_after_a_crash() {
 
 #[test]
 fn with_no_checkpoint_it_goes_back_to_its_start_and_says_so() {
-    let daemon = Daemon::configured("autosave = false");
+    let daemon = Daemon::on_storage("overlay", "autosave = false");
     let fresh = daemon.sandbox_with(json!({"image": "base", "envs": {"A": "first"}}));
     let parent = daemon.sandbox_with(json!({"image": "base"}));
     parent.bash("k=7");

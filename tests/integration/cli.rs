@@ -126,7 +126,7 @@ fn on_a_host_that_is_not_ready_the_handshake_works_and_tools_give_the_remedy() {
         ..Setup::default()
     });
     let refusal = daemon.client().refused("createSandbox", json!({}), "unavailable");
-    ["line 6", "max_sandboxes"].iter().for_each(|part| has(&refusal, part));
+    ["line 7", "max_sandboxes"].iter().for_each(|part| has(&refusal, part));
 }
 
 #[test]

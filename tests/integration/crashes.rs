@@ -59,7 +59,7 @@ fn a_sandbox_caught_between_a_pause_and_its_note_is_adopted_too() {
 
 #[test]
 fn after_a_crash_it_goes_back_and_the_next_result_says_to_when() {
-    let daemon = Daemon::configured("autosave = false");
+    let daemon = Daemon::on_storage("overlay", "autosave = false");
     let sandbox = daemon.sandbox();
     sandbox.python("k = 1");
     sandbox.hibernate();
@@ -86,7 +86,7 @@ fn after_a_crash_it_goes_back_and_the_next_result_says_to_when() {
 
 #[test]
 fn a_reboot_costs_only_what_was_not_saved_and_says_so() {
-    let daemon = Daemon::configured("autosave = false");
+    let daemon = Daemon::on_storage("overlay", "autosave = false");
     let (asleep, saved, unsaved) = (daemon.sandbox(), daemon.sandbox(), daemon.sandbox());
     for sandbox in [&asleep, &saved] {
         sandbox.bash("k=1");
@@ -149,7 +149,7 @@ fn when_the_agent_hangs_the_call_ends_and_the_files_can_be_rescued() {
 
 #[test]
 fn every_way_in_tells_of_a_rollback() {
-    let daemon = Daemon::configured("autosave = false");
+    let daemon = Daemon::on_storage("overlay", "autosave = false");
     let sandbox = daemon.sandbox_with(json!({"image": "base", "sandbox_name": "s"}));
     sandbox.snapshot();
     let folder = daemon.scratch().display().to_string();

@@ -240,14 +240,14 @@ fn a_full_disk_fails_the_hibernation_and_not_the_sandbox() {
 fn a_sandbox_whose_own_disk_is_full_and_larger_than_its_memory_wakes() {
     let daemon = Daemon::start();
     let sandbox = daemon.sandbox_with(json!({"image": "base", "memory_mb": 128, "disk_mb": 300}));
-    has(sandbox.command("yes > big")["stderr"].to_string(), "No space left");
+    says_disk_is_full(sandbox.command("yes > big")["stderr"].to_string());
     let sum = sandbox.output("cksum big");
     for _ in 0..2 {
         sandbox.hibernate();
         assert!(sandbox.describe()["disk_used_mb"].as_u64().unwrap() > 280);
         assert_eq!(sandbox.output("cksum big"), sum);
     }
-    has(sandbox.command("yes | head -c 50M > more")["stderr"].to_string(), "No space left");
+    says_disk_is_full(sandbox.command("yes | head -c 50M > more")["stderr"].to_string());
     sandbox.output("rm big");
 }
 
@@ -270,7 +270,7 @@ fn a_failed_restore_loses_nothing() {
 
 #[test]
 fn a_damaged_checkpoint_is_refused_and_kept() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::on_storage("overlay", "");
     daemon.expect_errors();
     let sandbox = daemon.sandbox();
     sandbox.bash("k=7");

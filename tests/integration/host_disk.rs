@@ -1,4 +1,4 @@
-//! A host whose disk fills up under its sandboxes.
+//! A host whose disk fills up under its sandboxes' overlays.
 
 use std::fs::File;
 
@@ -11,7 +11,8 @@ use crate::support::*;
 const WRITE: &str = "head -c 30M /dev/urandom | tee work | cksum";
 
 fn start() -> (Daemon, Sandbox) {
-    let daemon = Daemon::with(Setup { disk_mb: Some(2500), ..Setup::default() });
+    let daemon =
+        Daemon::with(Setup { disk_mb: Some(2500), storage: Some("overlay"), ..Setup::default() });
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
     (daemon, sandbox)
 }

@@ -273,9 +273,12 @@ os.system('cp /bin/sh suid; chmod 6777 suid; mkdir d; ln -s {0} link; ln -s ../.
     }
 
     // The daemon itself goes over these files at a reboot, and as it deletes them.
-    sandbox.output("mkdir -p $(printf 'd/%.0s' {1..1500})");
+    sandbox.output("mkdir -p $(printf 'd/%.0s' {1..1500})
+        echo '__attribute__((constructor)) void f() { if (getpid() == 1) __builtin_trap(); }' > p.c
+        gcc -shared -include unistd.h -o /p.so p.c; echo /p.so > /etc/ld.so.preload");
     host::crash(&sandbox.id);
-    check(&sandbox.command("ls -A d"), json!({"stdout": "d\n", "state_lost": true}));
+    let run = sandbox.command("ls -A d; cat /etc/ld.so.preload");
+    check(&run, json!({"stdout": "d\n/p.so\n", "state_lost": true}));
     assert!(daemon.has_limits(&sandbox.id, 2048, 16));
     let flood = "import os\nfor n in range(10**6): os.symlink('x' * 3000, f'flood{n}')";
     has(text(&sandbox.python(flood)["error"]), "quota exceeded");

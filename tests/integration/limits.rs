@@ -105,10 +105,10 @@ fn a_full_disk_gives_no_space_left_and_recovers() {
     sandbox.write("kept", "old");
     sandbox.output("head -c 400M /dev/zero > /tmp/a");
     assert!((400..420).contains(&sandbox.describe()["disk_used_mb"].as_u64().unwrap()));
-    has(text(&sandbox.command("head -c 400M /dev/zero > b")["stderr"]), "No space left");
+    says_disk_is_full(text(&sandbox.command("head -c 400M /dev/zero > b")["stderr"]));
 
     let overwrite = json!({"file_list": [{"save_path": "kept", "content": "x".repeat(5 << 20)}]});
-    has(sandbox.refused("writeSandboxFiles", overwrite, "limit_exceeded"), "no space left");
+    says_disk_is_full(sandbox.refused("writeSandboxFiles", overwrite, "limit_exceeded"));
     assert!(sandbox.output("seq 1000000; cat kept").ends_with("1000000\nold"));
 
     sandbox.output("rm /tmp/a b; head -c 400M /dev/zero > c");

@@ -78,7 +78,7 @@ fn at_the_hosts_cap_idle_sandboxes_hibernate_and_then_the_grower_alone_is_killed
 #[test]
 #[ignore = "slow"]
 fn what_a_save_or_a_wake_takes_is_not_the_users_and_is_given_back() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::on_storage("overlay", "");
     let sandbox = daemon.sandbox_with(json!({"memory_mb": 256}));
     assert!(daemon.has_limits(&sandbox.id, 256, 10240));
     let files = "for n in range(50_000): open(f'/tmp/{n}', 'w').close()\nk = 42";

@@ -125,5 +125,5 @@ fn a_setting_that_needs_root_is_refused_with_its_line() {
     let refusal =
         own_daemon("directfs = false").client().refused("listSandboxes", json!({}), "unavailable");
     has(&refusal, ".config/cryobox/config.toml");
-    has(&refusal, "line 5: directfs needs a daemon that runs as root");
+    has(&refusal, "line 6: directfs needs a daemon that runs as root");
 }

@@ -12,7 +12,7 @@ pub const STORAGES: [&str; 2] = ["host", "overlay"];
 /// Changes the image in every way that a file system allows.
 pub const CHANGE: &str = r#"set -e; mkdir -p a/b 'sp ace'; echo text > a/b/f; ln a/b/f a/link; ln -s /etc/shadow a/sym
 head -c 3M /dev/urandom > a/random; truncate -s 1G a/sparse; echo > $'a/new\nline\xff'; echo kept > /tmp/t
-chown 12:34 a/b/f; chmod 6751 a/b/f; chmod 500 a/b; touch -d '2001-02-03 04:05:06.789' a/random a/b
+chown 12:34 a/b/f a/link; chmod 6751 a/b/f a/link; chmod 500 a/b; touch -d '2001-02-03 04:05:06.789' a/random a/b
 rm /etc/debian_version; rm -r /usr/share/doc; mv /etc/apt /etc/moved; echo 10.0.0.1 mine >> /etc/hosts
 rm -r /etc/skel; echo file > /etc/skel; rm /etc/issue; mkdir /etc/issue; chmod 600 /etc/passwd"#;
 
@@ -126,8 +126,7 @@ fn a_full_disk_says_so_and_recovers_and_its_limit_can_be_raised() {
         let fill = |name: &str, megabytes| {
             sandbox.command(&format!("yes | head -c {megabytes}M > {name}"))
         };
-        let error = text(&fill("big", 100)["stderr"]).to_lowercase();
-        assert!(error.contains("no space left") || error.contains("quota exceeded"), "{error}");
+        says_disk_is_full(text(&fill("big", 100)["stderr"]));
         sandbox.hibernate();
         sandbox.output("rm big");
         eventually("there is room again", || fill("big", 40)["status"] == "ok");

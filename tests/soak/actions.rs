@@ -153,7 +153,8 @@ fn list(worker: &mut Worker) -> Option<()> {
     let names = |tool, list: &str, field: &str| -> Vec<String> {
         let mut page = worker.call(tool, json!({})).unwrap();
         let items: Vec<Value> = serde_json::from_value(page[list].take()).unwrap();
-        items.iter().map(|item| text(&item[field]).into()).collect()
+        // A snapshot that was kept at a crash has no name.
+        items.iter().filter_map(|item| Some(item[field].as_str()?.into())).collect()
     };
     for (found, has_one) in [
         (names("listSandboxes", "sandboxes", "sandbox_name"), true),

@@ -48,8 +48,10 @@ impl Model {
         }
     }
 
-    pub fn roll_back(&mut self) {
-        for place in [&mut self.variable, &mut self.file] {
+    pub fn roll_back(&mut self, keeps_files: bool) {
+        for place in
+            [&mut self.variable].into_iter().chain((!keeps_files).then_some(&mut self.file))
+        {
             place.now = place.since_saved.clone();
         }
     }

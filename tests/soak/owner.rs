@@ -79,6 +79,13 @@ impl Owner {
         let _if_there_is_one =
             connection.call("killSandbox", json!({"sandbox_id": crate::faults::shared_name(self)}));
         check(&connection.call("listSandboxes", json!({})).unwrap(), json!({"sandboxes": []}));
+        let snapshots = connection.call("listSnapshots", json!({})).unwrap();
+        for kept_at_a_crash in snapshots["snapshots"].as_array().unwrap() {
+            assert!(daemon.has_host_storage() && kept_at_a_crash["name"].is_null(), "{snapshots}");
+            connection
+                .call("deleteSnapshot", json!({"snapshot_id": kept_at_a_crash["snapshot_id"]}))
+                .unwrap();
+        }
         check(&connection.call("listSnapshots", json!({})).unwrap(), json!({"snapshots": []}));
     }
 }

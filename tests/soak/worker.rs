@@ -137,7 +137,11 @@ impl<'a> Worker<'a> {
             } else {
                 "rollback by a crash"
             });
-            self.model.roll_back();
+            self.model.roll_back(self.shared.daemon.has_host_storage());
+        } else if result["notes"].to_string().contains("has restarted") {
+            assert!(self.has_crashed && result["state_lost"] == true, "{context}");
+            self.shared.stats.count("restart on its files");
+            self.model.variable.holds(0);
         } else if result["state_lost"] == true {
             self.shared.stats.count("loss of variables");
             self.model.variable.may_hold(0);
@@ -149,7 +153,7 @@ impl<'a> Worker<'a> {
     #[track_caller]
     pub fn run(&mut self, tool: &str, arguments: Value) -> Option<Value> {
         let run = self.on(tool, merged(json!({"wait": 110}), arguments))?;
-        let is_excused = self.model.is_damaged || run.to_string().contains("o space left");
+        let is_excused = self.model.is_damaged || is_about_a_full_disk(&run.to_string());
         assert!(run["status"] == "ok" || is_excused, "{run}");
         (run["status"] == "ok").then_some(run)
     }
@@ -172,5 +176,5 @@ impl<'a> Worker<'a> {
 
 fn blames_the_disk(error: &str) -> bool {
     error.starts_with("unavailable: ") && error.contains("disk")
-        || error.starts_with("limit_exceeded: ") && error.contains("no space left")
+        || error.starts_with("limit_exceeded: ") && is_about_a_full_disk(error)
 }

@@ -49,6 +49,16 @@ pub fn has(text: impl AsRef<str>, part: &str) {
     assert!(text.as_ref().contains(part), "{part:?} is not in {:.6000}", text.as_ref());
 }
 
+/// In the words of either storage.
+pub fn is_about_a_full_disk(text: &str) -> bool {
+    ["no space left", "quota exceeded"].iter().any(|words| text.to_lowercase().contains(words))
+}
+
+#[track_caller]
+pub fn says_disk_is_full(text: impl AsRef<str>) {
+    assert!(is_about_a_full_disk(text.as_ref()), "{:.6000}", text.as_ref());
+}
+
 #[track_caller]
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))

@@ -57,6 +57,10 @@ cgroup_of() {
     find /sys/fs/cgroup -type d -name "$instance"
 }
 
+has_current_runsc() { [[ $(runsc flags 2>&1) == *'size={size}'* ]]; }
+
+has_host_storage() { [[ -e /var/lib/cryobox/private/disks/pool.btrfs ]]; }
+
 no_sandbox_runs() { [[ -z $(find /sys/fs/cgroup -type d -name 'sbx-*' -path "*$1*") ]]; }
 
 create() {
@@ -83,11 +87,12 @@ check_limits() {
 check_disk_limit() {
     local run
     run=$(run "$1" . 'yes | head -c 100M > big; rm big')
-    [[ $run == *'No space left'* ]] || fail "no disk limit: $run"
+    [[ $run == *'No space left'* || $run == *'quota exceeded'* ]] || fail "no disk limit: $run"
 }
 
 # The service's own confinement must let it close a sandbox's disk.
 check_full_host() {
+    ! has_host_storage || return 0
     fallocate -l $(($(df --output=avail -m /var/lib/cryobox | tail -n 1) - 20))M /var/lib/filler
     sleep 5
     [[ $(run "$1" .stderr 'head -c 1M /dev/zero > big; rm big') == *'No space left'* ]] || fail "no guard"
@@ -149,6 +154,23 @@ work_unsaved() {
     BOX=fresh call "$1" runCode .stdout "$cell"
 }
 
+# Overwrites three files in turn, without end. At any one moment, each has the round of the one
+# before it or the round before that, which is also what a database relies on.
+start_writer() {
+    local loop='while ((++n)); do for f in a b c; do printf "%9s %s\n" $n $EPOCHSECONDS 1<>$f; done; done'
+    as alice cryobox create --name writer --memory 256 --cpus 0.3 >/dev/null
+    BOX=writer call alice runCommand empty "$(jq -cn --arg cmd "$loop" '{cmd: $cmd, background: true}')"
+}
+
+check_writer() {
+    local files a written b c
+    files=$(BOX=writer run alice .stdout 'cat a b c' | xargs)
+    read -r a written b _ c _ <<<"$files"
+    step "The files have rounds $a, $b and $c, from $(($(</root/cut) - written)) s before the cut"
+    ((a >= b && b >= c && a - c <= 1)) || fail "the disk is not as it was at one moment"
+    (($(</root/cut) - written <= 30)) || fail "the disk is too old"
+}
+
 is_saved_since() { (($(BOX=fresh call "$1" listSandboxes '.sandboxes[0].saved_at // 0') >= $2)); }
 
 log_in() {
@@ -163,6 +185,7 @@ check_service() {
     notes=$(create alice)
     expect '' "$notes"
     CRYOBOX=/mnt/cryobox /mnt/scripts/install.sh --debian-runsc --user alice
+    ! has_current_runsc || has_host_storage || fail "the service has no host storage"
     check_variable alice
     check_limits alice
     check_disk_limit alice
@@ -207,7 +230,7 @@ check_rootless() {
     notes=$(create bob)
     [[ $(cgroup_of bob) == */user@*.service/* ]] || fail "the sandbox is not under the user's systemd"
     check_limits bob
-    if [[ $(runsc flags 2>&1) == *'size={size}'* ]]; then
+    if has_current_runsc; then
         expect '' "$notes"
         check_disk_limit bob
     else
@@ -247,6 +270,7 @@ second_boot() {
     log_in bob
     check_variable alice
     check_variable bob
+    ! has_host_storage || start_writer
     alices=$(work_unsaved alice)
     bobs=$(work_unsaved bob)
     # A real machine has saved by then. The emulator may need longer.
@@ -254,6 +278,7 @@ second_boot() {
     eventually is_saved_since alice "$alices"
     eventually is_saved_since bob "$bobs"
     step "Cutting the power, $(($(date +%s) - bobs)) s after the last call"
+    date +%s >/root/cut && sync /root/cut /root
     echo b >/proc/sysrq-trigger
 }
 
@@ -263,6 +288,7 @@ third_boot() {
     for user in alice bob; do
         expect $'43\nkept' "$(BOX=fresh call "$user" runCode .stdout '{"language": "bash", "code": "echo $k; cat f", "wait": 300}')"
     done
+    ! has_host_storage || check_writer
     as bob cryobox stop
     expect $'42\n\ntrue' "$(call alice runCode '.stdout, .state_lost' '{"language": "bash", "code": "echo $k"}')"
     step "Uninstalling"

@@ -98,7 +98,8 @@ impl Engine {
                     LiveInstance::new(self, started.map_err(explain_if_other_cpu)?, link);
                 live.handshake(allow_hung).await?;
                 if from.is_some_and(|it| it.files_only) {
-                    let envs = live.instance.meter.disk.envs()?;
+                    let meter = live.instance.meter.clone();
+                    let envs = blocking(move || Ok(meter.disk.envs()?)).await?;
                     live.execute(&AgentRequest::Configure { envs }).await?;
                 }
                 Ok(live)

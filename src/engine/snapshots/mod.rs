@@ -83,6 +83,7 @@ impl Snapshots {
         if let Some(taken) = owned.iter().find(|it| it.record.checkpoint == saved.checkpoint) {
             return Ok(taken.record.id.clone());
         }
+        self.capacity.check_disk_budget(&sandbox.owner)?;
         let new = NewSnapshot { name: None, replace: false, max_alive_time: None };
         Ok(self.add(sandbox, saved, new).await?.record.id)
     }

@@ -31,7 +31,8 @@ pub fn run() -> Result<()> {
     while let Some(Change { path, kind, attributes }) = stream::receive(&mut input)? {
         let path = PathBuf::from(path);
         let written = write(&path, &kind, &mut input).and_then(|()| match kind {
-            Kind::Removed | Kind::HardLink(_) | Kind::Folder => Ok(()),
+            Kind::Removed | Kind::Folder => Ok(()),
+            // A hard link too, since making one changes the file's owner in an older gVisor.
             _ => set(&path, &attributes),
         });
         written.map_err(explain).with_context(|| format!("cannot write {path:?}"))?;

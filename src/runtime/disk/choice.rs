@@ -110,9 +110,13 @@ async fn saves_a_deleted_file(
         () = instance.exited() => anyhow::bail!("a trial sandbox died as it started"),
     };
     instance.pause().await?;
-    match instance.checkpoint(runtime.new_checkpoint()).await {
-        Ok(_) => Ok(true),
-        Err(error) if error.is::<RunscFailure>() && !instance.has_exited() => Ok(false),
-        Err(error) => Err(error),
+    // A refusal is remembered, so it must be no accident.
+    for _ in 0..2 {
+        match instance.checkpoint(runtime.new_checkpoint()).await {
+            Ok(_) => return Ok(true),
+            Err(error) if error.is::<RunscFailure>() && !instance.has_exited() => {}
+            Err(error) => return Err(error),
+        }
     }
+    Ok(false)
 }

@@ -88,12 +88,13 @@ impl Disk {
             let source = checkpoint.as_ref().map(|it| &*it.files.name);
             let subvolume =
                 pool.add(&paths.name, source, limit).context("making the sandbox's disk")?;
-            // A full disk must still mount, and a restore writes out the deleted files that were open.
-            let restored = checkpoint.as_ref().map_or(0, |it| it.size);
-            subvolume.set_quota(limit.max(subvolume.used_bytes()) + restored + SLACK_BYTES)?;
-            let is_reboot = checkpoint.is_some_and(|it| it.files_only);
+            subvolume.set_quota(limit.max(subvolume.used_bytes()) + SLACK_BYTES)?;
+            let is_reboot = checkpoint.as_ref().is_some_and(|it| it.files_only);
             root::install(&subvolume, &paths, &image, is_reboot)
-                .context("mounting the sandbox's disk")
+                .context("mounting the sandbox's disk")?;
+            // A restore writes out the deleted files that were open. The guest can get at this
+            // slack for a moment, so it must not grow with what is in use.
+            subvolume.set_quota(limit + checkpoint.map_or(0, |it| it.size) + SLACK_BYTES)
         })
         .await
     }

@@ -11,6 +11,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -119,6 +120,8 @@ impl DiskPool {
         if !self.mount()?.btrfs.path(name).try_exists()? {
             return Ok(None);
         }
+        // It may become a checkpoint, and those outlast a power cut.
+        self.mount()?.btrfs.sync()?;
         let subvolume = Subvolume::open(self, name)?;
         let is_saved = saved.is_some_and(|saved| subvolume.has_same_files_as(saved));
         Ok((!is_saved).then(|| subvolume.used_bytes()))
@@ -191,7 +194,7 @@ impl DiskPool {
         // On a host that has btrfs itself, a write could otherwise need blocks beyond those given.
         let _ = ioctl_setflags(&file, IFlags::NOCOW);
         let made = async {
-            pool_size::allocate(&file, pool_size::MIN_BYTES)?;
+            pool_size::allocate(&file, 0..pool_size::MIN_BYTES)?;
             mkfs("mkfs.btrfs", MKFS_OPTIONS, &draft, reaper).await?;
             let (draft, folder) = (draft.clone(), self.folder.clone());
             blocking(move || {
@@ -209,7 +212,10 @@ impl Mounted {
     fn open(path: &Path) -> Result<Self> {
         let file = File::options().read(true).write(true).open(path)?;
         // A copy from a backup may have holes.
-        pool_size::allocate(&file, file.metadata()?.len())?;
+        let meta = file.metadata()?;
+        if meta.blocks() * 512 < meta.len() {
+            pool_size::allocate(&file, 0..meta.len())?;
+        }
         let device = attach_once(&file, path)?;
         Ok(Self { btrfs: Btrfs::open(&device.path)?, device, file })
     }

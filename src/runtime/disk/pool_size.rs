@@ -5,6 +5,7 @@
 //! that. So the pool has room for all that any one sandbox may write, as far as the host can spare it.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -36,6 +37,8 @@ pub(super) struct Sizing {
     /// The ids of the subvolumes whose space may not have come back yet.
     deleted: Mutex<Vec<u64>>,
     is_full: AtomicBool,
+    /// Something has been written that should not wait for the next regular commit.
+    pub needs_commit: AtomicBool,
 }
 
 #[derive(Default)]
@@ -56,7 +59,9 @@ impl DiskPool {
         let Some(mounted) = self.if_mounted() else { return Ok(INTERVAL) };
         let (wanted, target) = self.wanted_and_target(&mounted, &mut state)?;
         let deleted = std::mem::take(&mut *self.sizing.deleted.lock());
-        if target < wanted && !deleted.is_empty() {
+        if self.sizing.needs_commit.swap(false, Ordering::Relaxed)
+            || target < wanted && !deleted.is_empty()
+        {
             mounted.btrfs.sync()?;
         }
         deleted.into_iter().for_each(|id| drop(mounted.btrfs.remove_quota_group(id)));
@@ -113,7 +118,9 @@ impl Mounted {
             return Ok(());
         }
         let (length, size) = (self.file.metadata()?.len(), (size + lacking) / MIB * MIB);
-        allocate(&self.file, size).inspect_err(|_| drop(self.file.set_len(length)))?;
+        if size > length {
+            allocate(&self.file, length..size).inspect_err(|_| drop(self.file.set_len(length)))?;
+        }
         self.file.sync_all()?;
         self.device.update_capacity()?;
         Ok(self.btrfs.resize(size)?)
@@ -139,9 +146,9 @@ impl Mounted {
     }
 }
 
-/// Gives the file real blocks up to this length.
-pub fn allocate(file: &File, bytes: u64) -> Result<()> {
-    Ok(fallocate(file, FallocateFlags::empty(), 0, bytes)?)
+/// Gives this part of the file real blocks. XFS wants that much free even if it has them already.
+pub fn allocate(file: &File, part: Range<u64>) -> Result<()> {
+    Ok(fallocate(file, FallocateFlags::empty(), part.start, part.end - part.start)?)
 }
 
 /// The pool takes no more than half of what is free, in it and on the host together.

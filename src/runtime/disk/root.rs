@@ -28,7 +28,7 @@ use super::btrfs;
 use super::subvolume::{Subvolume, UPPER, WORK};
 use crate::runtime::ignore_missing;
 use crate::runtime::paths::InstancePaths;
-use crate::wire::{AGENT_DIR, QUOTA_DIR, TMP_PLACEHOLDER};
+use crate::wire::{AGENT_DIR, PRELOAD, QUOTA_DIR, TMP_PLACEHOLDER};
 
 const GOFER_TIMEOUT: Duration = Duration::from_secs(60);
 /// These decide the format of `upper`, so none is left to the kernel's default. With the first, a
@@ -49,6 +49,8 @@ pub fn install(
     let swap = || {
         let root = mount_overlay(device, &paths.folder, &paths.name, image)?;
         if is_reboot {
+            let _if_there_is_one = folder_in(&root, "etc")
+                .and_then(|etc| renameat(&etc, PRELOAD[0], &etc, PRELOAD[1]));
             mark_reboot(&root).context("preparing /tmp")?;
         }
         swap_root(&namespace, &old_root, &root, &copy_mount(&subvolume.figures())?)
@@ -117,28 +119,32 @@ fn mount_overlay(device: &str, scratch: &Path, name: &str, image: &Path) -> Resu
 /// has put there instead is moved aside.
 fn mark_reboot(root: &OwnedFd) -> io::Result<()> {
     let (tmp, name) = TMP_PLACEHOLDER[1..].split_once('/').ok_or(Errno::EINVAL)?;
-    let how = OpenHow::new()
-        .flags(OFlag::O_DIRECTORY | OFlag::O_PATH | OFlag::O_CLOEXEC)
-        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-    let folder = loop {
-        match openat2(root, tmp, how) {
-            Ok(folder) => break folder,
-            // A rename or mount anywhere on the host makes the kernel ask for another try.
-            Err(Errno::EAGAIN) => {}
-            Err(_) => {
-                let _may_be_missing =
-                    renameat(root, tmp, root, &*format!("{tmp}.{:08x}", rand::random::<u32>()));
-                mkdirat(root, tmp, Mode::S_IRWXU)?;
-                rustix::fs::chmodat(root, tmp, 0o1777.into(), rustix::fs::AtFlags::empty())?;
-                break openat2(root, tmp, how)?;
-            }
-        }
-    };
+    if folder_in(root, tmp).is_err() {
+        let _may_be_missing =
+            renameat(root, tmp, root, &*format!("{tmp}.{:08x}", rand::random::<u32>()));
+        mkdirat(root, tmp, Mode::S_IRWXU)?;
+        rustix::fs::chmodat(root, tmp, 0o1777.into(), rustix::fs::AtFlags::empty())?;
+    }
+    let folder = folder_in(root, tmp)?;
     let _ = unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir);
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     match openat(&folder, name, flags, Mode::S_IRUSR) {
         Err(Errno::EEXIST) => Ok(()),
         file => File::from(file?).write_all(b"reboot"),
+    }
+}
+
+/// Follows a guest's links as the guest would, and so never out of `root`.
+fn folder_in(root: &OwnedFd, name: &str) -> nix::Result<OwnedFd> {
+    let how = OpenHow::new()
+        .flags(OFlag::O_DIRECTORY | OFlag::O_PATH | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+    loop {
+        match openat2(root, name, how) {
+            // A rename or mount anywhere on the host makes the kernel ask for another try.
+            Err(Errno::EAGAIN) => {}
+            result => return result,
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 use walkdir::WalkDir;
@@ -68,7 +69,7 @@ impl Subvolume {
         }
     }
 
-    /// The guest's files are committed no sooner than this, so it needs no sync.
+    /// They are safe within a second, like a new sandbox's record.
     pub(super) fn add_envs(&self, envs: Envs) -> Result<()> {
         let (mut all, folder) = (self.envs()?, self.mounted.btrfs.path(&self.name));
         all.extend(envs);
@@ -78,6 +79,7 @@ impl Subvolume {
             .and_then(|mut file| file.write_all(&serde_json::to_vec(&all)?))
             .and_then(|()| fs::rename(draft, folder.join(ENVS)));
         self.set_quota(limit)?;
+        self.pool.sizing.needs_commit.store(true, Ordering::Relaxed);
         written.context("storing the sandbox's envs")
     }
 

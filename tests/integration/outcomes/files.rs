@@ -48,13 +48,13 @@ fn a_file_that_has_no_room_to_grow_stays_as_it_was() {
         sandbox.command("head -c 9M /dev/zero > room; s=$?; rm room; exit $s")["status"] == "ok"
     });
     let write = json!({"file_list": [{"save_path": "kept", "content": "x".repeat(8 << 20)}]});
-    has(sandbox.refused("writeSandboxFiles", write, "limit_exceeded"), "no space left");
+    says_disk_is_full(sandbox.refused("writeSandboxFiles", write, "limit_exceeded"));
     assert_eq!(sandbox.output("cat kept link"), "oldold");
 }
 
 #[test]
 fn running_out_of_memory_by_making_files_is_blamed_on_the_files() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::on_storage("overlay", "");
     let sandbox = daemon.sandbox_with(json!({"memory_mb": 128, "disk_mb": 512}));
     assert!(daemon.has_limits(&sandbox.id, 128, 512));
     let run = sandbox.command("python3 -Sc 'x = b\"x\" * (200 << 20); input()' < /dev/zero");

@@ -91,9 +91,9 @@ impl Task {
         artifacts.initial_envs = None;
         let saved = SavedState { config, checkpoint, artifacts };
         let kept = self.engine.snapshots.preserve(&self.sandbox, saved).await;
-        kept.inspect_err(|error| {
-            tracing::warn!(sandbox = self.sandbox.id, "cannot keep its last save: {error}")
-        })
-        .ok()
+        let note = |error: Error| {
+            error.into_note().context("its last save could not be kept as a snapshot")
+        };
+        kept.map_err(|error| self.sandbox.add_notes(vec![note(error)])).ok()
     }
 }
