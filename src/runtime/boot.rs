@@ -121,8 +121,8 @@ impl CreatedContainer {
         instance_spec: &InstanceSpec,
         checkpoint: Option<&CheckpointFiles>,
     ) -> Result<(Instance, Pipes)> {
-        let Self { pid, sentry, runsc, disk } = self;
-        let Resources { memory_mb, disk_mb, .. } = instance_spec.resources;
+        let Self { pid, sentry, runsc, mut disk } = self;
+        let memory_mb = instance_spec.resources.memory_mb;
         sentry.signal(Signal::SIGCONT).context("gVisor has died")?;
         disk.before_start(&runsc.paths, instance_spec, checkpoint).await?;
         let checkpoint = checkpoint.filter(|it| !it.files_only);
@@ -134,7 +134,7 @@ impl CreatedContainer {
             Some(checkpoint) => runsc.restore(&disk, checkpoint).await?,
             None => runsc.start(&disk).await?,
         }
-        let disk = disk.after_start(&runsc.paths, pid, disk_mb).await?;
+        let disk = disk.after_start(&runsc.paths, pid).await?;
         let (state_file, pipes) =
             (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
         let instance = Instance::find(runsc, state_file, disk, memory_mb)?;

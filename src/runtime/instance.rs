@@ -166,6 +166,10 @@ impl Instance {
             written.and(stopped.context("gVisor has died"))?;
             // After the checkpoint, for which gVisor writes out what it had cached.
             meter.disk.save(&files.name)?;
+            // Whoever restores it starts from this figure.
+            if meter.disk.is_refresh_urgent() {
+                meter.disk.refresh(true)?;
+            }
             let usage = Usage { disk_bytes: meter.disk.used_bytes(), ..usage };
             Ok(Unsealed::new(files, &spec, usage)?)
         })

@@ -38,6 +38,10 @@ pub const AGENT_DIR: &str = "/.cryobox";
 /// With host storage, btrfs's figures for the sandbox's quota are mounted here.
 pub const QUOTA_DIR: &str = "/.cryobox/quota";
 
+/// `max_exclusive` there is the sandbox's disk limit plus this. The daemon has no other way to tell a
+/// program in the guest, and `max_referenced` says only how much is left.
+pub const QUOTA_LIMIT_BIAS: u64 = 1 << 60;
+
 /// The names of the guest agent's program, and of its loader unless it is static.
 pub const AGENT_PROGRAM: &str = "cryobox";
 pub const AGENT_LOADER: &str = "ld.so";

@@ -196,6 +196,30 @@ fn copies_share_their_files_and_df_shows_each_its_own_limit() {
 }
 
 #[test]
+fn the_limit_counts_the_files_that_a_sandbox_has_whatever_its_snapshots_hold() {
+    let daemon = start();
+    let sandbox = daemon.sandbox_with(json!({"image": "base", "disk_mb": 64}));
+    assert!(daemon.has_limits(&sandbox.id, 2048, 64));
+    let used = || sandbox.describe()["disk_used_mb"].as_u64().unwrap();
+    for (round, wakes) in [true, false, false, true].into_iter().enumerate() {
+        says_disk_is_full(text(&sandbox.command("yes | head -c 200M > big")["stderr"]));
+        sandbox.snapshot();
+        if wakes {
+            sandbox.hibernate();
+        }
+        says_disk_is_full(text(&sandbox.command("yes | head -c 9M > more")["stderr"]));
+        let size: u64 = sandbox.output("cat big more | wc -c").trim().parse().unwrap();
+        assert!(
+            (58..66).contains(&(size >> 20)) && used().abs_diff(size >> 20) < 2,
+            "{round}: {size}"
+        );
+        sandbox.output("rm -f big more");
+        sandbox.output("yes | head -c 50M > big; rm big");
+        eventually("it is empty", || used() == 0);
+    }
+}
+
+#[test]
 fn a_full_host_damages_no_file_whoever_has_filled_it() {
     let daemon =
         Daemon::with(Setup { disk_mb: Some(2000), storage: Some("host"), ..Setup::default() });
@@ -273,9 +297,11 @@ os.system('cp /bin/sh suid; chmod 6777 suid; mkdir d; ln -s {0} link; ln -s ../.
     }
 
     // The daemon itself goes over these files at a reboot, and as it deletes them.
-    sandbox.output("mkdir -p $(printf 'd/%.0s' {1..1500})
+    sandbox.output(
+        "mkdir -p $(printf 'd/%.0s' {1..1500})
         echo '__attribute__((constructor)) void f() { if (getpid() == 1) __builtin_trap(); }' > p.c
-        gcc -shared -include unistd.h -o /p.so p.c; echo /p.so > /etc/ld.so.preload");
+        gcc -shared -include unistd.h -o /p.so p.c; echo /p.so > /etc/ld.so.preload",
+    );
     host::crash(&sandbox.id);
     let run = sandbox.command("ls -A d; cat /etc/ld.so.preload");
     check(&run, json!({"stdout": "d\n/p.so\n", "state_lost": true}));

@@ -41,9 +41,11 @@ impl Daemon {
     /// The limit on an instance's subvolume, in bytes.
     pub fn quota_of(&self, instance: &str) -> Option<u64> {
         let mut show = Command::new("btrfs");
-        show.args(["qgroup", "show", "-rf", "--raw"]).arg(self.pool()?.join(instance));
+        show.args(["qgroup", "show", "-ef", "--raw"]).arg(self.pool()?.join(instance));
         let table = String::from_utf8(show.output().unwrap().stdout).unwrap();
-        table.lines().find(|line| line.starts_with("0/"))?.split_whitespace().nth(3)?.parse().ok()
+        let biased =
+            table.lines().find(|line| line.starts_with("0/"))?.split_whitespace().nth(3)?;
+        biased.parse::<u64>().ok()?.checked_sub(1 << 60)
     }
 
     /// The bytes that the pool's files and metadata take, once all of them are written.

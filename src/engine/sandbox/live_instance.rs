@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::engine::agent::channel::{Channel, Health};
 use crate::engine::capacity::host_memory::Growth;
-use crate::engine::capacity::{Capacity, oom};
+use crate::engine::capacity::{Capacity, disk_use, oom};
 use crate::engine::{Engine, Error, Result, blocking};
 use crate::network::{Gateway, Link};
 use crate::runtime::{Instance, Pipes};
@@ -24,7 +24,7 @@ pub struct LiveInstance {
     pub channel: Arc<Channel>,
     pub health: watch::Receiver<Health>,
     /// Present while users' code may be running.
-    memory_watch: Option<AbortOnDropHandle<()>>,
+    watch: Option<AbortOnDropHandle<()>>,
     pub growth: Arc<Growth>,
     capacity: Weak<Capacity>,
     frozen: bool,
@@ -44,7 +44,7 @@ impl LiveInstance {
             instance,
             channel,
             health,
-            memory_watch: None,
+            watch: None,
             growth,
             capacity,
             frozen: false,
@@ -97,7 +97,7 @@ impl LiveInstance {
 
     /// Opens a session with the guest agent. With `allow_hung`, a missed deadline is not an error.
     pub async fn handshake(&mut self, allow_hung: bool) -> Result<()> {
-        self.watch_memory();
+        self.start_watching();
         match self.during(self.channel.handshake()).await {
             Some(Err(_)) if allow_hung && self.health.borrow().silent => Ok(()),
             Some(result) => result,
@@ -109,13 +109,16 @@ impl LiveInstance {
     }
 
     pub async fn pause(&mut self) -> anyhow::Result<()> {
-        self.memory_watch = None;
+        self.watch = None;
         self.instance.pause().await
     }
 
     pub async fn resume(&mut self) -> anyhow::Result<()> {
+        if self.instance.meter.disk.is_refresh_urgent() {
+            disk_use::refresh(self.instance.meter.clone(), true).await;
+        }
         self.instance.resume().await?;
-        self.watch_memory();
+        self.start_watching();
         if std::mem::take(&mut self.frozen) {
             self.channel.start_clock();
             // Also needed after an unanswered freeze: a save moves what is in the guest agent's
@@ -163,11 +166,12 @@ impl LiveInstance {
         self.instance.panic().map_or("gVisor died".into(), |panic| format!("gVisor died ({panic})"))
     }
 
-    fn watch_memory(&mut self) {
-        self.memory_watch.get_or_insert_with(|| {
+    fn start_watching(&mut self) {
+        self.watch.get_or_insert_with(|| {
             let (meter, channel) = (self.instance.meter.clone(), self.channel.clone());
-            let watch = oom::watch(self.capacity.clone(), meter, channel, self.growth.clone());
-            AbortOnDropHandle::new(tokio::spawn(watch))
+            let disk = disk_use::watch(meter.clone());
+            let memory = oom::watch(self.capacity.clone(), meter, channel, self.growth.clone());
+            AbortOnDropHandle::new(tokio::spawn(async { tokio::join!(memory, disk).0 }))
         });
     }
 }

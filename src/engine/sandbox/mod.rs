@@ -19,12 +19,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::agent::rescue::Rescues;
+use super::capacity::disk_use;
 use super::capacity::host_memory::Growth;
 use super::snapshots::SavedState;
 use super::snapshots::table::Snapshot;
@@ -246,7 +248,9 @@ impl Sandbox {
 
     /// Waits for any boot, save or pause that is under way.
     pub async fn describe(&self, limits: &Limits) -> Result<Description> {
-        let Some(lease) = self.request(TaskCommand::Inspect).await? else {
+        let inspected = self.request(TaskCommand::Inspect).await?;
+        OptionFuture::from(self.meter().map(|meter| disk_use::refresh(meter, false))).await;
+        let Some(lease) = inspected else {
             return Ok(self.description(Vec::new(), limits));
         };
         let answer = timeout(DESCRIBE_TIMEOUT, lease.channel.ask(&AgentRequest::Jobs)).await;

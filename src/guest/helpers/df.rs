@@ -18,7 +18,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::guest::environment;
-use crate::wire::{AGENT_DIR, QUOTA_DIR, agent_command};
+use crate::wire::{AGENT_DIR, QUOTA_DIR, QUOTA_LIMIT_BIAS, agent_command};
 
 const SCRIPT: &str = "/usr/local/bin/df";
 const HEADER: &str =
@@ -90,10 +90,10 @@ fn correct(df: Pid) -> Result<()> {
     if !is_statfs || ptrace::read(df, field(offset_of!(libc::statfs, f_type)))? != V9FS_MAGIC {
         return Ok(());
     }
-    let Some((limit, used)) = figure("max_referenced").zip(figure("referenced")) else {
-        return Ok(());
-    };
-    let free = (limit - used - figure("rsv_data").unwrap_or_default()).max(0);
+    let figures = ["max_exclusive", "max_referenced", "referenced", "rsv_data"].map(figure);
+    let [Some(limit), Some(most), Some(written), Some(unwritten)] = figures else { return Ok(()) };
+    let limit = limit - QUOTA_LIMIT_BIAS as i64;
+    let free = (most - written - unwritten).min(limit).max(0);
     let block = ptrace::read(df, field(offset_of!(libc::statfs, f_bsize)))?.max(1);
     let in_pool = ptrace::read(df, field(offset_of!(libc::statfs, f_bavail)))?;
     for (offset, blocks) in [

@@ -1,5 +1,6 @@
 //! A mounted btrfs file system, through the kernel's own interface. Every method blocks.
 
+use std::collections::HashSet;
 use std::ffi::c_char;
 use std::fs::{self, File};
 use std::io;
@@ -14,10 +15,10 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen,
 };
 
+use crate::wire::QUOTA_LIMIT_BIAS;
+
 /// A power cut loses what was written in this many seconds, and while the last commit ran.
 const COMMIT_SECONDS: &str = "10";
-/// Deeper than any tree. With less, deleting a large subvolume can suspend all quotas.
-const DROP_SUBTREE_THRESHOLD: &str = "7";
 
 pub struct Btrfs {
     top: File,
@@ -46,7 +47,7 @@ pub fn mount(device: &str) -> io::Result<OwnedFd> {
 }
 
 impl Btrfs {
-    /// Mounts it, with quotas on.
+    /// Mounts it, with simple quotas on.
     pub fn open(device: &str) -> io::Result<Self> {
         let mount = mount(device)?;
         let top = File::open(format!("/proc/self/fd/{}", mount.as_raw_fd()))?;
@@ -55,14 +56,15 @@ impl Btrfs {
         let uuid = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-");
         let btrfs =
             Self { top, qgroups: format!("/sys/fs/btrfs/{uuid}/qgroups").into(), _mount: mount };
-        ioctl(&btrfs.top, BTRFS_IOC_QUOTA_CTL, |it: &mut btrfs_ioctl_quota_ctl_args| {
-            it.cmd = BTRFS_QUOTA_CTL_ENABLE.into()
-        })?;
-        ioctl::<u64>(&btrfs.top, BTRFS_IOC_QUOTA_RESCAN_WAIT, |_| {})?;
-        // Older kernels have no such threshold.
-        let _ = fs::write(btrfs.qgroups.join("drop_subtree_threshold"), DROP_SUBTREE_THRESHOLD);
-        btrfs.mend_quotas()?;
-        Ok(btrfs)
+        let enable = |it: &mut btrfs_ioctl_quota_ctl_args| {
+            it.cmd = BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA.into()
+        };
+        match ioctl(&btrfs.top, BTRFS_IOC_QUOTA_CTL, enable) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Err(io::Error::other(
+                "this kernel's btrfs has no simple quotas; use Linux 6.7 or later",
+            )),
+            enabled => enabled.map(|_| btrfs),
+        }
     }
 
     /// A path to the subvolume, which is valid only in this process.
@@ -91,17 +93,18 @@ impl Btrfs {
         self.call_with_text(BTRFS_IOC_SNAP_DESTROY, name, 0)
     }
 
-    pub fn id_of(&self, name: &str) -> io::Result<u64> {
-        let of_top =
-            |it: &mut btrfs_ioctl_ino_lookup_args| it.objectid = BTRFS_FIRST_FREE_OBJECTID.into();
-        Ok(ioctl(&File::open(self.path(name))?, BTRFS_IOC_INO_LOOKUP, of_top)?.treeid)
+    /// The number of the latest transaction.
+    pub fn generation(&self) -> io::Result<u64> {
+        let ask =
+            |it: &mut btrfs_ioctl_fs_info_args| it.flags = BTRFS_FS_INFO_FLAG_GENERATION.into();
+        Ok(ioctl(&self.top, BTRFS_IOC_FS_INFO, ask)?.generation)
     }
 
-    /// Limits all that the subvolume holds, shared or not, and metadata too.
-    pub fn set_quota(&self, id: u64, bytes: u64) -> io::Result<()> {
+    /// `shown` goes into a second limit, which is never reached. See [`QUOTA_LIMIT_BIAS`].
+    pub fn set_quota(&self, id: u64, bytes: u64, shown: u64) -> io::Result<()> {
         let limit = |it: &mut btrfs_ioctl_qgroup_limit_args| {
-            (it.qgroupid, it.lim.flags, it.lim.max_rfer) =
-                (id, BTRFS_QGROUP_LIMIT_MAX_RFER.into(), bytes);
+            (it.qgroupid, it.lim.max_rfer, it.lim.max_excl) = (id, bytes, QUOTA_LIMIT_BIAS + shown);
+            it.lim.flags = (BTRFS_QGROUP_LIMIT_MAX_RFER | BTRFS_QGROUP_LIMIT_MAX_EXCL).into();
         };
         ioctl(&self.top, BTRFS_IOC_QGROUP_LIMIT, limit).map(drop)
     }
@@ -117,18 +120,23 @@ impl Btrfs {
         text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or_default()
     }
 
-    /// Older kernels keep the quota group of a deleted subvolume. Newer ones may refuse this.
-    pub fn remove_quota_group(&self, id: u64) -> io::Result<()> {
-        let remove = |it: &mut btrfs_ioctl_qgroup_create_args| it.qgroupid = id;
-        ioctl(&self.top, BTRFS_IOC_QGROUP_CREATE, remove).map(drop)
-    }
-
-    /// Counts everything again, if the kernel has given up counting.
-    pub fn mend_quotas(&self) -> io::Result<()> {
-        if fs::read_to_string(self.qgroups.join("inconsistent")).is_ok_and(|it| it.trim() == "1") {
-            let _maybe_under_way =
-                ioctl::<btrfs_ioctl_quota_rescan_args>(&self.top, BTRFS_IOC_QUOTA_RESCAN, |_| {});
-            ioctl::<u64>(&self.top, BTRFS_IOC_QUOTA_RESCAN_WAIT, |_| {})?;
+    /// A deleted subvolume's quota group must stay for as long as any of its data does. The kernel
+    /// does not remove it after that.
+    pub fn remove_empty_quota_groups(&self) -> io::Result<()> {
+        let groups = fs::read_dir(&self.qgroups)?.flatten();
+        let ids: Vec<u64> = groups
+            .filter_map(|it| it.file_name().to_str()?.strip_prefix("0_")?.parse().ok())
+            .collect();
+        let id_of =
+            |name: &String| Some(id_and_change_time(&File::open(self.path(name)).ok()?).ok()?.0);
+        let existing: HashSet<u64> = self.list()?.iter().filter_map(id_of).collect();
+        let is_empty =
+            |id| fs::read(self.figures(id).join("referenced")).is_ok_and(|it| it == b"0\n");
+        for id in ids {
+            if id >= BTRFS_FIRST_FREE_OBJECTID.into() && !existing.contains(&id) && is_empty(id) {
+                let remove = |it: &mut btrfs_ioctl_qgroup_create_args| it.qgroupid = id;
+                let _may_be_busy = ioctl(&self.top, BTRFS_IOC_QGROUP_CREATE, remove);
+            }
         }
         Ok(())
     }
@@ -159,6 +167,13 @@ impl Btrfs {
         };
         ioctl(&self.top, request, fill).map(drop)
     }
+}
+
+/// A subvolume's id, and when any of its files last changed.
+pub fn id_and_change_time(subvolume: &File) -> io::Result<(u64, (u64, u32))> {
+    let info =
+        ioctl::<btrfs_ioctl_get_subvol_info_args>(subvolume, BTRFS_IOC_GET_SUBVOL_INFO, |_| {})?;
+    Ok((info.treeid, (info.ctime.sec, info.ctime.nsec)))
 }
 
 /// `T` is the kernel's structure for this request, which must hold only numbers.

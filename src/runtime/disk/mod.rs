@@ -2,7 +2,7 @@
 //!
 //! | Storage | What the guest writes goes to | Files |
 //! |---|---|---|
-//! | Host | A btrfs subvolume, which outlives gVisor | `pool`, `pool_size`, `subvolume`, `root` |
+//! | Host | A btrfs subvolume, which outlives gVisor | `pool`, `pool_size`, `subvolume`, `quota`, `root` |
 //! | Overlay | gVisor's own overlay, and so into each checkpoint | `overlay`, `backing` |
 //!
 //! `choice` decides which new sandboxes get.
@@ -10,10 +10,12 @@
 mod backing;
 mod btrfs;
 mod choice;
+mod extents;
 mod loop_device;
 mod overlay;
 mod pool;
 mod pool_size;
+mod quota;
 mod root;
 mod subvolume;
 
@@ -41,13 +43,14 @@ pub use pool::DiskPool;
 
 /// The disk of an instance that has not started yet.
 pub enum Disk {
-    Host(Arc<DiskPool>),
+    /// It has a subvolume from [`Disk::before_start`] on.
+    Host(Arc<DiskPool>, Option<Box<Subvolume>>),
     Overlay(Medium),
 }
 
 /// The disk of an instance that has.
 pub enum LiveDisk {
-    Host(Subvolume),
+    Host(Box<Subvolume>),
     /// With the file in which gVisor keeps what the guest has written.
     Overlay(File, Option<Backing>),
 }
@@ -60,7 +63,7 @@ impl Disk {
     ) -> Result<Self> {
         if instance_spec.binaries.options.host_storage {
             runtime.disk_pool.prepare(&runtime.reaper).await?;
-            return Ok(Self::Host(runtime.disk_pool.clone()));
+            return Ok(Self::Host(runtime.disk_pool.clone(), None));
         }
         Ok(Self::Overlay(Medium::create(paths, instance_spec, &runtime.reaper).await?))
     }
@@ -68,46 +71,47 @@ impl Disk {
     /// The value of runsc's `--overlay2`.
     pub(super) fn overlay2(&self) -> String {
         match self {
-            Self::Host(_) => "none".into(),
+            Self::Host(..) => "none".into(),
             Self::Overlay(medium) => format!("root:{}", medium.name),
         }
     }
 
     /// Gives the instance the image's files, and the checkpoint's. gVisor does that for its overlay.
     pub(super) async fn before_start(
-        &self,
+        &mut self,
         paths: &InstancePaths,
         instance_spec: &InstanceSpec,
         checkpoint: Option<&CheckpointFiles>,
     ) -> Result<()> {
-        let Self::Host(pool) = self else { return Ok(()) };
+        let Self::Host(pool, slot) = self else { return Ok(()) };
         let (pool, paths, checkpoint) = (pool.clone(), paths.clone(), checkpoint.cloned());
         let (image, limit) =
             (instance_spec.image_root.clone(), instance_spec.resources.disk_mb << 20);
-        blocking(move || {
-            let source = checkpoint.as_ref().map(|it| &*it.files.name);
-            let subvolume =
-                pool.add(&paths.name, source, limit).context("making the sandbox's disk")?;
-            subvolume.set_quota(limit.max(subvolume.used_bytes()) + SLACK_BYTES)?;
+        let made = blocking(move || {
+            let subvolume = pool
+                .add(&paths.name, checkpoint.as_ref(), limit)
+                .context("making the sandbox's disk")?;
             let is_reboot = checkpoint.as_ref().is_some_and(|it| it.files_only);
-            root::install(&subvolume, &paths, &image, is_reboot)
-                .context("mounting the sandbox's disk")?;
+            let mounted = subvolume
+                .quota
+                .with_room(SLACK_BYTES, || root::install(&subvolume, &paths, &image, is_reboot));
+            mounted.context("mounting the sandbox's disk")?;
             // A restore writes out the deleted files that were open. The guest can get at this
             // slack for a moment, so it must not grow with what is in use.
-            subvolume.set_quota(limit + checkpoint.map_or(0, |it| it.size) + SLACK_BYTES)
-        })
-        .await
+            subvolume.quota.allow(checkpoint.map_or(0, |it| it.size) + SLACK_BYTES)?;
+            Ok(subvolume.into())
+        });
+        *slot = Some(made.await?);
+        Ok(())
     }
 
     /// Sets the limit, which had slack for a restore.
-    pub(super) async fn after_start(
-        self,
-        paths: &InstancePaths,
-        sentry: Pid,
-        disk_mb: u64,
-    ) -> Result<LiveDisk> {
+    pub(super) async fn after_start(self, paths: &InstancePaths, sentry: Pid) -> Result<LiveDisk> {
         match self {
-            Self::Host(pool) => LiveDisk::on_host(pool, paths, disk_mb).await,
+            Self::Host(_, subvolume) => {
+                let subvolume = subvolume.context("the sandbox has no disk")?;
+                blocking(move || subvolume.quota.allow(0).map(|()| LiveDisk::Host(subvolume))).await
+            }
             Self::Overlay(medium) => {
                 medium.remove_slack().await?;
                 LiveDisk::in_overlay(sentry, paths)
@@ -124,7 +128,7 @@ impl LiveDisk {
     ) -> Result<Self> {
         let name = paths.name.clone();
         blocking(move || {
-            let disk = Self::Host(Subvolume::open(&pool, &name)?);
+            let disk = Self::Host(Subvolume::open(&pool, &name, disk_mb << 20, None)?.into());
             disk.resize(disk_mb).map(|()| disk)
         })
         .await
@@ -139,7 +143,7 @@ impl LiveDisk {
 
     pub fn used_bytes(&self) -> u64 {
         match self {
-            Self::Host(subvolume) => subvolume.used_bytes(),
+            Self::Host(subvolume) => subvolume.quota.used_bytes(),
             Self::Overlay(file, _) => file.metadata().map_or(0, |file| file.blocks() * 512),
         }
     }
@@ -147,7 +151,7 @@ impl LiveDisk {
     /// What a save must write of it.
     pub fn bytes_to_save(&self) -> u64 {
         match self {
-            Self::Host(subvolume) => subvolume.unwritten_bytes(),
+            Self::Host(subvolume) => subvolume.quota.unwritten_bytes(),
             Self::Overlay(..) => self.used_bytes(),
         }
     }
@@ -172,7 +176,22 @@ impl LiveDisk {
     pub fn resize(&self, disk_mb: u64) -> Result<()> {
         let Some(subvolume) = self.subvolume() else { return Ok(()) };
         subvolume.pool.provide_for(&subvolume.name, disk_mb << 20);
-        subvolume.set_quota(disk_mb << 20)
+        subvolume.quota.set_limit(disk_mb << 20)
+    }
+
+    /// Whether its figures and its limit need [`Self::refresh`] to stay right.
+    pub fn needs_refreshing(&self) -> bool {
+        self.subvolume().is_some()
+    }
+
+    /// Whether the wrong writes could fail or succeed, for want of a refresh.
+    pub fn is_refresh_urgent(&self) -> bool {
+        self.subvolume().is_some_and(|it| it.quota.is_tight() || it.quota.is_doubtful())
+    }
+
+    /// Takes account of what the guest has deleted. Unless it `is_urgent`, it may put that off. Blocks.
+    pub fn refresh(&self, is_urgent: bool) -> Result<()> {
+        self.subvolume().map_or(Ok(()), |it| it.quota.refresh(is_urgent))
     }
 
     /// The variables that the guest agent has been given, for a boot on these files.

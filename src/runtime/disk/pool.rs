@@ -10,10 +10,10 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -28,7 +28,7 @@ use super::subvolume::Subvolume;
 use super::{is_installed, mkfs};
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 use crate::runtime::process::Reaper;
-use crate::runtime::{HostDisk, blocking};
+use crate::runtime::{CheckpointFiles, HostDisk, blocking};
 use crate::wire::AGENT_DIR;
 
 const FILE: &str = "pool.btrfs";
@@ -90,10 +90,6 @@ impl DiskPool {
         self.in_use.lock().entry(name.into()).or_insert_with(claim);
     }
 
-    pub(super) fn limit_of(&self, name: &str) -> u64 {
-        self.in_use.lock().get(name).map_or(0, |claim| claim.limit_bytes)
-    }
-
     pub fn release(&self, name: &str) {
         self.in_use.lock().remove(name);
     }
@@ -102,17 +98,17 @@ impl DiskPool {
     pub(super) fn add(
         self: &Arc<Self>,
         name: &str,
-        source: Option<&str>,
+        source: Option<&CheckpointFiles>,
         limit: u64,
     ) -> Result<Subvolume> {
         let btrfs = &self.mount()?.btrfs;
         self.claim(name);
         self.provide_for(name, limit);
         match source {
-            Some(source) => btrfs.snapshot(source, name)?,
+            Some(source) => btrfs.snapshot(&source.files.name, name)?,
             None => btrfs.create(name)?,
         }
-        Subvolume::open(self, name)
+        Subvolume::open(self, name, limit, Some(source.map_or(0, |it| it.disk_bytes)))
     }
 
     /// The bytes in an instance's subvolume, unless that is missing or has the same files as `saved`.
@@ -122,21 +118,20 @@ impl DiskPool {
         }
         // It may become a checkpoint, and those outlast a power cut.
         self.mount()?.btrfs.sync()?;
-        let subvolume = Subvolume::open(self, name)?;
+        let subvolume = Subvolume::open(self, name, 0, None)?;
         let is_saved = saved.is_some_and(|saved| subvolume.has_same_files_as(saved));
-        Ok((!is_saved).then(|| subvolume.used_bytes()))
+        Ok((!is_saved).then(|| subvolume.quota.used_bytes()))
     }
 
     /// Deletes those of these that are subvolumes.
     pub fn delete(&self, names: &[String]) -> Result<()> {
         let Some(mounted) = self.if_mounted() else { return Ok(()) };
-        let delete = |name: &String| match mounted.btrfs.id_of(name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            id => {
+        let delete = |name: &String| {
+            if mounted.btrfs.path(name).try_exists()? {
                 mounted.btrfs.delete(name).with_context(|| format!("deleting the disk {name}"))?;
-                self.sizing.note_deletion(id?);
-                Ok(())
+                self.sizing.has_deletions.store(true, Ordering::Relaxed);
             }
+            Ok(())
         };
         names.iter().map(delete).collect::<Vec<_>>().into_iter().collect()
     }
@@ -144,11 +139,9 @@ impl DiskPool {
     /// Has the next collection remove every subvolume that nothing refers to.
     pub fn sweep(&self) -> Result<()> {
         if self.folder.join(FILE).exists() {
-            self.mount()?
-                .btrfs
-                .list()?
-                .iter()
-                .for_each(|name| drop(self.checkpoints.acquire(name)));
+            let btrfs = &self.mount()?.btrfs;
+            btrfs.list()?.iter().for_each(|name| drop(self.checkpoints.acquire(name)));
+            btrfs.remove_empty_quota_groups()?;
         }
         Ok(())
     }

@@ -34,8 +34,8 @@ const INTERVAL_IF_SHORT: Duration = Duration::from_millis(100);
 pub(super) struct Sizing {
     /// Locked during a resize.
     state: Mutex<State>,
-    /// The ids of the subvolumes whose space may not have come back yet.
-    deleted: Mutex<Vec<u64>>,
+    /// The space of some deleted subvolumes may not have come back yet.
+    pub has_deletions: AtomicBool,
     is_full: AtomicBool,
     /// Something has been written that should not wait for the next regular commit.
     pub needs_commit: AtomicBool,
@@ -58,14 +58,11 @@ impl DiskPool {
         let mut state = self.sizing.state.lock();
         let Some(mounted) = self.if_mounted() else { return Ok(INTERVAL) };
         let (wanted, target) = self.wanted_and_target(&mounted, &mut state)?;
-        let deleted = std::mem::take(&mut *self.sizing.deleted.lock());
-        if self.sizing.needs_commit.swap(false, Ordering::Relaxed)
-            || target < wanted && !deleted.is_empty()
-        {
+        let needs_space =
+            self.sizing.has_deletions.swap(false, Ordering::Relaxed) && target < wanted;
+        if self.sizing.needs_commit.swap(false, Ordering::Relaxed) || needs_space {
             mounted.btrfs.sync()?;
         }
-        deleted.into_iter().for_each(|id| drop(mounted.btrfs.remove_quota_group(id)));
-        mounted.btrfs.mend_quotas()?;
         let grown = mounted.grow(target);
         if state.shrink_failed_at.is_none_or(|at| at.elapsed() > SHRINK_RETRY) {
             state.shrink_failed_at = mounted.shrink(target).err().map(|_| Instant::now());
@@ -97,10 +94,6 @@ impl DiskPool {
 }
 
 impl Sizing {
-    pub fn note_deletion(&self, id: u64) {
-        self.deleted.lock().push(id);
-    }
-
     pub fn shrink_to_fit(&self, mounted: &Mounted) -> Result<()> {
         let _no_other_resize = self.state.lock();
         mounted.btrfs.sync()?;

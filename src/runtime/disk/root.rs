@@ -189,5 +189,5 @@ fn make_read_only(mount: &impl AsRawFd) -> Result<()> {
             size,
         )
     };
-    Errno::result(result).map(drop).context("it takes Linux 5.12 or later")
+    Errno::result(result).map(drop).context("making a mount read-only")
 }

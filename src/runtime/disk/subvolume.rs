@@ -8,8 +8,8 @@
 //!
 //! A guest has made all that is in `upper`. So nothing here opens a file there, or follows a link.
 
-use std::fs::{self, File, Metadata};
-use std::io::{ErrorKind, Write};
+use std::fs::{self, Metadata};
+use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,43 +19,37 @@ use anyhow::{Context, Result};
 use walkdir::WalkDir;
 
 use super::pool::{DiskPool, Mounted};
+use super::quota::Quota;
 use crate::wire::Envs;
 
 pub const UPPER: &str = "upper";
 pub const WORK: &str = "work";
 const ENVS: &str = "envs.json";
-/// Added to the quota while the daemon itself writes, since the guest may have used all of that.
+/// More than the daemon itself ever writes there.
 pub const SLACK_BYTES: u64 = 16 << 20;
 
 pub struct Subvolume {
     pub(super) name: String,
     pub(super) pool: Arc<DiskPool>,
     mounted: Arc<Mounted>,
-    id: u64,
+    pub(super) quota: Quota,
 }
 
 impl Subvolume {
-    pub(super) fn open(pool: &Arc<DiskPool>, name: &str) -> Result<Self> {
+    /// `inherited` is what a new subvolume holds. Any other is measured.
+    pub(super) fn open(
+        pool: &Arc<DiskPool>,
+        name: &str,
+        limit: u64,
+        inherited: Option<u64>,
+    ) -> Result<Self> {
         let mounted = pool.mount()?;
-        let id = mounted.btrfs.id_of(name).context("finding the sandbox's disk")?;
-        Ok(Self { name: name.into(), pool: pool.clone(), mounted, id })
-    }
-
-    /// Files that were deleted count until the next commit.
-    pub(super) fn used_bytes(&self) -> u64 {
-        self.mounted.btrfs.figure(self.id, "referenced") + self.unwritten_bytes()
-    }
-
-    pub(super) fn unwritten_bytes(&self) -> u64 {
-        self.mounted.btrfs.figure(self.id, "rsv_data")
+        let quota = Quota::open(mounted.clone(), name, limit, inherited)?;
+        Ok(Self { name: name.into(), pool: pool.clone(), mounted, quota })
     }
 
     pub(super) fn figures(&self) -> PathBuf {
-        self.mounted.btrfs.figures(self.id)
-    }
-
-    pub(super) fn set_quota(&self, bytes: u64) -> Result<()> {
-        self.mounted.btrfs.set_quota(self.id, bytes).context("limiting the sandbox's disk")
+        self.mounted.btrfs.figures(self.quota.id)
     }
 
     pub(super) fn snapshot(&self, name: &str) -> Result<()> {
@@ -73,12 +67,11 @@ impl Subvolume {
     pub(super) fn add_envs(&self, envs: Envs) -> Result<()> {
         let (mut all, folder) = (self.envs()?, self.mounted.btrfs.path(&self.name));
         all.extend(envs);
-        let (draft, limit) = (folder.join("envs.new"), self.pool.limit_of(&self.name));
-        self.set_quota(limit.max(self.used_bytes()) + SLACK_BYTES)?;
-        let written = File::create(&draft)
-            .and_then(|mut file| file.write_all(&serde_json::to_vec(&all)?))
-            .and_then(|()| fs::rename(draft, folder.join(ENVS)));
-        self.set_quota(limit)?;
+        let written = self.quota.with_room(SLACK_BYTES, || {
+            let draft = folder.join("envs.new");
+            fs::write(&draft, serde_json::to_vec(&all)?)?;
+            Ok(fs::rename(draft, folder.join(ENVS))?)
+        });
         self.pool.sizing.needs_commit.store(true, Ordering::Relaxed);
         written.context("storing the sandbox's envs")
     }
