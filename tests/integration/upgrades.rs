@@ -179,7 +179,7 @@ fn a_state_folder_of_the_third_format_opens_whole() {
 fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
     let setup =
         Setup { on_demand: true, own_images: true, config: Web::CONFIG, ..Setup::default() };
-    let daemon = Daemon::with(setup);
+    let daemon = Daemon::with(Setup { storage: Some("auto"), ..setup });
     let earlier = |arguments: &[&str]| {
         let mut command =
             daemon.program(std::env::var("CRYOBOX_TEST_EARLIER").unwrap_or(CRYOBOX.into()));
@@ -191,7 +191,7 @@ fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
     shell(&format!("tar -C {root:?} -cf {tarball:?} ."));
     stdout_of(earlier(&["image", "import", "stored"]).arg(&tarball));
     let token = stdout_of(&mut earlier(&["token", "create", "alice"])).trim().to_owned();
-    let [asleep, awake] = [(); 2].map(|()| daemon.sandbox());
+    let [asleep, awake] = [(); 2].map(|()| daemon.sandbox_with(json!({"envs": {"A": "given"}})));
     let work = |sandbox: &Sandbox| {
         sandbox.bash("k=7; echo kept > f");
         sandbox.call("runCommand", json!({"cmd": "cat", "background": true}))
@@ -226,6 +226,13 @@ fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
         sandbox.on_job("controlJob", job, json!({"stdin": "fed", "close_stdin": true}));
         check(&sandbox.on_job("readJob", job, json!({})), json!({"stdout": "fed"}));
     }
+
+    // A restart brings it up to date, with a guest agent that can reseed.
+    check(&asleep.call("updateSandbox", json!({"restart": true})), json!({"notes": null}));
+    check(&asleep.bash("echo $k $A $(<f)"), json!({"stdout": "given kept\n"}));
+    assert_eq!(daemon.subvolumes().contains(&daemon.instance(&asleep.id)), has_current_runsc());
+    let created = asleep.client.call("createSandbox", json!({"from_snapshot": asleep.snapshot()}));
+    check(&created, json!({"notes": null}));
 }
 
 #[test]
