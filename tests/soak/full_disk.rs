@@ -48,6 +48,13 @@ fn by_a_sandbox(shared: &Shared) {
     hog.call("runCommand", json!({"cmd": "cat", "background": true, "timeout": 300}));
     assert!(shared.daemon.has_limits(&hog.id, 2048, HOG_DISK_MB));
     let _most_of_it = disk(shared).fill(200);
+    if shared.daemon.has_host_storage() {
+        // Writing all that the disk pool has set aside would take minutes.
+        hog.call(
+            "runCommand",
+            json!({"cmd": "while fallocate -l 100M $((++n)); do :; done", "wait": 100}),
+        );
+    }
     has(
         text(&hog.call("runCommand", json!({"cmd": "yes > big", "wait": 100}))["stderr"]),
         "No space left",

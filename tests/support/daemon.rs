@@ -130,9 +130,9 @@ impl Daemon {
         let storage =
             setup.storage.unwrap_or(setup.user.map_or(default_storage(), |_| "auto")).to_owned();
         // An earlier release does not know the setting.
-        let named = if storage == "auto" { String::new() } else { format!("storage = {storage:?}") };
-        fs::write(config, format!("{default}\n{named}\n{cold}{}", setup.config))
-            .unwrap();
+        let named =
+            if storage == "auto" { String::new() } else { format!("storage = {storage:?}") };
+        fs::write(config, format!("{default}\n{named}\n{cold}{}", setup.config)).unwrap();
         let runsc = setup.runsc_wrapper.map(|script| {
             let path = folder.path().join("runsc-wrapper");
             let script = format!("#!/bin/sh\nRUNSC={:?}\n{script}\n", Self::runsc());
