@@ -98,6 +98,8 @@ build_release() {
     cargo build --locked --manifest-path "$folder/source/Cargo.toml" --target-dir "$TARGET" \
         --config profile.dev.package.cryobox.opt-level=0 --config profile.dev.package.cryobox.codegen-units=8
     cp "$TARGET/debug/cryobox" "$CRYOBOX_TEST_EARLIER"
+    # The linters would find its settings.
+    rm -r "$folder/source"
 }
 
 # Clippy's driver is the compiler here, so that one pass both lints and builds. A pass of its own
