@@ -38,8 +38,8 @@ pub const AGENT_DIR: &str = "/.cryobox";
 /// With host storage, btrfs's figures for the sandbox's quota are mounted here.
 pub const QUOTA_DIR: &str = "/.cryobox/quota";
 
-/// `max_exclusive` there is the sandbox's disk limit plus this. The daemon has no other way to tell a
-/// program in the guest, and `max_referenced` says only how much is left.
+/// `max_exclusive` there is the sandbox's disk limit plus this. The daemon has no other way to tell
+/// a program in the guest, and `max_referenced` says only how much is left.
 pub const QUOTA_LIMIT_BIAS: u64 = 1 << 60;
 
 /// The names of the guest agent's program, and of its loader unless it is static.
@@ -56,12 +56,12 @@ pub fn agent_command(folder: &str, local: &std::path::Path, verb: &str) -> Vec<S
 }
 
 /// gVisor covers an empty `/tmp` with a RAM disk of no set size. So each image has this file, which
-/// the guest agent removes. It is empty at a first boot, and otherwise says that the files have been
-/// a guest's before.
+/// the guest agent removes. It is empty at a first boot, and otherwise says that the files have
+/// been a guest's before.
 pub const TMP_PLACEHOLDER: &str = "/tmp/.cryobox";
 
-/// The guest agent's loader would obey the first of these files in `/etc`. So before a reboot it gets
-/// the second name, which the guest agent undoes.
+/// The guest agent's loader would obey the first of these files in `/etc`. So before a reboot it
+/// gets the second name, which the guest agent undoes.
 pub const PRELOAD: [&str; 2] = ["ld.so.preload", ".cryobox-ld.so.preload"];
 
 /// The guest's host name.

@@ -73,7 +73,8 @@ impl<'a> Worker<'a> {
             let ((name, action), since) = (actions.pop().unwrap(), Instant::now());
             action(&mut self).inspect(|()| self.shared.stats.count(&format!("action {name}")));
             if !self.owner.is_greedy {
-                // Now and then for long enough that the sandbox hibernates, and longer on a slow host.
+                // Now and then for long enough that the sandbox hibernates, and longer on a slow
+                // host.
                 let longest = if self.random.random_ratio(1, 30) { 16_000 } else { 600 };
                 self.think(longest + 3 * since.elapsed().as_millis() as u64);
             }

@@ -295,7 +295,8 @@ impl Daemon {
         fs::write(format!("/proc/{}/clear_refs", self.pid()), "5").unwrap();
     }
 
-    /// Reads back from the host that a sandbox which is awake has its limits, and says whether it is.
+    /// Reads back from the host that a sandbox which is awake has its limits, and says whether it
+    /// is.
     pub fn has_limits(&self, id: &str, memory_mb: u64, disk_mb: u64) -> bool {
         let Some(name) = self.instance_of(id) else { return false };
         let folders = host::cgroups(&name);

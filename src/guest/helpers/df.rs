@@ -1,7 +1,8 @@
 //! Makes `df` show a sandbox's own limit on host storage.
 //!
-//! btrfs reports the whole pool, whatever a subvolume's quota, and gVisor passes that on. So a script
-//! stands before the image's `df` on the path. It runs that under ptrace, and corrects what it is told.
+//! btrfs reports the whole pool, whatever a subvolume's quota, and gVisor passes that on. So a
+//! script stands before the image's `df` on the path. It runs that under ptrace, and corrects what
+//! it is told.
 
 use std::ffi::OsString;
 use std::fs::{self, File};

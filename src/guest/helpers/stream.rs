@@ -1,7 +1,7 @@
 //! What `export-files` and `import-files` say to each other. Both are always the same program.
 //!
-//! Each message is a line of JSON. The importer lists its files, and the exporter then sends changes.
-//! Either list ends with `null`, so that one which is cut short is not taken for whole.
+//! Each message is a line of JSON. The importer lists its files, and the exporter then sends
+//! changes. Either list ends with `null`, so that one which is cut short is not taken for whole.
 
 use std::ffi::OsString;
 use std::fs::Metadata;

@@ -25,7 +25,8 @@ struct Search {
     buffer: [u8; BUFFER_BYTES],
 }
 
-/// Returns the bytes of data and metadata, and those of the data that is from `generation` or later.
+/// Returns the bytes of data and metadata, and those of the data that is from `generation` or
+/// later.
 pub fn count(subvolume: &File, generation: u64) -> io::Result<(u64, u64)> {
     let (mut data, mut newest, mut metadata) = (0, 0, 0);
     // A file can refer to one extent many times, and holds all of it however little it uses.

@@ -76,7 +76,8 @@ impl Disk {
         }
     }
 
-    /// Gives the instance the image's files, and the checkpoint's. gVisor does that for its overlay.
+    /// Gives the instance the image's files, and the checkpoint's. gVisor does that for its
+    /// overlay.
     pub(super) async fn before_start(
         &mut self,
         paths: &InstancePaths,
@@ -189,7 +190,8 @@ impl LiveDisk {
         self.subvolume().is_some_and(|it| it.quota.is_tight() || it.quota.is_doubtful())
     }
 
-    /// Takes account of what the guest has deleted. Unless it `is_urgent`, it may put that off. Blocks.
+    /// Takes account of what the guest has deleted. Unless it `is_urgent`, it may put that off.
+    /// Blocks.
     pub fn refresh(&self, is_urgent: bool) -> Result<()> {
         self.subvolume().map_or(Ok(()), |it| it.quota.refresh(is_urgent))
     }

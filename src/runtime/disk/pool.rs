@@ -2,11 +2,12 @@
 //! checkpoint that has host storage.
 //!
 //! It is a file even if the state folder is on btrfs, since its quotas and mount options would slow
-//! down all else there. Like an overlay's medium, it is attached to no folder, and stays mounted for
-//! as long as the daemon or a sandbox uses it.
+//! down all else there. Like an overlay's medium, it is attached to no folder, and stays mounted
+//! for as long as the daemon or a sandbox uses it.
 //!
-//! A subvolume has its instance's or checkpoint's name, and lasts while the store of checkpoints has
-//! a reference to that name. So an instance's disk becomes a checkpoint just by being referred to.
+//! A subvolume has its instance's or checkpoint's name, and lasts while the store of checkpoints
+//! has a reference to that name. So an instance's disk becomes a checkpoint just by being referred
+//! to.
 
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
@@ -111,7 +112,8 @@ impl DiskPool {
         Subvolume::open(self, name, limit, Some(source.map_or(0, |it| it.disk_bytes)))
     }
 
-    /// The bytes in an instance's subvolume, unless that is missing or has the same files as `saved`.
+    /// The bytes in an instance's subvolume, unless that is missing or has the same files as
+    /// `saved`.
     pub fn unsaved_bytes(self: &Arc<Self>, name: &str, saved: Option<&str>) -> Result<Option<u64>> {
         if !self.mount()?.btrfs.path(name).try_exists()? {
             return Ok(None);
@@ -214,8 +216,8 @@ impl Mounted {
     }
 }
 
-/// Two devices on one file would destroy it. A device keeps the open file that it was given, and with
-/// it this lock, so the lock says whether an earlier daemon's device is still there.
+/// Two devices on one file would destroy it. A device keeps the open file that it was given, and
+/// with it this lock, so the lock says whether an earlier daemon's device is still there.
 fn attach_once(file: &File, path: &Path) -> Result<LoopDevice> {
     let began = Instant::now();
     loop {

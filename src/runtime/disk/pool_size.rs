@@ -2,7 +2,8 @@
 //!
 //! Its file has real blocks from end to end, so no write that btrfs has accepted can fail for want
 //! of space on the host. A guest is told what is free in the pool, and programs such as apt believe
-//! that. So the pool has room for all that any one sandbox may write, as far as the host can spare it.
+//! that. So the pool has room for all that any one sandbox may write, as far as the host can spare
+//! it.
 
 use std::fs::File;
 use std::ops::Range;

@@ -1,8 +1,8 @@
 //! Holds a subvolume to its limit.
 //!
 //! btrfs's full quota groups would count just what we want, but deleting a snapshot then stalls the
-//! pool for a second or more for each 50,000 files. Its simple quotas cost nothing, but count all that
-//! a subvolume has written and that any snapshot still has, and nothing that it has inherited.
+//! pool for a second or more for each 50,000 files. Its simple quotas cost nothing, but count all
+//! that a subvolume has written and that any snapshot still has, and nothing that it has inherited.
 //!
 //! So the kernel enforces a simple quota, and this moves that by the difference. It finds the
 //! difference by counting the subvolume's extents, now and then while the files change.
@@ -49,7 +49,8 @@ struct Count {
 }
 
 impl Quota {
-    /// `inherited` is what a new subvolume holds. Any other is counted. Blocks, as do all that can fail.
+    /// `inherited` is what a new subvolume holds. Any other is counted. Blocks, as do all that can
+    /// fail.
     pub fn open(
         mounted: Arc<Mounted>,
         name: &str,
@@ -126,7 +127,8 @@ impl Quota {
         self.enforce(0).and(written)
     }
 
-    /// Counts again if the files have changed. Unless it `is_urgent`, not too soon after the last time.
+    /// Counts again if the files have changed. Unless it `is_urgent`, not too soon after the last
+    /// time.
     pub fn refresh(&self, is_urgent: bool) -> Result<()> {
         let (mut last, is_tight) = (self.last_count.lock(), self.is_tight());
         let (age, rest) = (last.ended.elapsed(), if is_tight { REST_IF_TIGHT } else { REST });

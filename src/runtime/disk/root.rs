@@ -1,8 +1,8 @@
 //! Gives an instance with host storage its root: the image, with the subvolume over it.
 //!
-//! An instance is created on an empty folder, so that a spare can serve any sandbox. gVisor opens its
-//! root only as the guest starts, through its gofer. Just before that, this swaps the gofer's root for
-//! an overlayfs mount. That is mounted nowhere else, and goes when gVisor does.
+//! An instance is created on an empty folder, so that a spare can serve any sandbox. gVisor opens
+//! its root only as the guest starts, through its gofer. Just before that, this swaps the gofer's
+//! root for an overlayfs mount. That is mounted nowhere else, and goes when gVisor does.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -115,8 +115,8 @@ fn mount_overlay(device: &str, scratch: &Path, name: &str, image: &Path) -> Resu
     )?)
 }
 
-/// See [`TMP_PLACEHOLDER`]. gVisor does not boot if `/tmp` leads to no folder, so whatever the guest
-/// has put there instead is moved aside.
+/// See [`TMP_PLACEHOLDER`]. gVisor does not boot if `/tmp` leads to no folder, so whatever the
+/// guest has put there instead is moved aside.
 fn mark_reboot(root: &OwnedFd) -> io::Result<()> {
     let (tmp, name) = TMP_PLACEHOLDER[1..].split_once('/').ok_or(Errno::EINVAL)?;
     if folder_in(root, tmp).is_err() {

@@ -76,7 +76,8 @@ impl Subvolume {
         written.context("storing the sandbox's envs")
     }
 
-    /// Whether nothing has changed since `other` and this were one. Nothing may be writing to either.
+    /// Whether nothing has changed since `other` and this were one. Nothing may be writing to
+    /// either.
     ///
     /// Any change to an entry moves its ctime, which no guest can set, and a removal moves its
     /// folder's. Mounting moves the ctime of `upper` itself, and of overlayfs's whiteouts.

@@ -170,7 +170,8 @@ pub struct UpdateSandbox {
     /// Save the sandbox to disk now and free its memory. Its jobs wait until a call wakes it.
     #[serde(default)]
     hibernate: bool,
-    /// Boot it anew, on the host's current gVisor. Its files and envs stay; variables and processes are lost.
+    /// Boot it anew, on the host's current gVisor. Its files and envs stay; variables and processes
+    /// are lost.
     #[serde(default)]
     restart: bool,
 }

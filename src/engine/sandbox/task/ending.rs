@@ -50,8 +50,8 @@ impl Task {
         }
     }
 
-    /// The instance is gone. The sandbox goes back to its checkpoint, or else to its start, unless it
-    /// has newer files on the host.
+    /// The instance is gone. The sandbox goes back to its checkpoint, or else to its start, unless
+    /// it has newer files on the host.
     pub(super) async fn on_crash(&mut self, mut cause: String) -> Result<(), Exit> {
         cause += self.sandbox.damage_suffix();
         if self.sandbox.ephemeral {

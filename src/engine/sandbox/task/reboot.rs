@@ -15,7 +15,8 @@ use crate::store::{Durability, Reboot, Rollback};
 use crate::wire::Remedy;
 
 impl Task {
-    /// Destroys an instance with host storage, and returns its files unless the checkpoint has them.
+    /// Destroys an instance with host storage, and returns its files unless the checkpoint has
+    /// them.
     pub(super) async fn unsaved_files(&mut self) -> Option<CheckpointFiles> {
         let record = self.sandbox.record().clone();
         let is_wanted = record.config.runsc.host_storage && self.lifecycle.is_changed();
@@ -37,8 +38,8 @@ impl Task {
         self.record_files(files).await;
     }
 
-    /// After a boot has failed with `error`: if only the checkpoint's memory is to blame, has the next
-    /// boot do without it. Otherwise returns the error.
+    /// After a boot has failed with `error`: if only the checkpoint's memory is to blame, has the
+    /// next boot do without it. Otherwise returns the error.
     pub(super) async fn give_up_memory(&mut self, error: Error) -> Result<()> {
         let has_files = self.sandbox.record().config.runsc.host_storage;
         if !has_files || error.remedy != Some(Remedy::ReplaceCheckpoint) {
