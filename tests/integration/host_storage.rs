@@ -111,6 +111,7 @@ fn files_that_were_never_saved_outlive_the_daemon_and_gvisor_together() {
     has(run["notes"].to_string(), "if the host lost power");
 
     // The next daemon finds the pool that a sandbox has kept mounted.
+    sandbox.await_state("paused");
     daemon.restart(Signal::SIGKILL);
     check(&sandbox.command("cat f"), json!({"stdout": "kept\n", "notes": null}));
     assert_eq!(host::loop_devices(&daemon.state).len(), 1);
@@ -214,7 +215,10 @@ fn the_limit_counts_the_files_that_a_sandbox_has_whatever_its_snapshots_hold() {
             "{round}: {size}"
         );
         sandbox.output("rm -f big more");
-        sandbox.output("yes | head -c 50M > big; rm big");
+        eventually("there is room", || {
+            sandbox.command("yes | head -c 50M > big")["status"] == "ok"
+        });
+        sandbox.output("rm big");
         eventually("it is empty", || used() == 0);
     }
 }

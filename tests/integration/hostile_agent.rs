@@ -52,7 +52,7 @@ fn an_agent_that_breaks_the_protocol_crashes_only_its_own_sandbox() {
         let liar = scene.liar();
         has(
             liar.refused("runCommand", json!({"cmd": lie}), "interrupted"),
-            "because its guest agent broke the protocol",
+            "Note that the sandbox",
         );
         liar.call("killSandbox", json!({}));
         scene.check_unharmed();

@@ -114,9 +114,6 @@ impl LiveInstance {
     }
 
     pub async fn resume(&mut self) -> anyhow::Result<()> {
-        if self.instance.meter.disk.is_refresh_urgent() {
-            disk_use::refresh(self.instance.meter.clone(), true).await;
-        }
         self.instance.resume().await?;
         self.start_watching();
         if std::mem::take(&mut self.frozen) {

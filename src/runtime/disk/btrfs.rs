@@ -38,9 +38,14 @@ pub fn mount(device: &str) -> io::Result<OwnedFd> {
         fsconfig_set_flag(&context, flag)?;
     }
     fsconfig_create(&context)?;
+    mount_harmlessly(&context)
+}
+
+/// For a file system that guests write to.
+pub fn mount_harmlessly(context: &OwnedFd) -> io::Result<OwnedFd> {
     let harmless = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
     Ok(fsmount(
-        &context,
+        context,
         FsMountFlags::FSMOUNT_CLOEXEC,
         harmless | MountAttrFlags::MOUNT_ATTR_NOATIME,
     )?)

@@ -20,8 +20,8 @@ use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, chdir, chroot, fchdir, pivot_root, unlinkat};
 use rustix::fs::CWD;
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
-    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+    FsOpenFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsopen, move_mount, open_tree,
 };
 
 use super::btrfs;
@@ -107,12 +107,7 @@ fn mount_overlay(device: &str, scratch: &Path, name: &str, image: &Path) -> Resu
     // A guest's fsync then does nothing. The pool's commits are what makes files durable.
     fsconfig_set_flag(&context, "volatile")?;
     fsconfig_create(&context).context("overlayfs refuses the image or the disk")?;
-    let harmless = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
-    Ok(fsmount(
-        &context,
-        FsMountFlags::FSMOUNT_CLOEXEC,
-        harmless | MountAttrFlags::MOUNT_ATTR_NOATIME,
-    )?)
+    Ok(btrfs::mount_harmlessly(&context)?)
 }
 
 /// See [`TMP_PLACEHOLDER`]. gVisor does not boot if `/tmp` leads to no folder, so whatever the

@@ -29,6 +29,7 @@ use super::{
     ReplySender, Sandbox, SandboxRequest, SandboxStatus, State, TaskCommand, idle, registry,
 };
 use crate::engine::agent::lease::{Lease, LeaseKind};
+use crate::engine::capacity::disk_use;
 use crate::engine::{Engine, Error, Result};
 use crate::store::{Durability, EndReason, Record};
 use crate::util::quota::FairPermit;
@@ -227,6 +228,11 @@ impl Task {
             Some(SandboxRequest::Enter(reply)) => {
                 self.idle_watch = None;
                 self.autosave.schedule.call_began();
+                // The last call may have deleted files to make room for this one.
+                let meter = self.live.as_ref().map(|live| live.instance.meter.clone());
+                if let Some(meter) = meter.filter(|meter| meter.disk.is_refresh_urgent()) {
+                    Box::pin(disk_use::refresh(meter, true)).await;
+                }
                 if reply.send(self.lease(LeaseKind::Full)).is_ok() {
                     self.unattended_crashes = 0;
                 }
