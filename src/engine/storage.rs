@@ -94,11 +94,11 @@ impl Storage {
         Ok(images?)
     }
 
-    /// Blames an internal error on the disk if that is nearly full. Many programs take part in a
+    /// Blames an internal error on the disk if that was just nearly full. Many programs take part in a
     /// boot, a save or a write of a record, and few of them say so. The failed step must have
     /// changed nothing.
     pub(super) fn explain_if_disk_full(&self, error: Error) -> Error {
-        let is_full = || self.disk().free_mb().is_ok_and(|free| free < OPEN_ABOVE_MB);
+        let is_full = || self.disk().least_free_mb().is_ok_and(|free| free < OPEN_ABOVE_MB);
         if error.code != Code::Internal || !is_full() {
             return error;
         }

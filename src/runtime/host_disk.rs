@@ -6,10 +6,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
+use parking_lot::Mutex;
 use procfs::{Current, Meminfo};
 
 #[derive(Clone)]
@@ -18,7 +20,12 @@ pub struct HostDisk {
     disks: PathBuf,
     /// Bytes that guests have written, and for which the host has not yet allocated blocks.
     unwritten_bytes: Arc<AtomicU64>,
+    /// The least that has been found free of late, in MiB, and when.
+    lowest: Arc<Mutex<Option<(u64, Instant)>>>,
 }
+
+/// For how long a low reading is remembered.
+const RECENTLY: Duration = Duration::from_secs(10);
 
 /// Whether this error, of a system call or of runsc, means that the disk is full.
 pub fn is_disk_full(error: &(dyn Error + 'static)) -> bool {
@@ -29,12 +36,27 @@ pub fn is_disk_full(error: &(dyn Error + 'static)) -> bool {
 
 impl HostDisk {
     pub(super) fn new(checkpoints: &Path, disks: PathBuf) -> Self {
-        Self { checkpoints: checkpoints.into(), disks, unwritten_bytes: Arc::default() }
+        Self {
+            checkpoints: checkpoints.into(),
+            disks,
+            unwritten_bytes: Arc::default(),
+            lowest: Arc::default(),
+        }
     }
 
     /// The space available for a checkpoint: what is free, less the unwritten bytes.
     pub fn free_mb(&self) -> Result<u64> {
-        self.free_mb_at(&self.checkpoints)
+        let (free, mut lowest) = (self.free_mb_at(&self.checkpoints)?, self.lowest.lock());
+        lowest.take_if(|(least, at)| free <= *least || at.elapsed() > RECENTLY);
+        lowest.get_or_insert((free, Instant::now()));
+        Ok(free)
+    }
+
+    /// The least that has been free in the last few seconds. The disk pool gives back space as soon
+    /// as the disk is full, so by the time that a failure is looked into, it may no longer be.
+    pub fn least_free_mb(&self) -> Result<u64> {
+        let now = self.free_mb()?;
+        Ok(self.lowest.lock().map_or(now, |(least, _)| least))
     }
 
     pub fn free_mb_at(&self, path: &Path) -> Result<u64> {
