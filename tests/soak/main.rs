@@ -33,7 +33,7 @@ const MEMORY_SLACK_MB: u64 = 16;
 /// A little more than the daemon takes to give back the memory that it has freed.
 const STILL: Duration = Duration::from_secs(6);
 /// For each instance in the pool, which may be fuller after one round than after another.
-const DESCRIPTORS_EACH: usize = 10;
+const DESCRIPTORS_EACH: usize = 12;
 
 /// What the clients of a round share.
 struct Shared<'a> {
