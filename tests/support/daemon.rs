@@ -342,23 +342,6 @@ impl Daemon {
         self.errors_expected.store(true, Ordering::Relaxed);
     }
 
-    /// Waits until nothing of any sandbox is on the host, zombies included, but its checkpoint.
-    #[track_caller]
-    pub fn check_clean(&self) {
-        let daemon = self.pid().to_string();
-        eventually("no sandbox has left a trace", || {
-            self.traces().is_empty()
-                && self.unclaimed(self.stored("checkpoints")).is_empty()
-                && self.unclaimed(self.subvolumes()).is_empty()
-                && host::loop_devices(&self.state).iter().all(|file| file.contains("pool.btrfs"))
-                && !host::pids().any(|pid| host::status(pid, "PPid") == daemon)
-        });
-    }
-
-    pub fn traces(&self) -> Vec<String> {
-        host::traces(&self.state, &self.cgroup_name())
-    }
-
     /// The names in one of the daemon's private folders.
     pub fn stored(&self, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.state.join("private").join(folder)).into_iter().flatten();
@@ -389,18 +372,6 @@ impl Daemon {
         let records = rusqlite::Connection::open(self.state.join("private/records.db")).unwrap();
         let query = "SELECT record ->> '$.instance' FROM sandboxes WHERE id = ?";
         records.query_row(query, [id], |row| row.get(0)).unwrap()
-    }
-
-    /// Those of these checkpoints that neither a live sandbox nor a snapshot has a claim to.
-    fn unclaimed(&self, mut stored: Vec<String>) -> Vec<String> {
-        stored.retain(|id| {
-            let records = rusqlite::Connection::open(self.state.join("private/records.db"));
-            let claims = "SELECT count(*) FROM (
-                SELECT record FROM sandboxes WHERE ended_at IS NULL UNION SELECT record FROM snapshots
-            ) WHERE record ->> '$.checkpoint.id' = ?";
-            records.unwrap().query_row(claims, [id], |row| row.get::<_, i64>(0)).unwrap() == 0
-        });
-        stored
     }
 
     /// A stop would hibernate them, which costs many tests more than their own work does.
@@ -436,15 +407,7 @@ impl Drop for Daemon {
             stopped.status.success() && exit.is_none_or(|exit| exit.success()),
             "{stopped:?} {exit:?}"
         );
-        assert_eq!(self.traces(), [""; 0]);
-        assert_eq!(self.unclaimed(self.stored("checkpoints")), [""; 0]);
-        assert_eq!(host::cgroups(&self.cgroup_name()), Vec::<PathBuf>::new());
-        assert_eq!(host::mounts(&self.state), [""; 0]);
-        eventually("no loop device is left", || host::loop_devices(&self.state).is_empty());
-        assert_eq!(self.unclaimed(self.subvolumes_at_rest()), [""; 0]);
-        for file in ["cryobox.sock", "control.sock", "daemon.pid"] {
-            assert!(!self.state.join(file).exists(), "{file} is left");
-        }
+        self.check_nothing_is_left();
         let log = self.log();
         assert!(
             !log.contains("panicked")

@@ -6,6 +6,7 @@ mod daemon;
 mod disk;
 mod disk_pool;
 pub mod host;
+mod leftovers;
 mod network;
 mod sandbox;
 mod web;
