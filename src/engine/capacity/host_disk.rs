@@ -71,7 +71,8 @@ impl DiskGuard {
             _ => {}
         }
         if free_mb < FREE_RESERVE_BELOW_MB {
-            self.reserve = None;
+            // Closing would not free it while a child that is being started has a copy of it.
+            let _ = self.reserve.take().map(|reserve| reserve.set_len(0));
         } else if self.reserve.is_none() && free_mb > TAKE_RESERVE_ABOVE_MB {
             self.reserve = disk.preallocate(RESERVE_MB).ok();
         }

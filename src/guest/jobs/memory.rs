@@ -17,6 +17,8 @@ use crate::wire::{Pressure, Status};
 const SIGNIFICANT_PAGES: u64 = 4096;
 /// Keeps the cost of measuring off calls that come in quick succession.
 const REMEASURE_AFTER: Duration = Duration::from_millis(250);
+/// gVisor gives a process's memory back only after it has gone, and on a busy host well after.
+const RELEASE_TIME: Duration = Duration::from_millis(1500);
 
 /// The size of each process tree, by its cgroup's name, as of a job's start.
 #[derive(Default)]
@@ -45,7 +47,13 @@ impl Jobs {
         }
         if self.has_unused_interpreter() {
             self.discard_prestarted();
+            self.discarded_for_memory = Some(clock::now());
             return true;
+        }
+        let is_releasing =
+            self.discarded_for_memory.is_some_and(|at| clock::since(at) < RELEASE_TIME);
+        if is_releasing && matches!(pressure, Pressure::Fresh) {
+            return false;
         }
         let blame = |cgroup: &Arc<Cgroup>| {
             let pages = cgroup.resident_pages();

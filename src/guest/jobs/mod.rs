@@ -92,6 +92,8 @@ pub struct Jobs {
     table: JobTable,
     sessions: BTreeMap<Language, LanguageSession>,
     baseline: memory::MemoryBaseline,
+    /// When a prestarted interpreter that had to make room was last seen.
+    discarded_for_memory: Option<Instant>,
     spare_shell: SpareShell,
 }
 
@@ -103,6 +105,7 @@ impl Jobs {
             table: JobTable::default(),
             sessions: BTreeMap::new(),
             baseline: memory::MemoryBaseline::default(),
+            discarded_for_memory: None,
             spare_shell: SpareShell::default(),
         }
     }
