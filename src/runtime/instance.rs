@@ -167,8 +167,8 @@ impl Instance {
             // After the checkpoint, for which gVisor writes out what it had cached.
             meter.disk.save(&files.name)?;
             // Whoever restores it starts from this figure.
-            if meter.disk.is_refresh_urgent() {
-                meter.disk.refresh(true)?;
+            if let Err(error) = meter.disk.refresh(meter.disk.is_refresh_urgent()) {
+                tracing::warn!("{error:#}");
             }
             let usage = Usage { disk_bytes: meter.disk.used_bytes(), ..usage };
             Ok(Unsealed::new(files, &spec, usage)?)

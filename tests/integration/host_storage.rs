@@ -62,6 +62,35 @@ fn after_a_crash_every_file_is_there_and_the_last_save_is_a_snapshot() {
 }
 
 #[test]
+fn a_crash_with_no_room_for_a_snapshot_keeps_the_files_and_says_so() {
+    let daemon = Daemon::on_storage("host", "autosave = false\n[limits]\nmax_snapshots = 1");
+    let sandbox = base(&daemon);
+    sandbox.snapshot();
+    sandbox.output("echo saved > f");
+    sandbox.hibernate();
+    sandbox.output("echo new > f");
+    host::crash(&sandbox.id);
+    let run = sandbox.command("cat f");
+    check(&run, json!({"stdout": "new\n", "state_lost": true}));
+    has(run["notes"].to_string(), "could not be kept as a snapshot");
+}
+
+#[test]
+fn short_calls_and_saves_see_the_room_of_a_saved_file_that_was_deleted() {
+    let daemon = start();
+    let sandbox = daemon.sandbox_with(json!({"image": "base", "disk_mb": 100}));
+    sandbox.output("fallocate -l 60M big");
+    sandbox.hibernate();
+    sandbox.output("rm big");
+    eventually("there is room", || sandbox.command("fallocate -l 60M next")["status"] == "ok");
+    sandbox.hibernate();
+    sandbox.output("rm next");
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    sandbox.hibernate();
+    check(&sandbox.describe(), json!({"disk_used_mb": 0}));
+}
+
+#[test]
 fn variables_come_back_only_with_the_files_that_they_were_saved_with() {
     let daemon = start();
     let sandbox = daemon.sandbox();

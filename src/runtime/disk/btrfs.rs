@@ -120,9 +120,13 @@ impl Btrfs {
     }
 
     /// One of the figures of a subvolume's quota group. This does not block.
+    pub fn try_figure(&self, id: u64, name: &str) -> io::Result<u64> {
+        fs::read_to_string(self.figures(id).join(name))?.trim().parse().map_err(io::Error::other)
+    }
+
+    /// Zero if it cannot be read.
     pub fn figure(&self, id: u64, name: &str) -> u64 {
-        let text = fs::read_to_string(self.figures(id).join(name));
-        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or_default()
+        self.try_figure(id, name).unwrap_or_default()
     }
 
     /// A deleted subvolume's quota group must stay for as long as any of its data does. The kernel

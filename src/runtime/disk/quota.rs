@@ -133,25 +133,35 @@ impl Quota {
         let (mut last, is_tight) = (self.last_count.lock(), self.is_tight());
         let (age, rest) = (last.ended.elapsed(), if is_tight { REST_IF_TIGHT } else { REST });
         let has_changed = last.changed_at != Some(btrfs::id_and_change_time(&self.subvolume)?.1);
-        let is_stale = has_changed || !last.is_settled || is_tight && age > MAX_AGE_IF_TIGHT;
-        if (is_stale || self.is_doubtful()) && (is_urgent || age >= last.took * rest) {
-            let before = self.difference.load(Relaxed);
-            self.count(&mut last)?;
-            // Until a commit, the kernel too is about to give back the room of a deleted file.
-            if is_tight && self.difference.load(Relaxed) + NEGLIGIBLE_BYTES as i64 <= before {
-                self.mounted.btrfs.sync()?;
-                self.count(&mut last)?;
-            }
-            self.enforce(0)?;
+        let is_old = is_tight && age > MAX_AGE_IF_TIGHT.max(last.took * REST);
+        let is_stale = has_changed || !last.is_settled || is_old;
+        if !(is_stale || self.is_doubtful()) || !is_urgent && age < last.took * rest {
+            return Ok(());
         }
-        Ok(())
+        let began = Instant::now();
+        let enforced = self.count_and_enforce(&mut last, is_tight);
+        last.is_settled &= enforced.is_ok();
+        (last.ended, last.took) = (Instant::now(), began.elapsed());
+        enforced
+    }
+
+    fn count_and_enforce(&self, last: &mut Count, is_tight: bool) -> Result<()> {
+        let before = self.difference.load(Relaxed);
+        self.count(last)?;
+        // Until a commit, the kernel too is about to give back the room of a deleted file.
+        if is_tight && self.difference.load(Relaxed) + NEGLIGIBLE_BYTES as i64 <= before {
+            self.mounted.btrfs.sync()?;
+            self.count(last)?;
+        }
+        self.enforce(0)
     }
 
     fn count(&self, last: &mut Count) -> Result<()> {
         let (began, btrfs) = (Instant::now(), &self.mounted.btrfs);
         let changed_at = Some(btrfs::id_and_change_time(&self.subvolume)?.1);
         let generation = btrfs.generation()?;
-        let (counted, unwritten) = (btrfs.figure(self.id, "referenced"), self.unwritten_bytes());
+        let counted = btrfs.try_figure(self.id, "referenced")?;
+        let unwritten = btrfs.try_figure(self.id, "rsv_data")?;
         let (all, newest) =
             extents::count(&self.subvolume, generation).context("measuring the sandbox's disk")?;
         // Until a transaction commits, the kernel counts its extents as unwritten.
