@@ -20,8 +20,9 @@ impl Instance {
         agent::command_beside(&self.runsc.binaries.agent, &binaries.agent, verb)
     }
 
-    /// This stops the guest's processes for good. Both instances must be running.
-    pub async fn copy_files_to(&self, target: &Self) -> Result<()> {
+    /// This stops the guest's processes for good. Both instances must be running. Returns a note
+    /// on what the target cannot hold.
+    pub async fn copy_files_to(&self, target: &Self) -> Result<Option<String>> {
         let ((from_target, to_source), (from_source, to_target)) = (pipe()?, pipe()?);
         let binaries = &target.runsc.binaries;
         // A sparse file is read in full, however little it holds.
@@ -43,7 +44,7 @@ impl Instance {
         verb: &str,
         (stdin, stdout): (PipeReader, PipeWriter),
         limit: Duration,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         let mut errors = File::from(memfd_create(
             "errors",
             MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
@@ -54,9 +55,13 @@ impl Instance {
         let ran = self.runsc.exec(self.command_of(binaries, verb)?, streams, limit).await;
         // The guest's paths are in this.
         let said = runsc::tail(&mut errors, MAX_ERROR_BYTES)?.replace(char::is_control, " ");
-        ran.map_err(|error| match said.trim().trim_start_matches("cryobox: ") {
-            "" => error,
-            said => anyhow!("{said:.1000}"),
-        })
+        let said = match said.trim().trim_start_matches("cryobox: ") {
+            "" => None,
+            said => Some(format!("{said:.1000}")),
+        };
+        match ran {
+            Ok(()) => Ok(said),
+            Err(error) => Err(said.map_or(error, |said| anyhow!(said))),
+        }
     }
 }

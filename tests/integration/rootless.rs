@@ -30,7 +30,7 @@ fn with_image(daemon: Daemon) -> Daemon {
 }
 
 #[test]
-fn sandboxes_run_hibernate_fork_and_are_adopted() {
+fn sandboxes_run_hibernate_fork_restart_and_are_adopted() {
     let daemon = with_image(own_daemon(""));
     let sandbox = daemon.sandbox();
     assert_eq!(host::status(daemon.pid(), "Uid"), USER.to_string());
@@ -54,6 +54,10 @@ fn sandboxes_run_hibernate_fork_and_are_adopted() {
         has(daemon.log(), round);
         assert!(daemon.cli(&["stop"]).status.success());
     }
+
+    let restarted = copy.call("updateSandbox", json!({"restart": true, "disk_mb": 20000}));
+    check(&restarted, json!({"disk_mb": 20000}));
+    assert_eq!(copy.output("echo $k $(<f); stat -c %u f"), "hers\n100\n");
 
     for sandbox in [&sandbox, &copy] {
         sandbox.call("killSandbox", json!({}));

@@ -103,6 +103,46 @@ fn a_restart_keeps_files_and_envs_and_moves_a_sandbox_to_todays_storage() {
 }
 
 #[test]
+fn a_restart_keeps_each_extended_attribute_or_names_it() {
+    let daemon = Daemon::on_storage("overlay", "");
+    let sandbox = base(&daemon);
+    // Perl is the base image's only way to these calls, which have other numbers on arm64.
+    let (set, list) = if cfg!(target_arch = "x86_64") { (188, 194) } else { (5, 11) };
+    sandbox.output(&format!(
+        r#"touch f; perl -e 'syscall {set}, $f = "f", $n = $_, $v = pack("V5", 2 << 24, 1), 20, 0
+            for qw(user.a trusted.b security.capability)'"#
+    ));
+    let list = format!(
+        r#"perl -e '$f = "f"; $n = syscall {list}, $f, $b = "." x 99, 99; print substr($b, 0, $n) =~ tr/\0/ /r'"#
+    );
+    let before = sandbox.output(&list);
+    has(&before, "user.a");
+    check(&sandbox.call("updateSandbox", json!({"restart": true})), json!({"notes": null}));
+    assert_eq!(sandbox.output(&list).len(), before.len());
+
+    daemon.reconfigure("storage = 'host'");
+    let notes = sandbox.call("updateSandbox", json!({"restart": true}))["notes"].to_string();
+    let after = sandbox.output(&list);
+    for name in before.split_whitespace() {
+        assert_ne!(after.contains(name), notes.contains(name), "{name}: {after} {notes}");
+    }
+}
+
+#[test]
+fn a_restart_is_a_way_out_of_a_hung_guest_agent() {
+    for storage in STORAGES {
+        let daemon = Daemon::on_storage(storage, "");
+        let sandbox = daemon.sandbox_with(json!({"image": "base", "envs": {"A": "1"}}));
+        sandbox.call("runCommand", json!({"cmd": "echo kept > f; sleep 999", "wait": 1}));
+        daemon.hang_agent(&sandbox.id);
+        daemon.expect_errors();
+        let notes = sandbox.call("updateSandbox", json!({"restart": true}))["notes"].to_string();
+        assert_eq!(sandbox.output("cat f"), "kept\n");
+        assert_ne!(sandbox.output("echo $A") == "1\n", notes.contains("envs"), "{notes}");
+    }
+}
+
+#[test]
 fn a_restart_that_fails_changes_nothing() {
     let wrapper = r#"case " $* " in *" import-files "*) exit 128;; esac; exec "$RUNSC" "$@""#;
     let daemon = Daemon::with(Setup {

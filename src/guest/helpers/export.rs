@@ -81,10 +81,9 @@ fn kind(path: &Path, meta: &Metadata, links: &mut Links) -> Result<Kind> {
 
 fn attributes(path: &Path, meta: &Metadata) -> Attributes {
     let read = |fill: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| {
-        let mut bytes = vec![0; fill(&mut []).ok()?.min(MAX_XATTR_BYTES)];
+        let mut bytes = [0; MAX_XATTR_BYTES];
         let length = fill(&mut bytes).ok()?;
-        bytes.truncate(length);
-        Some(bytes)
+        Some(bytes[..length].to_vec())
     };
     let names = read(&|bytes| llistxattr(path, bytes)).unwrap_or_default();
     let names =

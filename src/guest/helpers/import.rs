@@ -1,4 +1,5 @@
-//! Makes this new guest's files the same as the exporter's.
+//! Makes this new guest's files the same as the exporter's. What it prints on success is for the
+//! user.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read};
@@ -14,6 +15,8 @@ use rustix::fs::{XattrFlags, lsetxattr};
 
 use super::stream::{self, Attributes, BUFFER_BYTES, Change, Kind};
 
+const MAX_NAMED: usize = 5;
+
 pub fn run() -> Result<()> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let mut output = BufWriter::with_capacity(BUFFER_BYTES, output);
@@ -28,18 +31,30 @@ pub fn run() -> Result<()> {
 
     let (mut input, mut folders) =
         (BufReader::with_capacity(BUFFER_BYTES, io::stdin()), Vec::new());
+    let mut dropped = Vec::new();
     while let Some(Change { path, kind, attributes }) = stream::receive(&mut input)? {
         let path = PathBuf::from(path);
         let written = write(&path, &kind, &mut input).and_then(|()| match kind {
             Kind::Removed | Kind::Folder => Ok(()),
             // A hard link too, since making one changes the file's owner in an older gVisor.
-            _ => set(&path, &attributes),
+            _ => set(&path, &attributes, &mut dropped),
         });
         written.map_err(explain).with_context(|| format!("cannot write {path:?}"))?;
         folders.extend(matches!(kind, Kind::Folder).then_some((path, attributes)));
     }
     // Last, since writing into a folder changes its time.
-    folders.iter().try_for_each(|(path, attributes)| set(path, attributes).map_err(explain))
+    for (path, attributes) in &folders {
+        set(path, attributes, &mut dropped).map_err(explain)?;
+    }
+    if !dropped.is_empty() {
+        eprintln!(
+            "the new storage cannot hold some extended attributes, which were left out ({} in \
+             all): {}",
+            dropped.len(),
+            dropped[..dropped.len().min(MAX_NAMED)].join(", ")
+        );
+    }
+    Ok(())
 }
 
 fn write(path: &Path, kind: &Kind, input: &mut impl BufRead) -> io::Result<()> {
@@ -73,15 +88,19 @@ fn write_file(file: &File, size: u64, input: &mut impl Read) -> io::Result<()> {
 }
 
 /// The owner goes first, because changing it clears the setuid bits.
-fn set(path: &Path, Attributes { mode, owner, mtime, xattrs }: &Attributes) -> io::Result<()> {
+fn set(path: &Path, attributes: &Attributes, dropped: &mut Vec<String>) -> io::Result<()> {
+    let Attributes { mode, owner, mtime, xattrs } = attributes;
     lchown(path, Some(owner.0), Some(owner.1))?;
     if !path.is_symlink() {
         fs::set_permissions(path, Permissions::from_mode(*mode))?;
     }
     for (name, value) in xattrs {
         match lsetxattr(path, name, value, XattrFlags::empty()) {
+            Ok(()) => {}
             // Each gVisor, on each storage, has only some kinds.
-            Ok(()) | Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::PERM) => {}
+            Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::PERM) => {
+                dropped.push(format!("{} of {}", name.display(), path.display()));
+            }
             Err(error) => return Err(error.into()),
         }
     }

@@ -92,14 +92,15 @@ impl Task {
             let copied = source.instance.copy_files_to(&target.instance).await;
             let copied = copied.map_err(|error| Code::Unavailable.because(format!("{error:#}")));
             let name = target.instance.name().to_owned();
-            self.engine.teardown.destroy_on_error(&name, copied.map(|()| (target, envs))).await
+            let copied = copied.map(|note| (target, envs, note));
+            self.engine.teardown.destroy_on_error(&name, copied).await
         };
         let filled = filled.await;
         self.engine.discard(source).await;
-        let (mut target, envs) = filled?;
+        let (mut target, envs, note) = filled?;
         let saved = self.save_copy(&mut target, envs).await;
         self.engine.discard(target).await;
-        saved
+        saved.inspect(|_| self.sandbox.add_notes(note.into_iter().map(Into::into).collect()))
     }
 
     async fn save_copy(
@@ -136,6 +137,9 @@ fn files_of(boot_spec: &BootSpec) -> Result<(Checkpoint, ArtifactRef)> {
 
 /// Any released guest agent can run a program, and so tell what variables it gives one.
 async fn read_envs(source: &LiveInstance, new: &BootSpec) -> Result<Envs> {
+    if source.health.borrow().silent {
+        return Err(Code::Unavailable.because("its guest agent had hung"));
+    }
     let argv = source.instance.command_of(&new.artifacts.binaries, "print-envs")?;
     let work = JobKind::Command(Command { line: "print-envs".into(), argv, ..Command::default() });
     let job = NewJob { id: ids::job(), work, envs: Envs::new(), timeout_ms: None, piped: false };
