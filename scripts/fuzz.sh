@@ -4,7 +4,7 @@
 # Usage: scripts/fuzz.sh [SECONDS [TARGET...]]
 #
 #   SECONDS  for each target [default: 600]
-#   TARGET   arguments, dns, frames, rules, sniff or unpack [default: all]
+#   TARGET   archive, arguments, dns, frames, rules, sniff or unpack [default: all]
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 source "$(dirname "$0")/lib.sh"

@@ -82,6 +82,12 @@ check_dependencies() {
     cargo deny --locked check bans licenses sources
 }
 
+# An S3 server that people deploy, from conda-forge.
+install_minio() {
+    has micromamba || die "testing with MinIO needs micromamba; install it"
+    [[ -x $TARGET/minio/bin/minio ]] || micromamba create -qy -p "$TARGET/minio" -c conda-forge minio-server
+}
+
 # Sets CRYOBOX_TEST_EARLIER to the latest release's program, which is built from git's history.
 build_release() {
     local commit folder
@@ -162,7 +168,7 @@ phase "Importing the images" import_images
 # Only the test programs run as root, so that the build's files stay the user's.
 if ((EUID != 0)); then
     host=$(rustc -vV | sed -n 's/^host: //p' | tr a-z- A-Z_)
-    export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,CRYOBOX_TEST_EARLIER,CRYOBOX_TEST_KILLS,CRYOBOX_TEST_SEED,CRYOBOX_TEST_SOAK,CRYOBOX_TEST_STORAGE,PATH"
+    export "CARGO_TARGET_${host}_RUNNER=sudo --preserve-env=CRYOBOX_RUNSC,CRYOBOX_TEST_EARLIER,CRYOBOX_TEST_KILLS,CRYOBOX_TEST_SEED,CRYOBOX_TEST_SLEEPERS,CRYOBOX_TEST_SOAK,CRYOBOX_TEST_STORAGE,PATH"
 fi
 case $mode in
     suite)
@@ -177,6 +183,7 @@ case $mode in
         ;;
     slow)
         phase "Checking the dependencies" check_dependencies
+        phase "Installing MinIO" install_minio
         phase "Testing the packages" tests/packaged.sh
         phase "Integration tests" run_tests --ignored
         ;;

@@ -2,6 +2,7 @@
 //! if a parser breaks one of its rules.
 
 pub use crate::api::mcp::fuzz::arguments;
+pub use crate::archive::fuzz::archive;
 pub use crate::image::fuzz::unpack;
 pub use crate::network::fuzz::{dns, rules, sniff};
 pub use crate::wire::fuzz::frames;
@@ -15,9 +16,9 @@ mod tests {
 
     #[test]
     fn every_seed_and_past_finding_passes() {
-        let names = ["arguments", "dns", "frames", "rules", "sniff", "unpack"];
-        for (name, target) in names.into_iter().zip([arguments, dns, frames, rules, sniff, unpack])
-        {
+        let names = ["archive", "arguments", "dns", "frames", "rules", "sniff", "unpack"];
+        let targets = [archive, arguments, dns, frames, rules, sniff, unpack];
+        for (name, target) in names.into_iter().zip(targets) {
             let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds").join(name);
             for seed in fs::read_dir(folder).unwrap() {
                 let path = seed.unwrap().path();

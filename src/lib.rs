@@ -6,10 +6,13 @@
 #![warn(unused_crate_dependencies)]
 
 mod api;
+mod archive;
 mod artifacts;
+mod chunks;
 mod cli;
 mod daemon;
 mod engine;
+mod file_changes;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod guest;

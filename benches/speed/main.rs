@@ -18,6 +18,7 @@ mod peer;
 mod plain;
 mod starting;
 mod steady;
+mod store;
 mod table;
 mod waking;
 
@@ -36,6 +37,11 @@ const PARTS: &[(&str, Part)] = &[
     ("waking", waking::run),
     ("disks", disks::saving),
     ("tools", disks::tools),
+    ("store", store::sleeping),
+    ("autosave", store::autosave),
+    ("packed", store::waking),
+    ("bucket", store::bucket),
+    ("records", store::records),
     ("files", files::run),
     ("network", network::run),
     ("crowd", crowd::run),

@@ -12,7 +12,11 @@ use crate::api::control::{Check, Code, Error};
 use crate::daemon::Layout;
 use crate::util::pidfd::Pidfd;
 
-pub async fn doctor(client: &Client) -> Result<ExitCode> {
+pub async fn doctor(client: &Client, verify: bool) -> Result<ExitCode> {
+    let verified = match verify {
+        true => Some(client.ask::<Check>(&ControlRequest::Verify, None).await?),
+        false => None,
+    };
     let examined = client.ask::<Vec<Check>>(&ControlRequest::Doctor, None).await;
     let running = |layout: &Layout| {
         format!("running as user {}, at {}", layout.daemon_uid(), layout.mcp_socket().display())
@@ -23,6 +27,7 @@ pub async fn doctor(client: &Client) -> Result<ExitCode> {
     for check in [Check { subject: "daemon".into(), finding, warning: false }]
         .into_iter()
         .chain(examined.unwrap_or_default())
+        .chain(verified)
     {
         healthy &= check.finding.is_ok();
         let good = if check.warning { "warn" } else { "ok" };

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::{copy, exec, images, prune, run, sandboxes, setup, tokens};
+use super::{copy, exec, images, prune, run, sandboxes, setup, tokens, transfer};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -70,6 +70,20 @@ pub enum Command {
     },
     /// Destroy your sandboxes and snapshots that are no longer used
     Prune(prune::Arguments),
+    /// Write a sandbox or a snapshot, with its secrets and all that it needs, to a file or a bucket
+    Export {
+        /// Its id or name
+        #[arg(value_name = "SANDBOX_OR_SNAPSHOT")]
+        subject: String,
+        #[command(flatten)]
+        target: transfer::Target,
+    },
+    /// Add what `export` wrote, and print its id
+    Import(transfer::Import),
+    /// Write all sandboxes, snapshots, images and tokens, with their secrets, to a file or a bucket
+    Backup(transfer::Target),
+    /// Add whatever this host lacks of a backup
+    Restore(transfer::Source),
     /// List, pull, import and remove images
     #[command(subcommand)]
     Image(images::Command),
@@ -81,7 +95,11 @@ pub enum Command {
     /// Get gVisor and a first image, and print the configuration for an MCP client
     Setup(setup::Arguments),
     /// Boot, hibernate and wake a sandbox, and name the remedy for whatever this host lacks
-    Doctor,
+    Doctor {
+        /// Also read every stored checkpoint, and name the sandboxes and snapshots with damage
+        #[arg(long)]
+        verify: bool,
+    },
     /// Hibernate all sandboxes, stop the daemon, and wait for it
     Stop,
     /// Print the tool reference as Markdown

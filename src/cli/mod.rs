@@ -19,6 +19,7 @@ mod share;
 mod systemd;
 mod table;
 mod tokens;
+mod transfer;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
@@ -107,12 +108,18 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         Command::Cp(arguments) => copy::copy(&client, arguments).await?,
         Command::Kill { sandboxes } => return sandboxes::kill(&client, sandboxes).await,
         Command::Prune(arguments) => prune::prune(&client, arguments).await?,
+        Command::Export { subject, target } => {
+            return transfer::export(&client, Some(subject), target).await;
+        }
+        Command::Import(arguments) => return transfer::import(&client, arguments).await,
+        Command::Backup(target) => return transfer::export(&client, None, target).await,
+        Command::Restore(source) => return transfer::restore(&client, source).await,
         Command::Image(command) => images::run(&client, command).await?,
         Command::Token(command) => tokens::run(&client, command).await?,
         Command::Completions { shell } => print(&completions(shell))?,
         Command::Setup(arguments) => return setup::setup(arguments, &options),
         Command::DaemonUid => print(&format!("{}\n", client.layout()?.daemon_uid()))?,
-        Command::Doctor => return admin::doctor(&client).await,
+        Command::Doctor { verify } => return admin::doctor(&client, verify).await,
         Command::Stop => admin::stop(&client).await?,
         Command::ToolReference => print(&mcp::reference())?,
         Command::Guest
@@ -144,7 +151,7 @@ fn start_logging() {
     // These log whole requests, which hold code and secrets, so no setting turns them on.
     let wanted = std::env::var("CRYOBOX_LOG").unwrap_or_else(|_| "info".into());
     let filter = EnvFilter::new(format!(
-        "{wanted},rmcp=off,reqwest=off,hyper_util=off,oci_client=off,axum=off"
+        "{wanted},rmcp=off,reqwest=off,hyper_util=off,oci_client=off,axum=off,object_store=off"
     ));
     let logger = tracing_subscriber::fmt()
         .with_env_filter(filter)

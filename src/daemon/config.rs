@@ -1,12 +1,9 @@
 //! The configuration file. Every setting has a default, so none is needed.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use anyhow::{Context, Result, bail};
 use nix::unistd::{Gid, Group};
 use serde::Deserialize;
 use toml::de::DeTable;
@@ -15,9 +12,8 @@ use crate::api::http;
 use crate::engine::{
     Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, StorageSetting, check_envs,
 };
+use crate::util::text_file;
 use crate::wire::NetworkMode;
-
-const MAX_BYTES: u64 = 1 << 20;
 const TEN_YEARS: f64 = 3650.0 * 86_400.0;
 
 #[derive(Deserialize)]
@@ -32,6 +28,7 @@ pub struct Config {
     /// In seconds. Zero is never.
     hibernate_after: f64,
     pub autosave: bool,
+    pub unpacked_mb: Option<u64>,
     pub min_free_memory_mb: Option<u64>,
     pool_size: usize,
     templates: bool,
@@ -50,6 +47,7 @@ impl Default for Config {
             storage: StorageSetting::Auto,
             hibernate_after: 300.0,
             autosave: true,
+            unpacked_mb: None,
             min_free_memory_mb: None,
             pool_size: 2,
             templates: true,
@@ -65,7 +63,7 @@ impl Config {
     /// Reads and validates a file. Some settings are valid only for a daemon that runs `as_root`.
     pub fn load(path: &Path, as_root: bool) -> Result<Self> {
         let read = || {
-            let text = read_text(path)?;
+            let text = text_file::read(path)?;
             let config: Self = toml::from_str(&text).map_err(|error| {
                 let looks_pasted = text.contains(['“', '”', '‘', '’', '\u{a0}']);
                 let hint =
@@ -150,18 +148,6 @@ impl Config {
         ];
         rules.into_iter().find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
     }
-}
-
-/// UTF-8, or UTF-16 with a byte order mark, with any system's line ends. Other encodings differ
-/// from these only in letters that are harmless in a comment.
-fn read_text(path: &Path) -> Result<String> {
-    let mut decoder = DecodeReaderBytesBuilder::new();
-    let decoded = decoder.utf8_passthru(true).strip_bom(true).build(File::open(path)?);
-    let mut bytes = Vec::new();
-    decoded.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than 1 MiB; name the right file");
-    ensure!(!bytes.contains(&0), "it is not UTF-8 text; save it as that");
-    Ok(String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn line_of(text: &str, dotted_key: &str) -> Option<usize> {

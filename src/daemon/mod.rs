@@ -154,6 +154,7 @@ fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<e
             runsc,
             directfs: config.directfs,
             storage: config.storage,
+            unpacked_mb: config.unpacked_mb,
         },
         hibernate_after: config.hibernate_after(),
         autosave: config.autosave,

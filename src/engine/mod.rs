@@ -9,6 +9,7 @@
 //! | `capacity` | Limits, and the host's memory and disk |
 //! | `pool` | Instances that are started in advance |
 //! | `images` | Choosing and managing images |
+//! | `transfer` | Exports, imports, backups and restores |
 
 mod agent;
 mod capacity;
@@ -25,17 +26,20 @@ mod snapshots;
 mod startup;
 mod storage;
 mod teardown;
+mod transfer;
+mod verification;
 
 use std::sync::{Arc, LazyLock};
 use std::thread::available_parallelism;
 use std::time::Duration;
 
 use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::network::Network;
 use crate::runtime::Runtime;
-use crate::util::quota::FairSemaphore;
+use crate::util::quota::{FairSemaphore, KeyedSemaphore};
 use capacity::Capacity;
 use images::Images;
 use pool::Pool;
@@ -72,6 +76,8 @@ pub use sandbox::registry::Filter;
 pub use sandbox::update::Update;
 pub use sandbox::{Description, Sandbox, State};
 pub use snapshots::{NewSnapshot, SnapshotInfo};
+pub use transfer::{Export, Import, ImportOptions, Transfer, TransferReport};
+pub use verification::Verification;
 
 pub struct Settings {
     pub runtime: RuntimeSettings,
@@ -100,6 +106,7 @@ pub struct Engine {
     pool: Arc<Pool>,
     teardown: Arc<Teardown>,
     tasks: TaskTracker,
+    executor: tokio::runtime::Handle,
     /// More boots at once than these would only make each of them slower.
     boots: FairSemaphore<Owner>,
     /// Limits automatic hibernations in the same way. One that a caller asks for never waits.
@@ -108,6 +115,8 @@ pub struct Engine {
     autosaves: Option<autosave::Budget>,
     wake_probe: wake_probe::WakeProbe,
     hibernate_after: Option<Duration>,
+    transfers: KeyedSemaphore<Owner>,
+    closing: CancellationToken,
     closed: OnceCell<Result<()>>,
 }
 

@@ -1,5 +1,6 @@
 //! Opening the engine, which takes over from the last daemon, and closing it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use tokio::sync::OnceCell;
@@ -9,18 +10,19 @@ use super::capacity::{Capacity, host_disk};
 use super::images::Images;
 use super::pool::{Pool, refill};
 use super::sandbox::registry::Registry;
-use super::sandbox::task::{self, Origin};
+
 use super::sandbox::{Sandbox, TaskCommand};
 use super::snapshots::Snapshots;
 use super::snapshots::table::{Snapshot, SnapshotTable};
 use super::snapshots::wake_probe::WakeProbe;
 use super::storage::Storage;
 use super::teardown::Teardown;
+use super::transfer::MAX_TRANSFERS;
 use super::{Code, Engine, Fetches, Owner, Result, Settings, host_cpus, maintenance};
 use crate::network::Network;
 use crate::runtime::{MemoryInfo, Runtime};
 use crate::store::{Record, Store};
-use crate::util::quota::FairSemaphore;
+use crate::util::quota::{FairSemaphore, KeyedSemaphore};
 
 /// Idle sandboxes start to hibernate this long before all together would reach their cap.
 const MEMORY_MARGIN_MB: u64 = 256;
@@ -43,8 +45,9 @@ impl Engine {
         let pool = Arc::new(Pool::new(settings.pool, teardown.clone()));
         let sandboxes = Arc::new(Registry::new(store, limits));
         let table = Arc::new(SnapshotTable::default());
+        let unpacked = runtime.checkpoints.list_unpacked()?;
         for record in snapshots {
-            let artifacts = storage.acquire(&record.config, Some(&record.checkpoint));
+            let artifacts = storage.acquire(&record.config, Some(&record.checkpoint), &unpacked);
             table.insert(Snapshot::new(record, artifacts));
         }
         let capacity =
@@ -63,14 +66,17 @@ impl Engine {
             pool,
             teardown,
             tasks,
+            executor: tokio::runtime::Handle::current(),
             boots: FairSemaphore::new(2 * host_cpus()),
             saves: FairSemaphore::new(host_cpus()),
             autosaves: settings.autosave.then(Default::default),
             wake_probe: WakeProbe::new(state.join("wakes")),
             hibernate_after,
+            transfers: KeyedSemaphore::new(MAX_TRANSFERS),
+            closing: Default::default(),
             closed: OnceCell::new(),
         });
-        engine.recover(records.into_iter().zip(owners));
+        engine.recover(records.into_iter().zip(owners), &unpacked);
 
         let default_free = MemoryInfo::of_host()?.reserve_mb() + MEMORY_MARGIN_MB;
         let min_free_mb = settings.min_free_memory_mb.unwrap_or(default_free);
@@ -84,8 +90,10 @@ impl Engine {
     pub async fn close(&self) -> Result<()> {
         let close = || async {
             let sandboxes = self.sandboxes.lock().close();
-            sandboxes.iter().for_each(|sandbox| sandbox.command(TaskCommand::Close));
+            sandboxes.iter().for_each(|sandbox| sandbox.mailbox.close());
             self.pool.close();
+            self.runtime.checkpoints.stop_packing();
+            self.closing.cancel();
             self.tasks.close();
             self.tasks.wait().await;
             self.storage.collect_garbage().await;
@@ -109,21 +117,24 @@ impl Engine {
         self.closed.get_or_init(close).await.clone()
     }
 
-    /// Gives each recorded sandbox its task.
-    fn recover(self: &Arc<Self>, records: impl Iterator<Item = (Record, Owner)>) {
-        let mut tasks = Vec::new();
+    /// Takes in each recorded sandbox, and starts the tasks of those that need one.
+    fn recover(
+        self: &Arc<Self>,
+        records: impl Iterator<Item = (Record, Owner)>,
+        unpacked: &HashSet<String>,
+    ) {
+        let mut unparked = Vec::new();
         for (record, owner) in records {
-            let mut artifacts = self.storage.acquire(&record.config, record.checkpoint.as_ref());
+            let mut artifacts =
+                self.storage.acquire(&record.config, record.checkpoint.as_ref(), unpacked);
             let has_envs = record.initial.is_some_and(|initial| initial.has_envs);
             artifacts.initial_envs =
                 has_envs.then(|| self.storage.initial_envs.acquire(&record.id));
-            let (sandbox, commands) = Sandbox::new(&self.network, owner, record, artifacts, false);
-            self.sandboxes.lock().restore(sandbox.clone());
-            tasks.push((sandbox, commands));
+            let sandbox = Sandbox::new(self, owner, record, artifacts, false);
+            unparked.extend(sandbox.needs_task(&self.limits).then(|| sandbox.clone()));
+            self.sandboxes.lock().restore(sandbox);
         }
         // Only now is every artifact referenced, so only now may a task end and remove what it had.
-        for (sandbox, commands) in tasks {
-            self.tasks.spawn(task::run(self.clone(), sandbox, Origin::Recorded, commands));
-        }
+        unparked.iter().for_each(|sandbox| sandbox.command(TaskCommand::Check));
     }
 }

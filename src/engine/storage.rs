@@ -1,5 +1,6 @@
 //! What the engine keeps on the disk: the records, and the artifacts that they refer to.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -56,17 +57,25 @@ impl Storage {
         &self.runtime.disk
     }
 
+    /// For a record of an earlier daemon's. `unpacked` has the checkpoints that it left so.
     pub(super) fn acquire(
         &self,
         config: &SandboxConfig,
         checkpoint: Option<&Checkpoint>,
+        unpacked: &HashSet<String>,
     ) -> Artifacts {
         let (runsc, options) = (&config.runsc.digest, runsc_options(config));
+        let acquire = |Checkpoint { id, size, hash, .. }: &Checkpoint| {
+            let files = self.runtime.acquire_checkpoint(id);
+            if unpacked.contains(id) {
+                self.runtime.checkpoints.adopt(&files, *size, hash);
+            }
+            files
+        };
         Artifacts {
             image: self.images.acquire(&config.image_digest),
             binaries: self.runtime.acquire_binaries(runsc, &config.agent_digest, options),
-            checkpoint: checkpoint
-                .map(|checkpoint| self.runtime.acquire_checkpoint(&checkpoint.id)),
+            checkpoint: checkpoint.map(acquire),
             initial_envs: None,
         }
     }
@@ -94,8 +103,8 @@ impl Storage {
         Ok(images?)
     }
 
-    /// Blames an internal error on the disk if that was just nearly full. Many programs take part in a
-    /// boot, a save or a write of a record, and few of them say so. The failed step must have
+    /// Blames an internal error on the disk if that was just nearly full. Many programs take part
+    /// in a boot, a save or a write of a record, and few of them say so. The failed step must have
     /// changed nothing.
     pub(super) fn explain_if_disk_full(&self, error: Error) -> Error {
         let is_full = || self.disk().least_free_mb().is_ok_and(|free| free < OPEN_ABOVE_MB);

@@ -11,6 +11,7 @@
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod layout;
+mod pack;
 mod root;
 mod unpack;
 mod whiteout;
@@ -25,6 +26,8 @@ use serde::{Deserialize, Serialize};
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 use crate::wire::{AGENT_DIR, ImageConfig, Language, TMP_PLACEHOLDER};
 use root::Root;
+
+pub use pack::pack;
 
 const MAX_NAME: usize = 250;
 
@@ -99,10 +102,27 @@ impl ImageStore {
         self.roots.acquire(digest)
     }
 
+    /// The root with this digest, if it has a name and so is everyone's.
+    pub fn find_named(&self, digest: &str) -> Option<Image> {
+        let _naming = self.lock();
+        let is_named = self.names().ok()?.iter().any(|(_, named)| named == digest);
+        load(is_named.then(|| self.acquire(digest))?).ok()
+    }
+
     /// Unpacks a tarball of a root or of an OCI layout, and gives it `name`. Until it succeeds,
     /// nothing changes.
     pub fn import(&self, name: &str, tarball: impl Read, max_bytes: u64) -> Result<Image> {
         check_name(name)?;
+        let image = self.install(tarball, max_bytes, true)?;
+        self.set_name(name, &image).map(|()| image)
+    }
+
+    /// Unpacks what [`pack`] wrote. It has no name, and so stays only while it is in use.
+    pub fn add(&self, tarball: impl Read, max_bytes: u64) -> Result<Image> {
+        self.install(tarball, max_bytes, false)
+    }
+
+    fn install(&self, tarball: impl Read, max_bytes: u64, may_be_layout: bool) -> Result<Image> {
         let staging = tempfile::tempdir_in(self.folder.join("staging"))?;
         let new_root = |folder| {
             let content = staging.path().join(folder);
@@ -111,7 +131,7 @@ impl ImageStore {
         };
         let (mut root, mut content) = new_root("plain")?;
         let mut unpacked = unpack::unpack(tarball, &root, max_bytes)?;
-        if layout::is_in(&root) {
+        if may_be_layout && layout::is_in(&root) {
             let packed = root;
             (root, content) = new_root("layered")?;
             unpacked = layout::unpack(&packed, &root, max_bytes)?;
@@ -126,17 +146,22 @@ impl ImageStore {
         )?;
         nix::unistd::syncfs(File::open(&content)?).map_err(io::Error::from)?;
 
-        let _naming = self.lock();
-        let (installed, _replaced) = (self.acquire(&unpacked.digest), self.acquire_named(name));
+        let (_naming, installed) = (self.lock(), self.acquire(&unpacked.digest));
         if !installed.path.exists() {
             fs::rename(&content, &installed.path)?;
             File::open(self.roots.path())?.sync_all()?;
         }
-        let link = staging.path().join("name");
-        std::os::unix::fs::symlink(&unpacked.digest, &link)?;
-        fs::rename(link, self.link(name))?;
-        File::open(self.folder.join("names"))?.sync_all()?;
         load(installed)
+    }
+
+    pub fn set_name(&self, name: &str, image: &Image) -> Result<()> {
+        check_name(name)?;
+        let staging = tempfile::tempdir_in(self.folder.join("staging"))?;
+        let (_naming, link) = (self.lock(), staging.path().join("name"));
+        let _replaced = self.acquire_named(name);
+        std::os::unix::fs::symlink(&image.content.name, &link)?;
+        fs::rename(link, self.link(name))?;
+        Ok(File::open(self.folder.join("names"))?.sync_all()?)
     }
 
     /// Removes a name. Returns whether there was one.

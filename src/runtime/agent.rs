@@ -16,9 +16,16 @@ use crate::artifacts::{ArtifactRef, ArtifactStore};
 use crate::wire::{AGENT_DIR, AGENT_LOADER, AGENT_PROGRAM, QUOTA_DIR, agent_command};
 
 pub fn install(store: &ArtifactStore) -> Result<ArtifactRef> {
+    install_files(store, sources())
+}
+
+pub fn install_files(
+    store: &ArtifactStore,
+    sources: BTreeMap<String, PathBuf>,
+) -> Result<ArtifactRef> {
     let mut contents = BTreeMap::new();
     let mut hasher = Sha256::new();
-    for (name, path) in sources() {
+    for (name, path) in sources {
         let bytes =
             fs::read(&path).with_context(|| format!("reading {path:?} for the guest agent"))?;
         hasher.update(format!("{name} {}\n", bytes.len()));

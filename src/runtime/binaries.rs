@@ -14,7 +14,7 @@ use super::runsc::{self, RunscInfo};
 use super::{Runtime, Storage, agent, blocking, checkpoint, is_root};
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 
-const RUNSC: &str = "runsc";
+pub const RUNSC: &str = "runsc";
 /// Newer versions of runsc keep parts of themselves in this folder, beside the program.
 pub const RUNSC_SIDECARS: &str = "gvisor-bin";
 
@@ -76,7 +76,7 @@ impl Host {
     }
 }
 
-fn install_runsc(store: &ArtifactStore, original: &Path) -> io::Result<ArtifactRef> {
+pub fn install_runsc(store: &ArtifactStore, original: &Path) -> io::Result<ArtifactRef> {
     let mut start = [0; 2];
     File::open(original)?.read_exact(&mut start)?;
     // A wrapper script is linked to. A copy would not preserve the runsc that it calls, and might

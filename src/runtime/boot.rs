@@ -52,7 +52,7 @@ impl InstanceSpec {
         };
         Ok(Self {
             spec: match checkpoint.filter(|it| !it.files_only) {
-                Some(checkpoint) => spec::relocated(checkpoint.spec()?, &root, binaries)?,
+                Some(it) => spec::relocated(runtime.checkpoints.spec(it)?, &root, binaries)?,
                 None => spec::new(&root, binaries, resources)?,
             },
             binaries: binaries.clone(),
@@ -114,7 +114,7 @@ impl CreatedContainer {
         Ok(self.sentry.signal(Signal::SIGSTOP)?)
     }
 
-    /// Leaves the instance running. A checkpoint must have been verified, and `instance_spec` must
+    /// Leaves the instance running. A checkpoint must be unpacked, and `instance_spec` must
     /// equal the one that it was created with.
     pub async fn start(
         self,

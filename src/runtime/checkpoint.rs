@@ -8,10 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use twox_hash::XxHash3_128;
 
-use super::Usage;
+use super::programs::is_plain_name;
+use super::{Resources, RuntimeBinaries, Usage, spec};
 use crate::artifacts::{self, ArtifactRef};
 
-const SPEC: &str = "config.json";
+const MAX_SPEC_BYTES: u64 = 1 << 20;
+
+pub const SPEC: &str = "config.json";
 
 #[derive(Clone)]
 pub struct CheckpointFiles {
@@ -35,7 +38,7 @@ pub struct Unsealed {
 /// A checkpoint's files are not what was written. gVisor would not always notice.
 #[derive(Debug, thiserror::Error)]
 #[error("its checkpoint is damaged ({0})")]
-pub struct Damaged(String);
+pub struct Damaged(pub(super) String);
 
 impl Unsealed {
     /// Completes what runsc wrote.
@@ -44,13 +47,36 @@ impl Unsealed {
         Ok(Self { files, usage })
     }
 
+    /// An empty one, to be filled from an archive.
+    pub fn incoming(files: ArtifactRef, memory_bytes: u64, disk_bytes: u64) -> io::Result<Self> {
+        fs::create_dir(&files.path)?;
+        Ok(Self { files, usage: Usage { memory_bytes, disk_bytes, cpu_seconds: 0.0 } })
+    }
+
+    /// `name` is from an archive, and so may be anything. Returns the file's size.
+    pub fn add(&self, name: &str, mut content: impl Read) -> io::Result<u64> {
+        if !is_plain_name(name) {
+            return Err(crate::chunks::damaged("a checkpoint's file has a bad name"));
+        }
+        io::copy(&mut content, &mut File::create_new(self.files.path.join(name))?)
+    }
+
+    /// Fails if its spec would have runsc do anything on the host that ours does not.
+    pub fn check_spec(&self, binaries: &RuntimeBinaries, resources: Resources) -> Result<()> {
+        let file = File::open(self.files.path.join(SPEC))?.take(MAX_SPEC_BYTES);
+        spec::check_foreign(serde_json::from_reader(io::BufReader::new(file))?, binaries, resources)
+    }
+
     /// Hashes it, and waits until it is safely on the disk.
     pub fn seal(self) -> Result<CheckpointFiles> {
+        let hashed = self.hash()?;
+        artifacts::sync(&hashed.files.path)?;
+        Ok(hashed)
+    }
+
+    pub(super) fn hash(self) -> Result<CheckpointFiles> {
         let Self { files, usage: Usage { memory_bytes, disk_bytes, .. } } = self;
-        let parts = parts(&files.path)?;
-        let size = parts.iter().map(|part| Ok(part.metadata()?.len())).sum::<io::Result<_>>()?;
-        let hash = hash_files(&parts)?;
-        artifacts::sync(&files.path)?;
+        let (size, hash) = (size_of(&files.path)?, hash_files(parts(&files.path)?)?);
         Ok(CheckpointFiles { files, hash, size, memory_bytes, disk_bytes, files_only: false })
     }
 }
@@ -60,24 +86,30 @@ impl CheckpointFiles {
         Self { files, hash: String::new(), size: 0, memory_bytes: 0, disk_bytes, files_only: true }
     }
 
-    /// btrfs has checksums of its own for a subvolume.
-    pub fn verify(&self) -> Result<(), Damaged> {
-        if self.files_only {
-            return Ok(());
-        }
-        match parts(&self.files.path).and_then(hash_files) {
-            Ok(hash) if hash == self.hash => Ok(()),
-            Ok(_) => Err(Damaged(format!("the files in {:?} have changed", self.files.path))),
-            Err(error) => Err(Damaged(format!("cannot read {:?}: {error}", self.files.path))),
-        }
-    }
-
-    pub(super) fn spec(&self) -> Result<serde_json::Value> {
-        Ok(serde_json::from_slice(&fs::read(self.files.path.join(SPEC))?)?)
+    /// Checks its folder. btrfs has checksums of its own for a subvolume.
+    pub fn verify(&self) -> Result<()> {
+        if self.files_only { Ok(()) } else { verify(&self.files.path, &self.hash) }
     }
 }
 
-fn parts(folder: &Path) -> io::Result<Vec<PathBuf>> {
+/// The error is [`Damaged`] unless another try could do better.
+pub(super) fn verify(folder: &Path, expected: &str) -> Result<()> {
+    match parts(folder).and_then(hash_files) {
+        Ok(hash) if hash == expected => Ok(()),
+        Ok(_) => Err(Damaged(format!("the files in {folder:?} have changed")).into()),
+        Err(error) if crate::chunks::is_lost(&error) => {
+            Err(Damaged(format!("cannot read {folder:?}: {error}")).into())
+        }
+        Err(error) => Err(anyhow::Error::from(error).context("reading the checkpoint")),
+    }
+}
+
+fn size_of(folder: &Path) -> io::Result<u64> {
+    parts(folder)?.iter().map(|part| Ok(part.metadata()?.len())).sum()
+}
+
+/// In order of name.
+pub fn parts(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut parts: Vec<_> =
         fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
     parts.sort();

@@ -1,6 +1,6 @@
-//! Copies what one guest has changed of its image into another guest of the same image.
+//! Copies what a guest has changed of its image out of it, or into another guest of that image.
 //!
-//! Both ends run in the guests, joined by pipes, so the host reads none of it.
+//! Both ends run in guests, on pipes, so the host parses none of it.
 
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter, pipe};
@@ -13,6 +13,8 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use super::{Instance, RuntimeBinaries, agent, runsc};
 
 const MAX_ERROR_BYTES: u64 = 8 << 10;
+/// An archive may be on its way over a slow network.
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 impl Instance {
     /// The command line that runs one of the commands of the guest agent in `binaries`.
@@ -36,6 +38,21 @@ impl Instance {
             (Err(first), Err(second)) => Err(anyhow!("{second:#}; {first:#}")),
             (exported, imported) => exported.and(imported),
         }
+    }
+
+    /// Reads a listing of the image, and writes the changes. This too stops the guest's processes.
+    pub async fn export_files(
+        &self,
+        binaries: &RuntimeBinaries,
+        pipes: (PipeReader, PipeWriter),
+    ) -> Result<()> {
+        self.run_helper(binaries, "export-files", pipes, ARCHIVE_TIMEOUT).await.map(drop)
+    }
+
+    /// Returns a note on what this guest cannot hold.
+    pub async fn apply_files(&self, changes: PipeReader) -> Result<Option<String>> {
+        self.run_helper(&self.runsc.binaries, "apply-files", (changes, pipe()?.1), ARCHIVE_TIMEOUT)
+            .await
     }
 
     async fn run_helper(

@@ -11,6 +11,7 @@ mod binaries;
 mod boot;
 mod cgroup;
 mod checkpoint;
+mod checkpoint_store;
 mod confine;
 mod control;
 mod disk;
@@ -25,6 +26,7 @@ mod paths;
 mod pause_state;
 mod proc_tracking;
 mod process;
+pub mod programs;
 mod runsc;
 mod seccomp;
 mod spec;
@@ -49,7 +51,8 @@ use runsc::VersionFlags;
 pub use binaries::{Host, RunscOptions, RuntimeBinaries};
 pub use boot::{CreatedContainer, InstanceSpec};
 pub use cgroup::{Priority, Resources, version as cgroup_version};
-pub use checkpoint::{CheckpointFiles, Damaged, Unsealed};
+pub use checkpoint::{CheckpointFiles, Damaged, Unsealed, parts as checkpoint_parts};
+pub use checkpoint_store::CheckpointStore;
 pub use confine::confine;
 pub use disk::{Storage, StorageSetting};
 pub use host_disk::{HostDisk, is_disk_full};
@@ -71,6 +74,8 @@ pub struct Settings {
     pub runsc: Option<PathBuf>,
     pub directfs: bool,
     pub storage: StorageSetting,
+    /// The budget for checkpoints that are kept unpacked.
+    pub unpacked_mb: Option<u64>,
 }
 
 pub struct Runtime {
@@ -85,7 +90,7 @@ pub struct Runtime {
     version_flags: VersionFlags,
     agents: ArtifactStore,
     runscs: ArtifactStore,
-    checkpoints: ArtifactStore,
+    pub checkpoints: Arc<CheckpointStore>,
     /// Shared by collections, so that the disk pool is not closed in the middle of one.
     collecting: RwLock<()>,
     prepared: OnceCell<()>,
@@ -111,8 +116,13 @@ impl Runtime {
             agents: store("agents")?,
             runscs: store("runscs")?,
             disk_pool: DiskPool::new(&settings.state, disk.clone(), checkpoints.clone())?,
+            checkpoints: Arc::new(CheckpointStore::open(
+                checkpoints,
+                &settings.state.join("chunks"),
+                disk.clone(),
+                settings.unpacked_mb,
+            )?),
             disk,
-            checkpoints,
             version_flags: VersionFlags::default(),
             collecting: RwLock::default(),
             prepared: OnceCell::new(),
@@ -161,28 +171,33 @@ impl Runtime {
     }
 
     pub fn acquire_checkpoint(&self, id: &str) -> ArtifactRef {
-        self.checkpoints.acquire(id)
+        self.checkpoints.folders.acquire(id)
     }
 
     /// A folder for a checkpoint that is yet to be written.
     pub fn new_checkpoint(&self) -> ArtifactRef {
-        self.checkpoints.acquire_new()
+        self.checkpoints.folders.acquire_new()
+    }
+
+    /// A folder for large files that have no name.
+    pub fn scratch(&self) -> &Path {
+        self.checkpoints.folders.path()
     }
 
     /// Removes the checkpoints that nothing refers to. Every record must have been read by now.
     pub fn sweep(&self) -> Result<()> {
-        self.checkpoints.release_all()?;
-        self.disk_pool.sweep().and(self.collect())
+        self.checkpoints.sweep().and(self.disk_pool.sweep()).and(self.collect())
     }
 
     /// Removes the checkpoints and programs that have lost their last reference.
     pub fn collect(&self) -> Result<()> {
         let (_collecting, names) = (self.collecting.read(), RefCell::new(Vec::new()));
-        let checkpoints = self.checkpoints.collect(|name| {
+        let checkpoints = self.checkpoints.folders.collect(|name| {
             names.borrow_mut().push(name.into());
             false
         });
         let [agents, runscs] = [&self.agents, &self.runscs].map(|store| store.collect(|_| false));
+        self.checkpoints.release(&names.borrow());
         self.disk_pool.delete(&names.into_inner())?;
         Ok(checkpoints.and(agents).and(runscs)?)
     }
@@ -271,6 +286,9 @@ impl Runtime {
     /// Removes what all instances shared, unless some are left. Blocks.
     pub fn close(&self) {
         let _no_collection = self.collecting.write();
+        if let Err(error) = self.checkpoints.remove_released() {
+            tracing::warn!("cannot remove unused chunks: {error:#}");
+        }
         self.disk_pool
             .close()
             .unwrap_or_else(|error| tracing::warn!("cannot close the disk pool: {error:#}"));

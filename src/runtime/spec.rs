@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use caps::Capability;
 use oci_spec::runtime::{
     self as oci, LinuxBuilder, LinuxCapabilitiesBuilder, LinuxNamespaceBuilder, LinuxNamespaceType,
@@ -63,6 +63,33 @@ pub fn relocated(mut spec: Value, root: &Path, binaries: &RuntimeBinaries) -> Re
             json!(path);
     }
     Ok(spec)
+}
+
+/// A spec can name hooks to run and folders to mount. So one from another host may differ from ours
+/// only in what acts inside the guest.
+pub fn check_foreign(spec: Value, binaries: &RuntimeBinaries, resources: Resources) -> Result<()> {
+    const GUESTS: [&str; 5] = [
+        "/process/args",
+        "/process/env",
+        "/process/capabilities",
+        "/process/rlimits",
+        "/linux/seccomp/syscalls",
+    ];
+    let root = Path::new("/");
+    let [theirs, ours] =
+        [relocated(spec, root, binaries)?, new(root, binaries, resources)?].map(|mut spec| {
+            GUESTS.iter().for_each(|pointer| drop(spec.pointer_mut(pointer).map(Value::take)));
+            let mounts = spec.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten();
+            for options in mounts.filter_map(|mount| mount.get_mut("options")?.as_array_mut()) {
+                let size = |it: &Value| {
+                    it.as_str()?.strip_prefix("size=")?.strip_suffix('m')?.parse::<u64>().ok()
+                };
+                options.retain(|option| size(option).is_none());
+            }
+            spec
+        });
+    ensure!(theirs == ours, "its OCI spec is not one that cryobox writes");
+    Ok(())
 }
 
 fn build(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Result<Spec> {

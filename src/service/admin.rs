@@ -95,6 +95,11 @@ impl Call {
         doctor::run(self.engine(), &self.owner).await
     }
 
+    pub async fn verify(&self) -> Result<Check> {
+        self.require_admin("verify the checkpoints")?;
+        Ok(doctor::verify(self.engine(), self.cancel.clone()).await)
+    }
+
     /// Calls `stop_listening`, and then hibernates every sandbox.
     pub async fn stop(&self, stop_listening: impl FnOnce()) -> Result<()> {
         self.require_admin("stop the daemon")?;

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
-use crate::engine::{Engine, Error, HostReport, NewSandbox, Owner, Result};
+use crate::engine::{Code, Engine, Error, HostReport, NewSandbox, Owner, Result, Verification};
 use crate::wire::{Note, Remedy, Status};
 
 #[derive(Serialize, Deserialize)]
@@ -50,6 +51,22 @@ pub async fn run(engine: &Arc<Engine>, owner: &Owner) -> Vec<Check> {
     }
     checks.extend(host.into_iter().flat_map(warnings));
     checks
+}
+
+pub async fn verify(engine: &Arc<Engine>, cancel: CancellationToken) -> Check {
+    let finding = Verification::run(engine, cancel).await.and_then(|verification| {
+        let Verification { checkpoints, chunks, affected } = verification;
+        let list: String =
+            affected.iter().map(|(id, owner)| format!("\n        {id} ({owner})")).collect();
+        match list.is_empty() {
+            true => Ok(format!("{checkpoints} checkpoints and {chunks} chunks are whole")),
+            false => Err(Code::Conflict.because(format!(
+                "these have a damaged checkpoint; hibernate any that is awake to replace it, and \
+                 restore the others from a backup{list}"
+            ))),
+        }
+    });
+    Check::new("stored", finding)
 }
 
 fn storage(host: &HostReport) -> Check {

@@ -15,6 +15,7 @@ mod pictures;
 mod sandboxes;
 mod snapshots;
 mod tokens;
+mod transfers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,9 +28,10 @@ use pictures::Pictures;
 use tokens::Tokens;
 
 pub use crate::engine::{
-    Code, Description, EndReason, Error, Filter, ImageInfo, Input, Lease, MIN_RESOURCES,
-    NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot, NoticeReader, Notices, Owner, Prune,
-    Pruned, Result, Run, RunOptions, SnapshotInfo, State, Update, Upload, UploadKind,
+    Code, Description, EndReason, Error, Filter, ImageInfo, ImportOptions, Input, Lease,
+    MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot, NoticeReader, Notices,
+    Owner, Prune, Pruned, Result, Run, RunOptions, SnapshotInfo, State, TransferReport, Update,
+    Upload, UploadKind,
 };
 pub use admin::TokenInfo;
 pub use call::{Call, Caller, Reply};

@@ -67,14 +67,7 @@ impl Tokens {
 
     /// Returns it with its secret.
     pub async fn create(&self, name: String, replace: bool) -> Result<(Token, String)> {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
-        if !starts_well || name.len() > MAX_NAME || !name.chars().all(is_plain) {
-            return Err(Code::InvalidArgument.because(format!(
-                "a token's name has up to {MAX_NAME} letters, digits and ._-, and starts with a \
-                 letter or digit; choose another"
-            )));
-        }
+        check_name(&name)?;
         let mut tokens = self.by_name.write().await;
         if tokens.contains_key(&name) && !replace {
             let taken =
@@ -91,6 +84,21 @@ impl Tokens {
         Ok((token, secret))
     }
 
+    /// Adds one from a backup, unless its name is taken. Returns a note on who has gained access.
+    pub async fn restore(&self, token: Token) -> Result<Option<String>> {
+        check_name(&token.name)?;
+        let (mut tokens, name) = (self.by_name.write().await, token.name.clone());
+        if let Some(ours) = tokens.get(&name) {
+            let clash =
+                format!("this host's token {name} is not the backup's, and owns what that did");
+            return Ok((ours.hash != token.hash).then_some(clash));
+        }
+        let store = self.store.clone();
+        let token = blocking(move || Ok(store.save_token(&token).map(|()| token)?)).await?;
+        tokens.insert(name.clone(), token);
+        Ok(Some(format!("the token {name} works again; `cryobox token rm` revokes it")))
+    }
+
     pub async fn remove(&self, name: String) -> Result<Token> {
         let (mut tokens, store) = (self.by_name.write().await, self.store.clone());
         let token = tokens.get(&name).cloned().ok_or_else(|| {
@@ -100,6 +108,18 @@ impl Tokens {
         tokens.remove(&token.name);
         Ok(token)
     }
+}
+
+fn check_name(name: &str) -> Result<()> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+    if !starts_well || name.len() > MAX_NAME || !name.chars().all(is_plain) {
+        return Err(Code::InvalidArgument.because(format!(
+            "a token's name has up to {MAX_NAME} letters, digits and ._-, and starts with a letter \
+             or digit; choose another"
+        )));
+    }
+    Ok(())
 }
 
 fn hash(secret: &str) -> String {

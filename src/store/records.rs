@@ -61,6 +61,9 @@ pub struct Initial {
 pub struct SandboxConfig {
     pub image: String,
     pub image_digest: String,
+    /// The size of the image, if it came with an import and so counts in the owner's budget.
+    #[serde(default)]
+    pub imported_image_bytes: u64,
     pub agent_digest: String,
     #[serde(default)]
     pub runsc: RunscRecord,

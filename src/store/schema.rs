@@ -40,7 +40,7 @@ const STEPS: &[&str] = &[
     UPDATE sandboxes SET record = json_set(record, '$.initial', json('{\"has_envs\": true}'))
         WHERE ended_at IS NULL AND record ->> '$.checkpoint' IS NULL;
     ",
-    // Records may name host storage, which an earlier cryobox would forget, and the files with it.
+    // Records may name host storage and packed checkpoints, which an earlier cryobox would lose.
     "",
 ];
 

@@ -10,4 +10,5 @@ pub mod proc;
 pub mod quota;
 #[cfg(test)]
 pub mod testing;
+pub mod text_file;
 pub mod tls;

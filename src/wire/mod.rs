@@ -60,6 +60,11 @@ pub fn agent_command(folder: &str, local: &std::path::Path, verb: &str) -> Vec<S
 /// been a guest's before.
 pub const TMP_PLACEHOLDER: &str = "/tmp/.cryobox";
 
+/// The guest agent writes this script on host storage. It is told from a user's by how it starts.
+pub const DF_SCRIPT: &str = "/usr/local/bin/df";
+pub const DF_SCRIPT_HEADER: &str =
+    "#!/bin/sh\n# Runs the image's df, and has it show this sandbox's disk limit.\n";
+
 /// The guest agent's loader would obey the first of these files in `/etc`. So before a reboot it
 /// gets the second name, which the guest agent undoes.
 pub const PRELOAD: [&str; 2] = ["ld.so.preload", ".cryobox-ld.so.preload"];

@@ -39,7 +39,7 @@ fn soon_after_its_last_call_a_sandbox_survives_a_crash_and_a_power_cut() {
     sandbox.await_save();
     power_cut(&daemon, &[&sandbox]);
     check(&sandbox.python("k, open('f').read()"), json!({"value": "(8, 'kept')"}));
-    assert_eq!(daemon.stored("checkpoints").len(), 1);
+    eventually("only the last save is kept", || daemon.checkpoints().len() == 1);
 }
 
 #[test]

@@ -85,7 +85,10 @@ impl Worker<'_> {
                 });
                 expected = self.snapshot.clone().unwrap();
             }
-            3..=5 => drop(self.on_sandbox("updateSandbox", json!({"hibernate": true}))),
+            3..=5 => {
+                self.on_sandbox("updateSandbox", json!({"hibernate": true}));
+                std::thread::sleep(Duration::from_millis(self.random.random_range(0..800)));
+            }
             6..=15 => {
                 let files =
                     json!({"file_list": [{"save_path": "n", "content": format!("{n:<65500}")}]});
@@ -162,7 +165,8 @@ fn listener(daemon: &Daemon) -> Option<i32> {
 fn nothing_acknowledged_is_lost_however_often_the_daemon_is_killed() {
     let (kills, seed) = (setting("CRYOBOX_TEST_KILLS", 25), setting("CRYOBOX_TEST_SEED", 1));
     // With spares, which each kill leaves as debris. No daemon would live to finish a template.
-    let config = "pool_size = 0\ntemplates = false";
+    // Every checkpoint is packed at once, so kills also fall amid packing and removing chunks.
+    let config = "pool_size = 0\ntemplates = false\nunpacked_mb = 0";
     let daemon = Daemon::with(Setup { on_demand: true, warm: true, config, ..Setup::default() });
     let (over, acknowledged) = (&AtomicBool::new(false), &AtomicU64::new(0));
     std::thread::scope(|scope| {
@@ -206,7 +210,7 @@ fn nothing_acknowledged_is_lost_however_often_the_daemon_is_killed() {
     check(&daemon.client().call("listSandboxes", json!({})), json!({"sandboxes": []}));
     assert!(daemon.cli(&["stop"]).status.success());
     assert_eq!(daemon.traces(), [""; 0]);
-    assert_eq!(daemon.stored("checkpoints"), [""; 0]);
+    assert_eq!((daemon.checkpoints(), daemon.stored("chunks/packs")), (vec![], vec![]));
     let calls = acknowledged.load(Ordering::Relaxed);
     println!(
         "{kills} kills, {calls} calls answered, {} adoptions",

@@ -70,6 +70,25 @@ fn sandboxes_run_hibernate_fork_restart_and_are_adopted() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_sandbox_moves_between_daemons_that_are_not_root() {
+    let from = with_image(own_daemon(""));
+    let sandbox = from.sandbox();
+    sandbox.bash("k=7; echo hers > f; chown 100 f");
+    let export = from.cli(&["export", &sandbox.id, "-"]);
+    assert!(export.status.success(), "{:.999}", String::from_utf8_lossy(&export.stderr));
+    let to = own_daemon("");
+    let file = to.scratch().join("export");
+    fs::write(&file, export.stdout).unwrap();
+    for (flags, stdout) in [(&[][..], "7 hers\n100\n0\n"), (&["--files-only"], "hers\n100\n0\n")] {
+        let id = stdout_of(to.command(&["import"]).arg(&file).args(flags)).trim().into();
+        let run =
+            Sandbox { client: to.client(), id }.bash("echo $k $(<f); stat -c %u f /etc/passwd");
+        check(&run, json!({"stdout": stdout}));
+    }
+}
+
+#[test]
 fn the_network_and_its_policy_work_through_a_hibernation_and_a_crash() {
     let (daemon, _host) = TestHost::with(own(""));
     let daemon = with_image(daemon);

@@ -6,7 +6,7 @@ use walkdir::WalkDir;
 
 use crate::support::*;
 
-/// Each layer, and the others that it may use. Any may use `wire`, `artifacts` and `util`.
+/// Each layer, and the others that it may use. Any may use the modules that are no layer.
 const LAYERS: &[(&str, &[&str])] = &[
     ("cli", &["daemon", "api", "guest", "image"]),
     ("fuzz", &["api", "network", "image"]),

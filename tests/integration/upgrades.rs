@@ -220,7 +220,12 @@ fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
     // The release's guest agent cannot reseed, and the copy must say so.
     let is_refused = created["notes"].to_string().contains("could not be reseeded");
     assert_eq!(is_refused, std::env::var_os("CRYOBOX_TEST_EARLIER").is_some(), "{created}");
-    for (sandbox, job) in [(&asleep, &first), (&awake, &second), (&copy, &first)] {
+    let export = daemon.scratch().join("export");
+    stdout_of(daemon.command(&["export", &asleep.id]).arg(&export));
+    let id = stdout_of(daemon.command(&["import"]).arg(&export)).trim().into();
+    let moved = Sandbox { client: daemon.client(), id };
+    for (sandbox, job) in [(&asleep, &first), (&awake, &second), (&copy, &first), (&moved, &first)]
+    {
         check(&sandbox.bash("echo $k $(<f)"), json!({"stdout": "7 kept\n"}));
         sandbox.hibernate();
         sandbox.on_job("controlJob", job, json!({"stdin": "fed", "close_stdin": true}));

@@ -55,10 +55,14 @@ fn by_a_sandbox(shared: &Shared) {
             json!({"cmd": "while fallocate -l 100M $((++n)); do :; done", "wait": 100}),
         );
     }
-    has(
-        text(&hog.call("runCommand", json!({"cmd": "yes > big", "wait": 100}))["stderr"]),
-        "No space left",
-    );
+    let mut run = hog.call("runCommand", json!({"cmd": "yes > big", "wait": 100}));
+    // It gets little CPU among the others, who also free space meanwhile.
+    for _ in 0..3 {
+        if run["status"] == "running" && run["stderr"] == "" {
+            run = hog.on_job("readJob", &run, json!({"wait": 100}));
+        }
+    }
+    has(run.to_string(), "No space left");
     std::thread::sleep(FULL_FOR);
     hog.call("killSandbox", json!({}));
 }

@@ -408,11 +408,6 @@ impl Drop for Daemon {
             "{stopped:?} {exit:?}"
         );
         self.check_nothing_is_left();
-        let log = self.log();
-        assert!(
-            !log.contains("panicked")
-                && (self.errors_expected.load(Ordering::Relaxed) || !log.contains("ERROR")),
-            "{log}"
-        );
+        self.check_log(self.errors_expected.load(Ordering::Relaxed));
     }
 }

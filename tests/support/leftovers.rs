@@ -1,4 +1,4 @@
-//! Checks that a daemon has left nothing on the host.
+//! Checks that a daemon has left nothing on the host, and no error in its log.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ impl Daemon {
         let daemon = self.pid().to_string();
         eventually("no sandbox has left a trace", || {
             self.traces().is_empty()
-                && self.unclaimed(self.stored("checkpoints")).is_empty()
+                && self.unclaimed(self.checkpoints()).is_empty()
                 && self.unclaimed(self.subvolumes()).is_empty()
                 && host::loop_devices(&self.state).iter().all(|file| file.contains("pool.btrfs"))
                 && !host::pids().any(|pid| host::status(pid, "PPid") == daemon)
@@ -34,10 +34,18 @@ impl Daemon {
         stored
     }
 
+    pub(super) fn check_log(&self, errors_expected: bool) {
+        let log = self.log();
+        let is_bad =
+            |line: &&str| line.contains("panicked") || !errors_expected && line.contains("ERROR");
+        assert_eq!(log.lines().filter(is_bad).collect::<Vec<_>>(), [""; 0]);
+    }
+
     /// For a daemon that has stopped.
     pub(super) fn check_nothing_is_left(&self) {
         assert_eq!(self.traces(), [""; 0]);
-        assert_eq!(self.unclaimed(self.stored("checkpoints")), [""; 0]);
+        assert_eq!(self.unclaimed(self.checkpoints()), [""; 0]);
+        assert_eq!(self.unused_packs(), [""; 0]);
         assert_eq!(host::cgroups(&self.cgroup_name()), Vec::<PathBuf>::new());
         assert_eq!(host::mounts(&self.state), [""; 0]);
         eventually("no loop device is left", || host::loop_devices(&self.state).is_empty());

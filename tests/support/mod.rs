@@ -1,6 +1,7 @@
 //! Drives the real daemon on real runsc, for tests and benchmarks.
 
 mod archives;
+mod chunks;
 mod client;
 mod daemon;
 mod disk;
@@ -8,6 +9,7 @@ mod disk_pool;
 pub mod host;
 mod leftovers;
 mod network;
+mod s3;
 mod sandbox;
 mod web;
 
@@ -20,6 +22,7 @@ pub use client::Client;
 pub use daemon::{CRYOBOX, Daemon, Setup, has_current_runsc, shared_root};
 pub use disk::StateDisk;
 pub use network::TestHost;
+pub use s3::S3;
 pub use sandbox::Sandbox;
 use serde_json::Value;
 pub use web::{URL, Web, curl};

@@ -5,6 +5,7 @@
 //! [`Event`]s until `Done`. A `cryobox mcp` may outlive the daemon that it started with, so `Call`
 //! and its events must stay as a released one expects them.
 
+mod archives;
 mod connection;
 mod session;
 mod streams;
@@ -16,7 +17,9 @@ use super::mcp::tools::Object;
 use crate::wire::{Command, Envs, TerminalSize};
 
 pub use crate::api::mcp::tools::LocalSource;
-pub use crate::service::{Check, Code, Error, ImageInfo, Prune, Pruned, Result, TokenInfo};
+pub use crate::service::{
+    Check, Code, Error, ImageInfo, ImportOptions, Prune, Pruned, Result, TokenInfo, TransferReport,
+};
 pub use connection::{Connection, Received, refusal};
 pub use session::serve;
 
@@ -42,6 +45,8 @@ pub enum ControlRequest {
     /// Gives a list of `Check`.
     #[serde(rename = "examine")]
     Doctor,
+    /// Gives a `Check`.
+    Verify,
     Stop,
     /// Succeeds if the caller may change images and tokens.
     CheckAdmin,
@@ -60,6 +65,10 @@ pub enum ControlRequest {
         sandbox: String,
         path: String,
     },
+    /// These send `Archive`, and give a `TransferReport`. The first names a sandbox or a snapshot.
+    Export(String),
+    Backup,
+    Import(ImportOptions),
     /// Gives a list of `Pruned`.
     Prune(Prune),
     /// These give a `TokenInfo`, or a list of them.
@@ -97,6 +106,8 @@ pub enum Event {
         url: String,
         include_ignored: bool,
     },
+    /// Comes with the socket from which to read the archive, or to which to write it.
+    Archive,
     /// The body is output.
     Stdout,
     Stderr,

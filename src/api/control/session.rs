@@ -139,6 +139,14 @@ impl Session<'_> {
             ControlRequest::CopyOut { sandbox, path } => {
                 json(self.copy_out(call, &sandbox, path).await?)
             }
+            ControlRequest::Export(subject) => {
+                json(self.transfer(|it| call.export(&subject, it)).await?)
+            }
+            ControlRequest::Backup => json(self.transfer(|it| call.back_up(it)).await?),
+            ControlRequest::Import(options) => {
+                json(self.transfer(|it| call.import(options, it)).await?)
+            }
+            ControlRequest::Verify => json(call.verify().await?),
             ControlRequest::Prune(prune) => json(call.prune(prune).await?),
             ControlRequest::Doctor => {
                 let worded = |check: Check| Check {
@@ -175,7 +183,12 @@ fn action(request: &ControlRequest) -> &'static str {
         ControlRequest::CopyOut { .. } => "cp out",
         ControlRequest::Prune(prune) if prune.dry_run => "prune --dry-run",
         ControlRequest::Prune(_) => "prune",
+        ControlRequest::Export(_) => "export",
+        ControlRequest::Backup => "backup",
+        ControlRequest::Import(options) if options.is_restore => "restore",
+        ControlRequest::Import(_) => "import",
         ControlRequest::Doctor => "doctor",
+        ControlRequest::Verify => "doctor --verify",
         ControlRequest::ListImages => "image ls",
         ControlRequest::CheckAdmin => "admin check",
         ControlRequest::ImportImage { .. } => "image import",

@@ -35,7 +35,7 @@ impl Fetches {
         let name = percent_decode_str(last).decode_utf8_lossy().replace(['/', '\0'], "_");
         let name = if name.trim_matches('.').is_empty() { "download".into() } else { name };
         let max_mb = self.max_mb.min(lease.sandbox.record().config.disk_mb);
-        let gateway = lease.sandbox.gateway.clone();
+        let gateway = lease.sandbox.gateway().clone();
         let slots = self.slots.of(&lease.sandbox.owner);
         let data =
             Box::new(LazyFetch { gateway, slots, url, max_bytes: max_mb << 20, fetched: None });

@@ -144,7 +144,7 @@ impl Lease {
         let stderr = stdout.split_off(drained.stdout_len.min(stdout.len()));
         let mut report = drained.report;
         if let Some(report) = &mut report {
-            report.notes.extend(self.sandbox.gateway.take_notes());
+            report.notes.extend(self.sandbox.gateway().take_notes());
             if !self.channel.supports(Feature::ExitSignal) {
                 report.signal = report.signal_in_error();
             }
@@ -168,7 +168,7 @@ impl Lease {
     }
 
     async fn finish_report(&self, job: String, mut report: Report) -> Run {
-        report.notes.extend(self.sandbox.gateway.take_notes());
+        report.notes.extend(self.sandbox.gateway().take_notes());
         if report.status == Status::OutOfMemory {
             // If it were paused now, the sandbox would keep that memory, and the next run would be
             // blamed for it.

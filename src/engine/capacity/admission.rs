@@ -14,7 +14,7 @@ use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::lifecycle::RequiredState;
 use crate::engine::{Code, Owner, Result};
 use crate::runtime::{MemoryInfo, Meter, Usage};
-use crate::store::{Checkpoint, SandboxConfig};
+
 use crate::wire::Remedy;
 
 /// With less than this free, a boot would endanger the existing sandboxes.
@@ -109,17 +109,20 @@ impl Capacity {
         let Some(budget_mb) = self.limits.owner_disk_mb else { return Ok(u64::MAX) };
         let sandboxes = self.sandboxes.lock().owned_by(owner);
         let snapshots = self.snapshots.owned_by(owner);
-        // One checkpoint may serve a snapshot, its parent and its copies.
-        let size =
-            |it: &Checkpoint, config: &SandboxConfig| (it.id.clone(), it.stored_bytes(config));
-        let checkpoints: HashMap<String, u64> = sandboxes
-            .iter()
-            .map(|sandbox| sandbox.record().clone())
-            .filter_map(|record| Some(size(record.checkpoint.as_ref()?, &record.config)))
-            .chain(snapshots.iter().map(|it| size(&it.record.checkpoint, &it.record.config)))
-            .collect();
+        let records: Vec<_> = sandboxes.iter().map(|sandbox| sandbox.record().clone()).collect();
+        let states = records.iter().map(|record| (&record.config, record.checkpoint.as_ref()));
+        let states = states
+            .chain(snapshots.iter().map(|it| (&it.record.config, Some(&it.record.checkpoint))));
+        // One checkpoint may serve a snapshot, its parent and its copies. It counts as if it shared
+        // no chunk, or its size would tell of what others have.
+        let mut sizes = HashMap::new();
+        for (config, checkpoint) in states {
+            sizes.extend(checkpoint.map(|it| (&it.id, it.stored_bytes(config))));
+            let image = sizes.entry(&config.image_digest).or_default();
+            *image = config.imported_image_bytes.max(*image);
+        }
         let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
-        let stored: u64 = disks.chain(checkpoints.into_values()).sum();
+        let stored: u64 = disks.chain(sizes.into_values()).sum();
         let used = || stored + self.downloads.kept_by(owner);
         check_budget("disk, with your snapshots and downloads", Some(budget_mb), used)?;
         Ok(budget_mb.saturating_mul(1 << 20) - stored)
@@ -135,6 +138,15 @@ impl Capacity {
         if sandbox.rescues.any() {
             return Err(Code::Unavailable.because("its files are being rescued; try again later"));
         }
+        self.reserve_to_save(meter, last_chance)
+    }
+
+    /// The same for an instance that is no sandbox's.
+    pub(in crate::engine) fn reserve_to_save(
+        &self,
+        meter: &Meter,
+        last_chance: bool,
+    ) -> Result<SaveReservation> {
         let (disk_mb, memory_mb) = (meter.checkpoint_bytes() >> 20, meter.bytes_to_save() >> 20);
         let (free_disk, free_memory) = (self.runtime.disk.free_mb()?, self.free_memory_mb()?);
         let kept_mb = if last_chance { LAST_DISK_MB } else { MIN_FREE_MB };
@@ -147,8 +159,8 @@ impl Capacity {
 
     /// The usage of each of the owner's sandboxes that is awake.
     fn usage_of(&self, owner: &Owner) -> impl Iterator<Item = Usage> {
-        let sandboxes = self.sandboxes.lock().owned_by(owner);
-        sandboxes.into_iter().filter_map(|sandbox| Some(sandbox.meter()?.usage()))
+        let sandboxes = self.sandboxes.active().into_iter().filter(move |it| it.owner == *owner);
+        sandboxes.filter_map(|sandbox| Some(sandbox.meter()?.usage()))
     }
 
     async fn evict_until(
@@ -162,7 +174,7 @@ impl Capacity {
         let evict = async {
             let _one_at_a_time = self.evicting.lock().await;
             while check().is_err() {
-                let mut sandboxes = self.sandboxes.lock().all();
+                let mut sandboxes = self.sandboxes.active();
                 sandboxes.retain(|sandbox| owner.is_none_or(|owner| sandbox.owner == *owner));
                 if sandboxes.iter().any(|sandbox| sandbox.status().hibernating) {
                     tokio::time::sleep(EVICTION_POLL).await;

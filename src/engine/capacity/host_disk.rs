@@ -53,7 +53,7 @@ pub async fn watch(disk: HostDisk, sandboxes: Arc<Registry>) {
 impl DiskGuard {
     /// Returns how long the next check can wait.
     fn check(&mut self, disk: &HostDisk, sandboxes: &Registry) -> Result<Duration> {
-        let sandboxes = sandboxes.lock().all();
+        let sandboxes = sandboxes.active();
         let meters: Vec<_> = sandboxes.iter().filter_map(|sandbox| sandbox.meter()).collect();
         let backings = || meters.iter().filter_map(|meter| meter.disk.backing());
         let free_mb = disk.set_unwritten(backings().map(|it| it.unwritten_bytes()).sum())?;

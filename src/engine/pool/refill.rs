@@ -104,7 +104,7 @@ impl Refill {
     async fn until_quiet(&self) {
         loop {
             sleep(MIN_DELAY).await;
-            let sandboxes = self.engine.sandboxes.lock().all();
+            let sandboxes = self.engine.sandboxes.active();
             if !sandboxes.iter().any(|sandbox| sandbox.status().state == State::Running) {
                 return;
             }

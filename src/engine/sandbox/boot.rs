@@ -5,15 +5,16 @@ use futures_util::future::OptionFuture;
 
 use super::Sandbox;
 use super::live_instance::LiveInstance;
+use crate::engine::capacity::admission::Footprint;
 use crate::engine::storage::Artifacts;
-use crate::engine::{Code, Engine, Error, Result, blocking, ids};
+use crate::engine::{Code, Engine, Error, Owner, Result, blocking, ids};
 use crate::image;
 use crate::network::{Link, Provisioning};
 use crate::runtime::{
     self, CreatedContainer, Damaged, InstanceSpec, Priority, Resources, RunscFailure, Runtime,
 };
 use crate::store::{Checkpoint, SandboxConfig};
-use crate::wire::{AgentRequest, Remedy, certificate_variables};
+use crate::wire::{AgentRequest, Envs, Remedy, certificate_variables};
 
 /// What to make an instance of.
 #[derive(Clone)]
@@ -41,13 +42,8 @@ impl BootSpec {
         from: Option<&runtime::CheckpointFiles>,
     ) -> Result<InstanceSpec> {
         let (image, resources) = (&self.artifacts.image, self.resources());
-        Ok(InstanceSpec::new(
-            runtime,
-            (image, &image::root_of(image)),
-            &self.artifacts.binaries,
-            resources,
-            from,
-        )?)
+        let image = (image, &*image::root_of(image));
+        Ok(InstanceSpec::new(runtime, image, &self.artifacts.binaries, resources, from)?)
     }
 }
 
@@ -71,6 +67,25 @@ pub struct CreatedInstance {
 }
 
 impl Engine {
+    /// Boots a running instance from the boot spec's checkpoint, if any, once the host and the
+    /// owner's budget can take it. It can reach nothing.
+    pub(in crate::engine) async fn boot_for(
+        &self,
+        owner: &Owner,
+        sandbox_id: Option<&str>,
+        boot_spec: &BootSpec,
+        is_new: bool,
+    ) -> Result<Box<LiveInstance>> {
+        let footprint = Footprint::of_boot(boot_spec, is_new);
+        // Freeing memory can be slow, so most of it is done before taking a permit that others wait
+        // for.
+        self.capacity.admit(owner, footprint).await?;
+        let _permit = self.boots.acquire(owner).await;
+        self.capacity.admit(owner, footprint).await?;
+        let saved = boot_spec.saved();
+        let allow_hung = !is_new && saved.as_ref().is_some_and(|it| !it.files_only);
+        self.boot(sandbox_id, boot_spec, saved.as_ref(), allow_hung).await
+    }
     /// Starts a guest afresh, or else `from` a checkpoint, and connects to its guest agent.
     /// `sandbox_id` is None for the pool and the wake probe. With `allow_hung`, a guest agent that
     /// does not answer is not an error.
@@ -81,7 +96,9 @@ impl Engine {
         from: Option<&runtime::CheckpointFiles>,
         allow_hung: bool,
     ) -> Result<Box<LiveInstance>> {
-        let verify = |it: runtime::CheckpointFiles| blocking(move || it.verify().map_err(damaged));
+        let store = self.runtime.checkpoints.clone();
+        let verify = |it| blocking(move || store.unpack(&it).map_err(explain_if_damaged));
+        // This keeps the checkpoint unpacked for as long as it lives.
         let verified =
             OptionFuture::from(from.cloned().map(verify)).map(Option::transpose).shared();
         let start = async |CreatedInstance { container, link }, instance_spec: &InstanceSpec| {
@@ -148,17 +165,26 @@ impl Engine {
     /// Installs the operator's certificates, files and variables in a freshly started guest.
     pub(in crate::engine) async fn provision(&self, live: &LiveInstance) -> Result<()> {
         let Provisioning { certificates, files } = self.network.provisioning.clone();
-        let mut envs = certificate_variables(&certificates);
         if !certificates.is_empty() || !files.is_empty() {
             live.execute(&AgentRequest::Provision { certificates, files }).await?;
         }
+        live.configure(self.operators_envs()).await
+    }
+
+    pub(in crate::engine) fn operators_envs(&self) -> Envs {
+        let mut envs = certificate_variables(&self.network.provisioning.certificates);
         envs.extend(self.network.settings.envs.clone());
-        live.configure(envs).await
+        envs
     }
 }
 
-fn damaged(damaged: Damaged) -> Error {
-    Code::Internal.because(damaged.to_string()).with(Remedy::ReplaceCheckpoint)
+fn explain_if_damaged(error: anyhow::Error) -> Error {
+    match error.downcast_ref::<Damaged>() {
+        Some(damaged) => {
+            Code::Internal.because(damaged.to_string()).with(Remedy::ReplaceCheckpoint)
+        }
+        None => error.into(),
+    }
 }
 
 fn explain_if_other_cpu(error: anyhow::Error) -> Error {

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::boot::BootSpec;
-use super::task::{self, Origin};
+use super::task::Origin;
 use super::{Sandbox, TaskCommand};
 use crate::engine::capacity::host_memory;
 use crate::engine::capacity::limits::{self, at_most};
@@ -17,7 +17,7 @@ use crate::engine::ids::IdKind;
 use crate::engine::storage::{self, Artifacts};
 use crate::engine::{Code, Description, Engine, Lease, NetworkRequest, Owner, Result};
 use crate::runtime::{Host, MemoryInfo};
-use crate::store::{Checkpoint, EndReason, Initial, Record, SandboxConfig};
+use crate::store::{Checkpoint, Durability, EndReason, Initial, Record, SandboxConfig};
 use crate::wire::{Envs, Language, NetworkMode};
 
 const DEFAULT_CPUS: f64 = 2.0;
@@ -145,14 +145,32 @@ impl Engine {
             ports: BTreeMap::new(),
             cpu_seconds: 0.0,
         };
-        let (sandbox, commands) =
-            Sandbox::new(&self.network, owner.clone(), record, artifacts, ephemeral);
+        let sandbox = Sandbox::new(self, owner.clone(), record, artifacts, ephemeral);
         index.insert(sandbox.clone(), self.limits.max_sandboxes)?;
         let for_python =
             new.envs.is_empty() && new.language.is_none_or(|it| it == Language::PYTHON);
         let origin = Origin::New { envs: new.envs, lifetime, for_python };
-        self.tasks.spawn(task::run(self.clone(), sandbox.clone(), origin, commands));
+        sandbox.mailbox.start(origin);
         Ok((sandbox, true))
+    }
+
+    /// Adds a hibernated sandbox, whose checkpoint is safely on the disk.
+    pub(in crate::engine) async fn add_stored(
+        self: &Arc<Self>,
+        record: Record,
+        artifacts: Artifacts,
+    ) -> Result<Arc<Sandbox>> {
+        let owner = record.owner.parse()?;
+        let sandbox = Sandbox::new(self, owner, record, artifacts, false);
+        self.sandboxes.lock().insert(sandbox.clone(), self.limits.max_sandboxes)?;
+        let writer = sandbox.record_writer(&self.storage).await;
+        let stored = writer.commit(Durability::Synced, |_| {}).await;
+        drop(writer);
+        sandbox.command(match &stored {
+            Ok(()) => TaskCommand::Check,
+            Err(error) => TaskCommand::End(EndReason::Killed, error.message.clone()),
+        });
+        stored.map(|()| sandbox)
     }
 
     /// The boot spec of a sandbox that is created with every default.
@@ -176,6 +194,7 @@ impl Engine {
         let config = SandboxConfig {
             image: name,
             image_digest: image.content.name.clone(),
+            imported_image_bytes: 0,
             agent_digest: binaries.agent.name.clone(),
             runsc: storage::runsc_record(host),
             languages: image.languages.iter().map(Language::to_string).collect(),

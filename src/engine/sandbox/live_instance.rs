@@ -9,10 +9,13 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::engine::agent::channel::{Channel, Health};
 use crate::engine::capacity::host_memory::Growth;
 use crate::engine::capacity::{Capacity, disk_use, oom};
-use crate::engine::{Engine, Error, Result, blocking};
+use crate::engine::{Code, Engine, Error, Result, blocking, ids};
 use crate::network::{Gateway, Link};
-use crate::runtime::{Instance, Pipes};
-use crate::wire::{AgentRequest, Envs, LiveJob, MAX_LIVE_JOBS, Note, Report};
+use crate::runtime::{Instance, Pipes, RuntimeBinaries};
+use crate::wire::{
+    AgentRequest, Command, Envs, JobKind, LiveJob, MAX_LIVE_JOBS, NewJob, Note, Report,
+    ReportOptions,
+};
 
 /// A guest agent that takes longer to freeze is saved as it is, since its files are still worth
 /// keeping.
@@ -70,6 +73,23 @@ impl LiveInstance {
         let (meter, stored) = (self.instance.meter.clone(), envs.clone());
         blocking(move || Ok(meter.disk.add_envs(stored)?)).await?;
         self.execute(&AgentRequest::Configure { envs }).await
+    }
+
+    /// Any released guest agent can run the one in `binaries`, and so tell what variables it gives
+    /// a program.
+    pub async fn read_envs(&self, binaries: &RuntimeBinaries) -> Result<Envs> {
+        const TIMEOUT: Duration = Duration::from_secs(60);
+        const MAX_BYTES: usize = 2 << 20;
+        if self.health.borrow().silent {
+            return Err(Code::Unavailable.because("its guest agent had hung"));
+        }
+        let (line, argv) = ("print-envs".into(), self.instance.command_of(binaries, "print-envs")?);
+        let work = JobKind::Command(Command { line, argv, ..Command::default() });
+        let job =
+            NewJob { id: ids::job(), work, envs: Envs::new(), timeout_ms: None, piped: false };
+        let view = ReportOptions::raw(TIMEOUT.as_millis() as u64, MAX_BYTES);
+        let report = self.report(AgentRequest::Run { job, view }, TIMEOUT).await?;
+        serde_json::from_str(&report.stdout).map_err(Error::internal)
     }
 
     /// For a request about one of the daemon's own jobs, which waits no longer than `wait`.

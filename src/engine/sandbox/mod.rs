@@ -7,9 +7,10 @@ mod initial_envs;
 pub mod lifecycle;
 pub mod lifetime;
 pub mod live_instance;
+mod mailbox;
 pub mod network_policy;
 pub mod notices;
-mod ports;
+pub mod ports;
 mod record_writer;
 pub mod registry;
 pub mod task;
@@ -20,9 +21,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 
 use super::agent::rescue::Rescues;
@@ -31,17 +32,20 @@ use super::capacity::host_memory::Growth;
 use super::snapshots::SavedState;
 use super::snapshots::table::Snapshot;
 use super::storage::Artifacts;
-use super::{Error, Lease, Limits, Owner, Result, Update};
+use super::{Engine, Error, Lease, Limits, Owner, Result, Update};
 use crate::network::{Gateway, Network};
 use crate::runtime::{Meter, Usage};
 use crate::store::{EndReason, Record};
 use crate::wire::{AgentRequest, LiveJob};
 use lifecycle::RequiredState;
+use mailbox::Mailbox;
 use notices::PendingNotices;
 
 /// One sandbox that is slow to answer must not spoil a listing of many.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 const SHELL_START: Duration = Duration::from_millis(1200);
+/// A sandbox has a task for at least this long before it expires.
+pub const EXPIRY_LEAD: SignedDuration = SignedDuration::from_secs(90);
 
 pub type ReplySender<T> = oneshot::Sender<Result<T>>;
 
@@ -51,7 +55,8 @@ pub enum SandboxRequest {
     Enter(ReplySender<Lease>),
     /// The required state says how active calls are treated.
     Hibernate(RequiredState, ReplySender<()>),
-    Save(ReplySender<Box<SavedState>>),
+    /// With whether that counts as using the sandbox.
+    Save(bool, ReplySender<Box<SavedState>>),
     Update(Box<Update>, ReplySender<()>),
     Restore(Arc<Snapshot>, ReplySender<()>),
     /// With a new `disk_mb`, if any.
@@ -67,7 +72,7 @@ impl SandboxRequest {
             Self::Hibernate(required_state, _) | Self::Restart(required_state, ..) => {
                 *required_state
             }
-            Self::Save(_) => RequiredState::Saved,
+            Self::Save(..) => RequiredState::Saved,
             Self::Update(..) | Self::Restore(..) | Self::Expose(..) => RequiredState::Any,
         }
     }
@@ -76,7 +81,7 @@ impl SandboxRequest {
         match self {
             Self::Enter(reply) => drop(reply.send(Err(error))),
             Self::Expose(.., reply) => drop(reply.send(Err(error))),
-            Self::Save(reply) => drop(reply.send(Err(error))),
+            Self::Save(_, reply) => drop(reply.send(Err(error))),
             Self::Hibernate(_, reply)
             | Self::Update(_, reply)
             | Self::Restore(_, reply)
@@ -94,6 +99,8 @@ pub enum TaskCommand {
     },
     /// The record has changed in a way that need not reach the disk at once.
     Record,
+    /// Look at what is due.
+    Check,
     End(EndReason, String),
     /// End unless the sandbox has been used since this time. It answers only if it stays.
     Prune(Timestamp, ReplySender<()>),
@@ -130,7 +137,9 @@ pub struct Sandbox {
     /// Made for one call: it is not listed, never hibernates, and leaves no record.
     pub ephemeral: bool,
     pub rescues: Rescues,
-    pub gateway: Arc<Gateway>,
+    network: Arc<Network>,
+    /// Made when it is first needed, since most of those that are stored never wake.
+    gateway: OnceLock<Arc<Gateway>>,
     /// Some call other than the one that made it has found it by its id or name.
     pub was_looked_up: AtomicBool,
     /// How many of its leases are for interactive streams, which cannot be hurried, and how many
@@ -144,7 +153,7 @@ pub struct Sandbox {
     /// Here rather than with the task, so that neither a panic nor a shutdown releases them.
     artifacts: Mutex<Option<Artifacts>>,
     status: Mutex<SandboxStatus>,
-    commands: mpsc::UnboundedSender<TaskCommand>,
+    pub(in crate::engine) mailbox: Mailbox,
     /// What calls get once the task takes no more commands.
     exit_error: OnceLock<Error>,
 }
@@ -159,25 +168,23 @@ pub struct Description {
 }
 
 impl Sandbox {
+    /// It starts parked.
     pub fn new(
-        network: &Arc<Network>,
+        engine: &Arc<Engine>,
         owner: Owner,
         record: Record,
         artifacts: Artifacts,
         ephemeral: bool,
-    ) -> (Arc<Self>, mpsc::UnboundedReceiver<TaskCommand>) {
-        let (commands, queue) = mpsc::unbounded_channel();
-        let gateway = Gateway::new(
-            network.clone(),
-            owner.to_string(),
-            network_policy::policy(&record.config),
-        );
-        let sandbox = Self {
+    ) -> Arc<Self> {
+        let is_stored = record.instance.is_none() && record.initial.is_none();
+        let state = if is_stored { State::Hibernated } else { State::Running };
+        Arc::new_cyclic(|sandbox| Self {
             id: record.id.clone(),
             owner,
             ephemeral,
             rescues: Rescues::default(),
-            gateway,
+            network: engine.network.clone(),
+            gateway: OnceLock::new(),
             was_looked_up: false.into(),
             streams: 0.into(),
             tunnels: 0.into(),
@@ -186,11 +193,27 @@ impl Sandbox {
             writing: Default::default(),
             record: Mutex::new(record),
             artifacts: Mutex::new(Some(artifacts)),
-            status: Mutex::new(SandboxStatus::default()),
-            commands,
+            status: Mutex::new(SandboxStatus { state, ..SandboxStatus::default() }),
+            mailbox: Mailbox::new(engine, sandbox.clone()),
             exit_error: OnceLock::new(),
-        };
-        (Arc::new(sandbox), queue)
+        })
+    }
+
+    /// Its record must not be locked.
+    pub fn gateway(&self) -> &Arc<Gateway> {
+        self.gateway.get_or_init(|| {
+            let policy = network_policy::policy(&self.record().config);
+            Gateway::new(self.network.clone(), self.owner.to_string(), policy)
+        })
+    }
+
+    /// Whether it needs a task although nothing is asked of it.
+    pub fn needs_task(&self, limits: &Limits) -> bool {
+        let expires_soon =
+            self.expires_at(limits).is_some_and(|end| Timestamp::now() + EXPIRY_LEAD > end);
+        let record = self.record();
+        let is_stored = record.instance.is_none() && record.initial.is_none();
+        expires_soon || !is_stored || record.wake_on_start || !record.ports.is_empty()
     }
 
     pub fn id(self: &Arc<Self>) -> &String {
@@ -271,18 +294,18 @@ impl Sandbox {
     }
 
     pub fn command(&self, command: TaskCommand) {
-        let _ = self.commands.send(command);
+        self.mailbox.send(command);
     }
 
     /// For a command that may stop the guest. It waits until the guest has sent its pending network
     /// data.
     pub fn command_once_sent(self: &Arc<Self>, command: TaskCommand) {
-        if !self.gateway.outbound.is_active() {
+        if !self.gateway().outbound.is_active() {
             return self.command(command);
         }
         let sandbox = self.clone();
         tokio::spawn(async move {
-            sandbox.gateway.outbound.ended().await;
+            sandbox.gateway().outbound.ended().await;
             sandbox.command(command);
         });
     }
@@ -290,7 +313,7 @@ impl Sandbox {
     /// Returns when the task is over. Unless the daemon is stopping, nothing of the sandbox is then
     /// left on the host.
     pub async fn gone(&self) {
-        self.commands.closed().await;
+        self.mailbox.closed().await;
     }
 
     pub fn set_exit_error(&self, error: Error) {

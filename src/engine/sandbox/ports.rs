@@ -22,7 +22,7 @@ use crate::wire::{AgentRequest, Remedy, TUNNEL_TIMEOUT};
 pub const MAX_PORTS: usize = 32;
 const MAX_CONNECTIONS: usize = 128;
 /// Below Linux's ephemeral range, where an outgoing connection could take a port during a restart.
-const HOST_PORTS: Range<u16> = 20_000..32_000;
+pub const HOST_PORTS: Range<u16> = 20_000..32_000;
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Dropping it closes the port, and cuts its connections.
@@ -116,7 +116,7 @@ async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) {
     let carried = async {
         let lease = sandbox.enter().await?;
         let _tunnel = CountGuard::new(&sandbox.tunnels);
-        let (token, tunnel) = sandbox.gateway.expect_tunnel();
+        let (token, tunnel) = sandbox.gateway().expect_tunnel();
         let opened = async {
             let request = AgentRequest::Tunnel { port, token };
             lease.channel.send(&request, &[], TUNNEL_TIMEOUT).await?.answer::<()>().await?;
@@ -130,7 +130,7 @@ async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) {
     let carried: Result<()> = carried.await;
     if let Some(error) = carried.err().filter(|error| error.code != Code::NotFound) {
         let dropped = format!("a connection to port {port} was dropped");
-        sandbox.gateway.note(error.into_note().context(dropped));
+        sandbox.gateway().note(error.into_note().context(dropped));
     }
 }
 

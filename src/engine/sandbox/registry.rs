@@ -31,6 +31,8 @@ impl Filter {
 
 pub struct Registry {
     index: Mutex<RegistryIndex>,
+    /// Those that are not parked, by id. Apart from the index, which is locked while one is added.
+    active: Mutex<HashMap<String, Arc<Sandbox>>>,
     /// For the sandboxes that have ended.
     store: Arc<Store>,
     limits: Limits,
@@ -50,7 +52,19 @@ struct Owned {
 
 impl Registry {
     pub(in crate::engine) fn new(store: Arc<Store>, limits: Limits) -> Self {
-        Self { index: Mutex::default(), store, limits }
+        Self { index: Mutex::default(), active: Mutex::default(), store, limits }
+    }
+
+    /// The sandboxes that have a task, which include all that are awake.
+    pub(in crate::engine) fn active(&self) -> Vec<Arc<Sandbox>> {
+        self.active.lock().values().cloned().collect()
+    }
+
+    pub(super) fn set_active(&self, sandbox: &Arc<Sandbox>, is_active: bool) {
+        match is_active {
+            true => self.active.lock().insert(sandbox.id.clone(), sandbox.clone()),
+            false => self.active.lock().remove(&sandbox.id),
+        };
     }
 
     /// A live sandbox. The error for one that has ended says how it did.
@@ -72,7 +86,7 @@ impl Registry {
     }
 
     pub fn count_of(&self, owner: &Owner) -> usize {
-        self.lock().owned_by(owner).len()
+        self.lock().owners.get(owner).map_or(0, |owned| owned.by_id.len())
     }
 
     /// Lists without waking anything. An ended sandbox is shown only if `id` asks for it.
@@ -179,6 +193,11 @@ impl RegistryIndex {
     pub fn close(&mut self) -> Vec<Arc<Sandbox>> {
         self.closed = true;
         self.all()
+    }
+
+    /// Whoever owns it.
+    pub fn has_id(&self, id: &str) -> bool {
+        self.owners.values().any(|owned| owned.by_id.contains_key(id))
     }
 
     pub fn all(&self) -> Vec<Arc<Sandbox>> {

@@ -59,7 +59,7 @@ impl Engine {
         } else if (new_memory || new_overlay) && sandbox.status().state != State::Hibernated {
             // A guest learns its size, and an overlay gets its own, only at a boot or a wake.
             let restarted = async {
-                if sandbox.status().in_use || sandbox.gateway.connection_count() > 0 {
+                if sandbox.status().in_use || sandbox.gateway().connection_count() > 0 {
                     return Err(Code::Conflict.because("it has a call or a connection open"));
                 }
                 self.wake_probe.check(self, sandbox.boot_spec()?).await?;

@@ -1,17 +1,21 @@
 //! The steps of any save: writing the checkpoint, and sealing it.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
 
 use crate::artifacts::ArtifactRef;
 use crate::engine::capacity::admission::SaveReservation;
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::{Engine, Error, Result};
-use crate::runtime::{CheckpointFiles, Unsealed};
+use crate::runtime::{CheckpointFiles, CheckpointStore, Unsealed};
 use crate::store::Checkpoint;
 use crate::wire::LiveJob;
 
 /// A checkpoint that gVisor has written.
 pub struct Draft {
+    store: Arc<CheckpointStore>,
     files: Unsealed,
     at: Timestamp,
     jobs: Vec<LiveJob>,
@@ -31,12 +35,18 @@ impl Draft {
         if live.instance.has_exited() {
             return Err(Error::internal(live.exit_cause()));
         }
-        Ok(Self { files, at, jobs })
+        Ok(Self { store: engine.runtime.checkpoints.clone(), files, at, jobs })
     }
 
     /// Blocks until it is safely on the disk.
     pub fn seal(self) -> Result<(Checkpoint, ArtifactRef)> {
-        Ok(record_of(self.files.seal()?, self.at, self.jobs))
+        Ok(record_of(self.store.keep_unpacked(self.files)?, self.at, self.jobs))
+    }
+
+    /// The same for one that is unlikely to be restored, with far less written to the disk.
+    pub fn seal_packed(self, superseded: &CancellationToken) -> Result<(Checkpoint, ArtifactRef)> {
+        let files = self.store.keep_packed(self.files, &|| !superseded.is_cancelled())?;
+        Ok(record_of(files, self.at, self.jobs))
     }
 }
 

@@ -74,7 +74,20 @@ impl Snapshots {
             // If too little is freed, the save reports it.
             let _ = self.capacity.free_memory(meter.bytes_to_save() >> 20).await;
         }
-        self.add(sandbox, *sandbox.ask(SandboxRequest::Save).await?, new).await
+        let saved = sandbox.ask(|reply| SandboxRequest::Save(true, reply)).await?;
+        self.add(sandbox, *saved, new).await
+    }
+
+    /// Adds one whose checkpoint is safely on the disk.
+    pub(super) async fn add_stored(
+        &self,
+        record: SnapshotRecord,
+        artifacts: Artifacts,
+    ) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        let new = NewSnapshot { name: record.name.clone(), replace: false, max_alive_time: None };
+        self.replaced_by(&record.owner.parse()?, &new)?;
+        self.exchange(Vec::new(), Some(Snapshot::new(record, artifacts))).await
     }
 
     /// Returns the id of a snapshot of a checkpoint that the sandbox is about to let go.

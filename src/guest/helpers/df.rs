@@ -19,11 +19,9 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::guest::environment;
-use crate::wire::{AGENT_DIR, QUOTA_DIR, QUOTA_LIMIT_BIAS, agent_command};
-
-const SCRIPT: &str = "/usr/local/bin/df";
-const HEADER: &str =
-    "#!/bin/sh\n# Runs the image's df, and has it show this sandbox's disk limit.\n";
+use crate::wire::{
+    AGENT_DIR, DF_SCRIPT, DF_SCRIPT_HEADER, QUOTA_DIR, QUOTA_LIMIT_BIAS, agent_command,
+};
 /// What gVisor calls every file system of the host's.
 const V9FS_MAGIC: i64 = 0x0102_1997;
 
@@ -32,15 +30,9 @@ pub fn install() -> io::Result<()> {
         return Ok(());
     }
     let command = agent_command(AGENT_DIR, Path::new(AGENT_DIR), "df").join(" ");
-    let mut script = File::options().write(true).create_new(true).mode(0o755).open(SCRIPT)?;
-    let written = script.write_all(format!("{HEADER}exec {command} -- \"$@\"\n").as_bytes());
-    written.inspect_err(|_| drop(fs::remove_file(SCRIPT)))
-}
-
-pub fn is_script(path: &Path) -> bool {
-    path == Path::new(SCRIPT)
-        && path.is_file()
-        && fs::read(path).is_ok_and(|it| it.starts_with(HEADER.as_bytes()))
+    let mut script = File::options().write(true).create_new(true).mode(0o755).open(DF_SCRIPT)?;
+    let text = format!("{DF_SCRIPT_HEADER}exec {command} -- \"$@\"\n");
+    script.write_all(text.as_bytes()).inspect_err(|_| drop(fs::remove_file(DF_SCRIPT)))
 }
 
 /// Exits as `df` does.

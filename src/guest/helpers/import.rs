@@ -2,8 +2,8 @@
 //! user.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read};
-use std::os::fd::AsFd;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
@@ -13,26 +13,15 @@ use nix::sys::stat::{Mode, UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use rustix::fs::{XattrFlags, lsetxattr};
 
-use super::stream::{self, Attributes, BUFFER_BYTES, Change, Kind};
+use crate::file_changes::{self, Attributes, BUFFER_BYTES, Change, Kind};
 
 const MAX_NAMED: usize = 5;
 
 pub fn run() -> Result<()> {
-    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let mut output = BufWriter::with_capacity(BUFFER_BYTES, output);
-    for entry in stream::walk() {
-        let entry = entry?;
-        stream::send(
-            &mut output,
-            Some((entry.path().as_os_str(), stream::stamp(&entry.metadata()?))),
-        )?;
-    }
-    stream::send(&mut output, None::<()>)?;
-
     let (mut input, mut folders) =
         (BufReader::with_capacity(BUFFER_BYTES, io::stdin()), Vec::new());
     let mut dropped = Vec::new();
-    while let Some(Change { path, kind, attributes }) = stream::receive(&mut input)? {
+    while let Some(Change { path, kind, attributes }) = file_changes::receive(&mut input)? {
         let path = PathBuf::from(path);
         let written = write(&path, &kind, &mut input).and_then(|()| match kind {
             Kind::Removed | Kind::Folder => Ok(()),
@@ -67,7 +56,11 @@ fn write(path: &Path, kind: &Kind, input: &mut impl BufRead) -> io::Result<()> {
     match kind {
         Kind::Removed => Ok(()),
         Kind::Folder => fs::create_dir(path),
-        Kind::File(size) => write_file(&File::create_new(path)?, *size, input),
+        Kind::File(size) | Kind::Sparse(size, _) => {
+            let file = File::create_new(path)?;
+            kind.ranges().into_iter().try_for_each(|range| write_range(&file, range, input))?;
+            file.set_len(*size)
+        }
         Kind::Symlink(target) => symlink(target, path),
         Kind::HardLink(first) => fs::hard_link(first, path),
         Kind::Fifo => Ok(nix::unistd::mkfifo(path, Mode::empty())?),
@@ -75,16 +68,20 @@ fn write(path: &Path, kind: &Kind, input: &mut impl BufRead) -> io::Result<()> {
 }
 
 /// Long runs of zeros become holes, or a sparse file might not fit.
-fn write_file(file: &File, size: u64, input: &mut impl Read) -> io::Result<()> {
-    let mut buffer = vec![0; size.min(BUFFER_BYTES as u64) as usize];
-    for offset in (0..size).step_by(BUFFER_BYTES) {
-        let chunk = &mut buffer[..(size - offset).min(BUFFER_BYTES as u64) as usize];
+fn write_range(
+    file: &File,
+    Range { start, end }: Range<u64>,
+    input: &mut impl Read,
+) -> io::Result<()> {
+    let mut buffer = vec![0; end.saturating_sub(start).min(BUFFER_BYTES as u64) as usize];
+    for offset in (start..end).step_by(BUFFER_BYTES) {
+        let chunk = &mut buffer[..(end - offset).min(BUFFER_BYTES as u64) as usize];
         input.read_exact(chunk)?;
         if chunk.iter().any(|&byte| byte != 0) {
             file.write_all_at(chunk, offset)?;
         }
     }
-    file.set_len(size)
+    Ok(())
 }
 
 /// The owner goes first, because changing it clears the setuid bits.
@@ -111,7 +108,7 @@ fn set(path: &Path, attributes: &Attributes, dropped: &mut Vec<String>) -> io::R
 fn explain(error: io::Error) -> anyhow::Error {
     match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-            anyhow!("{error}; raise disk_mb with the restart")
+            anyhow!("{error}; raise its disk_mb, and try again")
         }
         _ => error.into(),
     }

@@ -3,15 +3,17 @@
 pub mod df;
 mod export;
 mod import;
-mod stream;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{Write, stdout};
+use std::io::{BufWriter, Write, stdout};
+use std::os::fd::AsFd;
+use std::path::Path;
 
 use anyhow::Result;
 
 use super::environment;
+use crate::file_changes::{self, BUFFER_BYTES};
 use crate::wire::{AGENT_DIR, Envs};
 
 #[derive(clap::Subcommand)]
@@ -28,6 +30,9 @@ pub enum Helper {
     /// List this sandbox's files, and apply what export-files sends
     #[command(hide = true)]
     ImportFiles,
+    /// Apply what export-files has sent
+    #[command(hide = true)]
+    ApplyFiles,
     /// Run df, and have it show the sandbox's disk limit
     #[command(hide = true)]
     Df { arguments: Vec<OsString> },
@@ -37,18 +42,24 @@ impl Helper {
     pub fn run(self) -> Result<()> {
         // Outside a sandbox, these would stop every process or overwrite any file.
         let program = std::env::args_os().next().unwrap_or_default();
-        anyhow::ensure!(
-            std::path::Path::new(&program).starts_with(AGENT_DIR),
-            "this runs only in a sandbox"
-        );
+        anyhow::ensure!(Path::new(&program).starts_with(AGENT_DIR), "this runs only in a sandbox");
         match self {
             Self::HoldDeletedFile => hold_deleted_file(),
             Self::PrintEnvs => print_envs(),
             Self::ExportFiles => export::run(),
-            Self::ImportFiles => import::run(),
+            Self::ImportFiles => {
+                file_changes::send_listing(Path::new("/"), buffered_stdout()?)?;
+                import::run()
+            }
+            Self::ApplyFiles => import::run(),
             Self::Df { arguments } => df::run(arguments),
         }
     }
+}
+
+/// Unlike `stdout`, this does not write at each line's end.
+fn buffered_stdout() -> Result<BufWriter<File>> {
+    Ok(BufWriter::with_capacity(BUFFER_BYTES, stdout().as_fd().try_clone_to_owned()?.into()))
 }
 
 fn hold_deleted_file() -> Result<()> {

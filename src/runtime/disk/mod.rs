@@ -2,13 +2,14 @@
 //!
 //! | Storage | What the guest writes goes to | Files |
 //! |---|---|---|
-//! | Host | A btrfs subvolume, which outlives gVisor | `pool`, `pool_size`, `subvolume`, `quota`, `root` |
+//! | Host | A btrfs subvolume, which outlives gVisor | `pool`, `pool_size`, `subvolume`, `quota`, `root`, `changes` |
 //! | Overlay | gVisor's own overlay, and so into each checkpoint | `overlay`, `backing` |
 //!
 //! `choice` decides which new sandboxes get.
 
 mod backing;
 mod btrfs;
+mod changes;
 mod choice;
 mod extents;
 mod loop_device;

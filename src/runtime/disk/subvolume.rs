@@ -6,12 +6,12 @@
 //! | `work` | overlayfs's scratch folder |
 //! | `envs.json` | The sandbox's variables, which the guest agent has only in its memory |
 //!
-//! A guest has made all that is in `upper`. So nothing here opens a file there, or follows a link.
+//! A guest has made all that is in `upper`, so nothing follows a link there.
 
 use std::fs::{self, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -33,6 +33,13 @@ pub struct Subvolume {
     pub(super) pool: Arc<DiskPool>,
     mounted: Arc<Mounted>,
     pub(super) quota: Quota,
+}
+
+pub(super) fn read_envs(subvolume: &Path) -> Result<Envs> {
+    match fs::read(subvolume.join(ENVS)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Envs::new()),
+        text => Ok(serde_json::from_slice(&text?)?),
+    }
 }
 
 impl Subvolume {
@@ -57,10 +64,7 @@ impl Subvolume {
     }
 
     pub(super) fn envs(&self) -> Result<Envs> {
-        match fs::read(self.mounted.btrfs.path(&self.name).join(ENVS)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Envs::new()),
-            text => Ok(serde_json::from_slice(&text?)?),
-        }
+        read_envs(&self.mounted.btrfs.path(&self.name))
     }
 
     /// They are safe within a second, like a new sandbox's record.

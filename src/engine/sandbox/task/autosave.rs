@@ -1,6 +1,6 @@
 //! Saves a changed sandbox automatically, and leaves it awake.
 //!
-//! The sandbox is blocked only while gVisor writes. The checkpoint is hashed, synced and recorded
+//! The sandbox is blocked only while gVisor writes. The checkpoint is packed, synced and recorded
 //! in the background, and until then the one before it counts.
 
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use futures_util::future::OptionFuture;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{BoxedFuture, Exit, Task};
 use crate::engine::sandbox::Sandbox;
@@ -36,6 +37,8 @@ pub struct Autosave {
     /// Present while one is due, and waits for the host's budget.
     admission: Option<BoxedFuture<AutosavePermit>>,
     sealing: Option<JoinHandle<Result<()>>>,
+    /// Tells that to give up.
+    superseded: CancellationToken,
 }
 
 pub enum Event {
@@ -55,6 +58,7 @@ impl Autosave {
 
     /// Waits until a superseded autosave has cleaned up after itself.
     pub async fn discard(&mut self) {
+        std::mem::take(&mut self.superseded).cancel();
         self.sealed().await;
     }
 
@@ -74,7 +78,8 @@ impl Task {
     /// Asks the host's budget for a permit if a save is due. Otherwise returns how long it is until
     /// then.
     pub(super) fn plan_autosave(&mut self) -> Option<Duration> {
-        let (Autosave { schedule, admission, sealing }, now) = (&mut self.autosave, Instant::now());
+        let (Autosave { schedule, admission, sealing, .. }, now) =
+            (&mut self.autosave, Instant::now());
         let budget = self.engine.autosaves.as_ref()?;
         let is_wanted = !self.sandbox.ephemeral && sealing.is_none();
         let live =
@@ -129,7 +134,7 @@ impl Task {
         }
         let harmless = engine.runtime.checkpoint_keeps_connections(&artifacts.binaries).await;
         let block_connections =
-            || if harmless { Some(None) } else { sandbox.gateway.hold_connections().map(Some) };
+            || if harmless { Some(None) } else { sandbox.gateway().hold_connections().map(Some) };
         let Some(_blocked) = block_connections() else {
             self.defer_for_connections();
             return Ok(());
@@ -164,9 +169,11 @@ impl Task {
         self.lifecycle.done(Step::Autosave);
 
         let (instance, before) = (live.instance.name().to_owned(), sandbox.checkpoint_id());
+        let superseded = self.autosave.superseded.clone();
         let sealing = async move {
-            let sealed =
-                async { seal(&engine, &sandbox, written?, &permit, (instance, before)).await };
+            let sealed = async {
+                seal(&engine, &sandbox, (written?, superseded), &permit, (instance, before)).await
+            };
             let sealed = sealed.await;
             drop(permit);
             engine.storage.collect_garbage().await;
@@ -202,7 +209,7 @@ impl Task {
 async fn seal(
     engine: &Arc<Engine>,
     sandbox: &Sandbox,
-    draft: Draft,
+    (draft, superseded): (Draft, CancellationToken),
     permit: &AutosavePermit,
     (instance, before): (String, Option<String>),
 ) -> Result<()> {
@@ -210,7 +217,7 @@ async fn seal(
         || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let sealed = blocking(move || {
         let start = thread_cpu();
-        Ok((draft.seal(), thread_cpu() - start))
+        Ok((draft.seal_packed(&superseded), thread_cpu() - start))
     });
     let (sealed, cpu) = sealed.await?;
     permit.charge(cpu);

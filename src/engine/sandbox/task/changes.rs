@@ -16,8 +16,10 @@ use crate::store::{Durability, SandboxConfig};
 use crate::wire::NetworkMode;
 
 impl Task {
-    pub(super) fn saved(&mut self) -> Result<Box<SavedState>> {
-        self.mark_used();
+    pub(super) fn saved(&mut self, is_use: bool) -> Result<Box<SavedState>> {
+        if is_use {
+            self.mark_used();
+        }
         let BootSpec { config, checkpoint, artifacts } = self.boot_spec()?;
         let checkpoint = checkpoint.ok_or_else(|| Error::internal("there is no checkpoint"))?;
         Ok(Box::new(SavedState { config, checkpoint, artifacts }))
@@ -64,7 +66,7 @@ impl Task {
             let _ = self.resize_disk(before.disk_mb).await;
         }
         result?;
-        self.sandbox.gateway.set_policy(policy).await;
+        self.sandbox.gateway().set_policy(policy).await;
         Ok(())
     }
 
@@ -125,7 +127,7 @@ impl Task {
              the call did is undone",
         ));
         self.live = Some(live);
-        self.sandbox.gateway.set_policy(network_policy::policy(&boot_spec.config)).await;
+        self.sandbox.gateway().set_policy(network_policy::policy(&boot_spec.config)).await;
         self.lifecycle.done(Step::Wake);
         self.lifecycle.set_changed(false);
         self.mark_used();

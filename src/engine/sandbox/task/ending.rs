@@ -125,6 +125,7 @@ impl Task {
     pub(super) async fn finish(&mut self, exit: Exit) {
         self.ports.clear();
         let (exit_error, has_tombstone) = match exit {
+            Exit::Parked => return,
             Exit::Closed => return self.leave_for_next_daemon().await,
             Exit::Failed(error) => (error, true),
             Exit::Ended(reason, cause) => {

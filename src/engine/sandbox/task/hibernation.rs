@@ -163,12 +163,12 @@ impl Task {
         if running && !self.lifecycle.stays_awake() {
             // Newer versions of gVisor would restore the connections as if they had closed
             // normally.
-            sandbox.gateway.cut_all().await;
+            sandbox.gateway().cut_all().await;
         }
         let jobs = if running { live.freeze().await } else { Vec::new() };
         live.pause().await?;
         let saved = async {
-            let released = sandbox.gateway.release_syns();
+            let released = sandbox.gateway().release_syns();
             let draft = Draft::write(&engine, live, jobs, reservation).await?;
             drop(released);
             let sealed = blocking(move || draft.seal()).await;

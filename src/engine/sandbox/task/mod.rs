@@ -1,8 +1,8 @@
-//! The task that owns one sandbox, from its boot or adoption until it ends or the daemon stops.
+//! The task that owns one sandbox, until that ends or is parked, or the daemon stops.
 //!
 //! Only this task touches the instance, so transitions never overlap. Every way of ending, a failed
 //! boot included, goes through the same teardown, which no caller can cut short. Long steps are
-//! boxed, since a hibernated sandbox costs the daemon this task's size.
+//! boxed, which keeps the task small.
 
 mod autosave;
 mod changes;
@@ -73,8 +73,12 @@ pub async fn run(
             Err(exit) => break exit,
         }
     };
+    let is_parked = matches!(exit, Exit::Parked);
     // Whoever still waits is answered only when the task and the queue are dropped, after this.
     Box::pin(task.finish(exit)).await;
+    if !is_parked {
+        task.engine.sandboxes.set_active(&task.sandbox, false);
+    }
 }
 
 /// Why the task is over. It travels as an error, so that `?` leaves the loop.
@@ -82,6 +86,8 @@ enum Exit {
     Ended(EndReason, String),
     /// The sandbox's first boot failed.
     Failed(Error),
+    /// It lives on, and its next command starts another task.
+    Parked,
     /// It lives on, for the next daemon.
     Closed,
 }
@@ -148,6 +154,9 @@ impl Task {
             wait_limit = wait_limit.min(Box::pin(self.drain()).await);
         } else {
             self.on_idle();
+            if self.may_park() && self.sandbox.mailbox.park(commands) {
+                return Err(Exit::Parked);
+            }
             let reclaims = self.live.as_mut().is_some_and(|live| live.instance.reclaim());
             let others = self.plan_autosave().into_iter().chain(reclaims.then_some(RECLAIM_POLL));
             wait_limit = others.fold(wait_limit, Duration::min);
@@ -196,6 +205,7 @@ impl Task {
                 }
             }
             TaskCommand::Record => Box::pin(self.record_fact(Durability::Unsynced, |_| {})).await,
+            TaskCommand::Check => {}
             TaskCommand::End(reason, cause) => return Err(Exit::Ended(reason, cause)),
             TaskCommand::Prune(time, kept) => {
                 let is_active = self.closing || self.lifecycle.in_use() || self.lifecycle.is_busy();
@@ -239,7 +249,7 @@ impl Task {
             }
             Some(SandboxRequest::Hibernate(..)) if self.closing => return Err(Exit::Closed),
             Some(SandboxRequest::Hibernate(_, reply)) => drop(reply.send(Ok(()))),
-            Some(SandboxRequest::Save(reply)) => drop(reply.send(self.saved())),
+            Some(SandboxRequest::Save(is_use, reply)) => drop(reply.send(self.saved(is_use))),
             Some(SandboxRequest::Update(update, reply)) => {
                 drop(reply.send(Box::pin(self.update(&update)).await))
             }
@@ -278,7 +288,7 @@ impl Task {
         let jobs = self
             .lifecycle
             .is_busy()
-            .then(|| idle::quiet_for(period, channel.clone(), self.sandbox.gateway.clone()));
+            .then(|| idle::quiet_for(period, channel.clone(), self.sandbox.gateway().clone()));
         let (quiet_at, retry_at) = (Instant::now() + period, self.retry_at);
         let (engine, sandbox) = (self.engine.clone(), self.sandbox.clone());
         Some(Box::pin(async move {
@@ -301,6 +311,11 @@ impl Task {
         let live = matches!(self.lifecycle.phase(), Phase::Paused | Phase::Running);
         let unused = !self.lifecycle.in_use() && !self.lifecycle.is_busy();
         live && unused && !self.sandbox.ephemeral && self.retry_at <= Instant::now()
+    }
+
+    fn may_park(&self) -> bool {
+        let is_unused = self.live.is_none() && !self.lifecycle.in_use() && !self.closing;
+        is_unused && !self.sandbox.needs_task(&self.engine.limits)
     }
 
     fn publish(&self, step: Option<Step>) {

@@ -88,7 +88,7 @@ impl Task {
     async fn preserve_checkpoint(&self) -> Option<String> {
         let BootSpec { config, checkpoint, mut artifacts } = self.boot_spec().ok()?;
         let checkpoint = checkpoint.filter(|it| !it.files_only)?;
-        artifacts.checkpoint.as_ref().filter(|files| files.path.exists())?;
+        artifacts.checkpoint.as_ref().filter(|files| self.engine.runtime.checkpoints.has(files))?;
         artifacts.initial_envs = None;
         let saved = SavedState { config, checkpoint, artifacts };
         let kept = self.engine.snapshots.preserve(&self.sandbox, saved).await;

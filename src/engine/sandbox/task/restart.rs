@@ -3,20 +3,15 @@
 //! A disk on the host is simply kept. Any other move needs a copy, which is made between two
 //! instances that are not the sandbox's, so that a failure changes nothing.
 
-use std::time::Duration;
-
 use super::Task;
 use crate::artifacts::ArtifactRef;
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::snapshots::checkpoint::Draft;
 use crate::engine::storage::{self, Artifacts};
-use crate::engine::{Code, Error, Result, blocking, ids};
+use crate::engine::{Code, Error, Result, blocking};
 use crate::store::{Checkpoint, Durability, SandboxConfig};
-use crate::wire::{AgentRequest, Command, Envs, JobKind, NewJob, ReportOptions};
-
-const ENVS_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_ENVS_BYTES: usize = 2 << 20;
+use crate::wire::Envs;
 
 impl Task {
     /// Leaves it hibernated.
@@ -87,7 +82,7 @@ impl Task {
         }
         let source = self.boot_unconnected(&old, false).await?;
         let filled = async {
-            let envs = read_envs(&source, new).await;
+            let envs = source.read_envs(&new.artifacts.binaries).await;
             let target = self.boot_unconnected(new, false).await?;
             let copied = source.instance.copy_files_to(&target.instance).await;
             let copied = copied.map_err(|error| Code::Unavailable.because(format!("{error:#}")));
@@ -111,8 +106,7 @@ impl Task {
         let (envs, lost) =
             envs.map_or_else(|error| (Envs::new(), Some(error)), |envs| (envs, None));
         target.configure(envs).await?;
-        let reservation =
-            self.engine.capacity.reserve_for_save(&self.sandbox, &target.instance.meter, false)?;
+        let reservation = self.engine.capacity.reserve_to_save(&target.instance.meter, false)?;
         target.freeze().await;
         target.pause().await?;
         let draft = Draft::write(&self.engine, target, Vec::new(), reservation).await?;
@@ -133,17 +127,4 @@ fn files_of(boot_spec: &BootSpec) -> Result<(Checkpoint, ArtifactRef)> {
     let saved = boot_spec.checkpoint.clone().zip(boot_spec.artifacts.checkpoint.clone());
     let (checkpoint, files) = saved.ok_or_else(|| Error::internal("there is no checkpoint"))?;
     Ok((Checkpoint { files_only: true, memory_bytes: 0, jobs: Vec::new(), ..checkpoint }, files))
-}
-
-/// Any released guest agent can run a program, and so tell what variables it gives one.
-async fn read_envs(source: &LiveInstance, new: &BootSpec) -> Result<Envs> {
-    if source.health.borrow().silent {
-        return Err(Code::Unavailable.because("its guest agent had hung"));
-    }
-    let argv = source.instance.command_of(&new.artifacts.binaries, "print-envs")?;
-    let work = JobKind::Command(Command { line: "print-envs".into(), argv, ..Command::default() });
-    let job = NewJob { id: ids::job(), work, envs: Envs::new(), timeout_ms: None, piped: false };
-    let view = ReportOptions::raw(ENVS_TIMEOUT.as_millis() as u64, MAX_ENVS_BYTES);
-    let report = source.report(AgentRequest::Run { job, view }, ENVS_TIMEOUT).await?;
-    serde_json::from_str(&report.stdout).map_err(Error::internal)
 }

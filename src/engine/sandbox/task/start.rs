@@ -51,7 +51,7 @@ impl Task {
         is_new: bool,
     ) -> Result<Box<LiveInstance>> {
         let mut live = self.boot_unconnected(boot_spec, is_new).await?;
-        live.connect(&self.sandbox.gateway, false);
+        live.connect(self.sandbox.gateway(), false);
         Ok(live)
     }
 
@@ -61,16 +61,7 @@ impl Task {
         boot_spec: &BootSpec,
         is_new: bool,
     ) -> Result<Box<LiveInstance>> {
-        let (engine, sandbox) = (&self.engine, &self.sandbox);
-        let footprint = Footprint::of_boot(boot_spec, is_new);
-        // Freeing memory can be slow, so most of it is done before taking a permit that others wait
-        // for.
-        engine.capacity.admit(&sandbox.owner, footprint).await?;
-        let _permit = engine.boots.acquire(&sandbox.owner).await;
-        engine.capacity.admit(&sandbox.owner, footprint).await?;
-        let saved = boot_spec.saved();
-        let allow_hung = !is_new && saved.as_ref().is_some_and(|it| !it.files_only);
-        engine.boot(Some(&sandbox.id), boot_spec, saved.as_ref(), allow_hung).await
+        self.engine.boot_for(&self.sandbox.owner, Some(&self.sandbox.id), boot_spec, is_new).await
     }
 
     /// Names a restored instance in the record, durably, or else destroys it. No call may get in
@@ -154,7 +145,7 @@ impl Task {
             Some(_) => (self.restore_instance(boot_spec, true).await?, Phase::Running),
             None => {
                 let (mut live, phase) = self.take_or_boot(boot_spec, for_python).await?;
-                live.connect(&self.sandbox.gateway, true);
+                live.connect(self.sandbox.gateway(), true);
                 (live, phase)
             }
         };
@@ -269,7 +260,7 @@ impl Task {
                         (instance, pipes),
                         link.unwrap_or_default(),
                     );
-                    live.connect(&self.sandbox.gateway, false);
+                    live.connect(self.sandbox.gateway(), false);
                     return Some(live);
                 }
                 Err(error) => tracing::warn!(sandbox = self.sandbox.id, "cannot adopt: {error:#}"),
