@@ -108,9 +108,10 @@ fn job(worker: &mut Worker) -> Option<()> {
 /// Only root, the owner's user and for a token the daemon's user may connect, and we are root.
 fn serve(worker: &mut Worker) -> Option<()> {
     let port = worker.random.random_range(1024..32_000);
+    // With Debian's runsc, an autosave interrupts the `accept`.
     let server = format!(
         "use Socket; socket(S, AF_INET, SOCK_STREAM, 0); bind(S, sockaddr_in({port}, INADDR_ANY));
-        listen(S, 1); accept(C, S); print C q({})",
+        listen(S, 1); 1 until accept(C, S); print C q({})",
         worker.name
     );
     let host_port = worker.on("exposePort", json!({"port": port}))?["host_port"].as_u64()? as u16;
