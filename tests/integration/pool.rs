@@ -95,7 +95,14 @@ fn a_preloaded_python_stays_for_data_and_goes_for_memory_or_a_save() {
     assert_eq!(value(&saved, IS_PRELOADED), "False");
 
     let squeezed = daemon.sandbox();
-    squeezed.output("python3 -c 'import time; a = b\"x\" * (1960 << 20); time.sleep(1)'");
+    // What gVisor itself takes varies, so this grows only until the preloaded Python has gone.
+    let grow = r#"import os, sys, time
+held = [b"x" * (1750 << 20)]
+while os.path.exists("/proc/" + sys.argv[1]):
+    held.append(b"x" * (2 << 20))
+    time.sleep(0.05)
+time.sleep(2)"#;
+    squeezed.output(&format!("python3 -c '{grow}' $(pgrep -ox python3)"));
     check(&squeezed.python(IS_PRELOADED), json!({"value": "False", "notes": null}));
 }
 
