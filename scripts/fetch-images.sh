@@ -115,14 +115,19 @@ lacks_archive_keys() {
 
 # Usage: pull_substitute NAME PROBLEM REMEDY
 pull_substitute() {
-    local name=$1 file=$REPO/images/$1/substitute
+    local name=$1 file=$REPO/images/$1/substitute reference
     [[ -f $file && -n $import ]] || die "cannot build the $name image, since $2; $3"
     if [[ -z $rebuild && $(as_daemons_user "$CRYOBOX" image ls --json) == *"\"name\": \"$name\""* ]]; then
         say "The $name image is there"
         return
     fi
     say "Pulling $(<"$file") as the $name image, since $2. It lacks the libraries of ours; to get those, $3"
-    as_daemons_user "$CRYOBOX" image pull --name "$name" "${CRYOBOX_REGISTRY:+$CRYOBOX_REGISTRY/}$(<"$file")"
+    reference=${CRYOBOX_REGISTRY:+$CRYOBOX_REGISTRY/}$(<"$file")
+    as_daemons_user "$CRYOBOX" image pull --name "$name" "$reference"
+    # shellcheck disable=SC2016 # The build expands $PATH.
+    printf '%s\n' "FROM $name" \
+        'ENV HOME=/home/user PATH=/home/user/.local/bin:$PATH' 'WORKDIR /home/user' |
+        as_daemons_user "$CRYOBOX" image build -t "$name" -
 }
 
 # Whether the cache has this image's tarball, built by today's recipe.

@@ -60,7 +60,7 @@ ensure_tools() {
     ensure_rust
     ensure_runsc "$runsc"
     [[ -x $TARGET/debs/bin/docker-registry ]] || unpack_packages
-    ensure_packages btrfs-progs bzip2 debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck unzip
+    ensure_packages btrfs-progs bzip2 debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck skopeo umoci unzip xz-utils
     has npm || ensure_packages nodejs npm
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add rustfmt clippy
     if ! cmp -s $CLIENTS/requirements.txt "$VENV/installed"; then
@@ -82,10 +82,11 @@ check_dependencies() {
     cargo deny --locked check bans licenses sources
 }
 
-# An S3 server that people deploy, from conda-forge.
-install_minio() {
-    has micromamba || die "testing with MinIO needs micromamba; install it"
+# An S3 server that people deploy, and the oldest Python that cells run on.
+install_from_conda() {
+    has micromamba || die "the slow tests need micromamba; install it"
     [[ -x $TARGET/minio/bin/minio ]] || micromamba create -qy -p "$TARGET/minio" -c conda-forge minio-server
+    [[ -x $TARGET/python3.6/bin/python3 ]] || micromamba create -qy -p "$TARGET/python3.6" -c conda-forge python=3.6
 }
 
 # Sets CRYOBOX_TEST_EARLIER to the latest release's program, which is built from git's history.
@@ -183,7 +184,7 @@ case $mode in
         ;;
     slow)
         phase "Checking the dependencies" check_dependencies
-        phase "Installing MinIO" install_minio
+        phase "Installing from conda-forge" install_from_conda
         phase "Testing the packages" tests/packaged.sh
         phase "Integration tests" run_tests --ignored
         ;;

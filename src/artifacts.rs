@@ -138,7 +138,7 @@ impl ArtifactStore {
 pub fn sync(folder: &Path) -> io::Result<()> {
     for entry in walkdir::WalkDir::new(folder) {
         let entry = entry?;
-        if !entry.path_is_symlink() {
+        if entry.file_type().is_file() || entry.file_type().is_dir() {
             File::open(entry.path())?.sync_all()?;
         }
     }

@@ -11,21 +11,25 @@ use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use crate::layers::{Node, View};
+use crate::wire::{AGENT_DIR, DF_SCRIPT, DF_SCRIPT_HEADER};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{SeekFrom, lgetxattr, llistxattr, seek};
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use walkdir::WalkDir;
-
-use crate::wire::{AGENT_DIR, DF_SCRIPT, DF_SCRIPT_HEADER};
 
 /// These are no part of the disk.
 const MOUNTS: [&str; 4] = ["/dev", "/proc", "/sys", AGENT_DIR];
 pub const BUFFER_BYTES: usize = 256 << 10;
 const MAX_XATTR_BYTES: usize = 64 << 10;
+const MAX_LINE_BYTES: u64 = 32 << 20;
+
+/// How the names of the extended attributes start that the host keeps for a guest. Any other is the
+/// host's own, or would mean something to it.
+pub const HOST_XATTRS: &[&str] = &["user.", "security.capability"];
 
 /// The same for a file in two places only if both have it from their image, unchanged.
 pub type Stamp = [i64; 6];
@@ -62,7 +66,7 @@ impl Kind {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Attributes {
     pub mode: u32,
     pub owner: (u32, u32),
@@ -70,9 +74,43 @@ pub struct Attributes {
     pub xattrs: Vec<(OsString, Vec<u8>)>,
 }
 
+impl Attributes {
+    /// Root's, and as of now.
+    pub fn new(mode: u32) -> Self {
+        Self { mode, mtime: (jiff::Timestamp::now().as_second(), 0), ..Self::default() }
+    }
+
+    pub fn of_node(node: &Node) -> Self {
+        Self::read(node.source(), &node.meta, HOST_XATTRS)
+    }
+
+    /// With the extended attributes whose names have one of the `prefixes`.
+    pub fn read(source: &Path, meta: &Metadata, prefixes: &[&str]) -> Self {
+        let mut names = [0; MAX_XATTR_BYTES];
+        let length = llistxattr(source, &mut names).unwrap_or_default();
+        let is_wanted = |name: &&[u8]| {
+            !name.is_empty() && prefixes.iter().any(|prefix| name.starts_with(prefix.as_ref()))
+        };
+        let names = names[..length].split(|&byte| byte == 0).filter(is_wanted);
+        let with_value = |name: &OsStr| Some((name.into(), xattr(source, name)?));
+        // A daemon that is not root owns all of an image, which guests see as root.
+        let is_root = nix::unistd::geteuid().is_root();
+        Self {
+            mode: meta.mode() & 0o7777,
+            owner: if is_root { (meta.uid(), meta.gid()) } else { (0, 0) },
+            mtime: (meta.mtime(), meta.mtime_nsec()),
+            xattrs: names.map(OsStr::from_bytes).filter_map(with_value).collect(),
+        }
+    }
+}
+
 pub fn stamp(meta: &Metadata) -> Stamp {
     let size = if meta.is_dir() { 0 } else { meta.size() as i64 };
     [meta.ctime(), meta.ctime_nsec(), meta.mtime(), meta.mtime_nsec(), size, meta.mode().into()]
+}
+
+pub fn is_folder([.., mode]: Stamp) -> bool {
+    mode as u32 & libc::S_IFMT == libc::S_IFDIR
 }
 
 /// Whether the entry at `source`, which the guest knows as `path`, is the user's.
@@ -86,32 +124,30 @@ pub fn is_users(path: &Path, source: &Path) -> bool {
     !(MOUNTS.map(Path::new).contains(&path) || path == Path::new(DF_SCRIPT) && is_df_script())
 }
 
-/// Every entry of the disk at `root`, by its path in the guest, with each folder before what is in
-/// it.
-pub fn walk(root: &Path) -> impl Iterator<Item = walkdir::Result<(PathBuf, Stamp)>> {
-    let in_guest = move |it: &Path| Path::new("/").join(it.strip_prefix(root).unwrap_or(it));
-    let entries = WalkDir::new(root).into_iter();
-    entries
-        .filter_entry(move |entry| is_users(&in_guest(entry.path()), entry.path()))
-        .map(move |entry| entry.and_then(|it| Ok((in_guest(it.path()), stamp(&it.metadata()?)))))
-}
-
-/// Sends the path and the stamp of every entry, for an exporter to leave out those that it shares.
-pub fn send_listing(root: &Path, mut output: impl Write) -> Result<()> {
-    for entry in walk(root) {
-        let (path, stamp) = entry?;
-        send(&mut output, Some((path.as_os_str(), stamp)))?;
+/// An exporter first asks for listings of its image's folders, to leave out what it shares with
+/// them. This answers each with the names and stamps in `image`.
+pub fn answer_listings(
+    image: &View,
+    requests: &mut impl BufRead,
+    mut answers: impl Write,
+) -> Result<()> {
+    while let Some(path) = receive::<OsString>(requests)? {
+        let children = image.find(path)?.map(|folder| folder.children()).transpose()?;
+        for node in children.iter().flatten().filter(|node| is_users(&node.path, node.source())) {
+            send(&mut answers, Some((node.name(), stamp(&node.meta))))?;
+        }
+        send(&mut answers, None::<()>)?;
     }
-    send(&mut output, None::<()>)
+    Ok(())
 }
 
 pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> Result<Option<T>> {
     let mut line = String::new();
-    ensure!(from.read_line(&mut line)? > 0, "the copy was cut short");
+    ensure!(from.take(MAX_LINE_BYTES).read_line(&mut line)? > 0, "the copy was cut short");
     Ok(serde_json::from_str(&line)?)
 }
 
-fn send<T: Serialize>(to: &mut impl Write, message: Option<T>) -> Result<()> {
+pub fn send<T: Serialize>(to: &mut impl Write, message: Option<T>) -> Result<()> {
     serde_json::to_writer(&mut *to, &message)?;
     writeln!(to)?;
     Ok(if message.is_none() { to.flush() } else { Ok(()) }?)
@@ -119,15 +155,15 @@ fn send<T: Serialize>(to: &mut impl Write, message: Option<T>) -> Result<()> {
 
 pub struct Sender<W> {
     output: W,
-    /// Only extended attributes whose names start with this are sent.
-    xattr_prefix: &'static str,
+    /// Only extended attributes whose names start with one of these are sent.
+    xattr_prefixes: &'static [&'static str],
     /// The first path that was sent of each file with several, by its device and inode.
     links: HashMap<(u64, u64), OsString>,
 }
 
 impl<W: Write> Sender<W> {
-    pub fn new(output: W, xattr_prefix: &'static str) -> Self {
-        Self { output, xattr_prefix, links: HashMap::new() }
+    pub fn new(output: W, xattr_prefixes: &'static [&'static str]) -> Self {
+        Self { output, xattr_prefixes, links: HashMap::new() }
     }
 
     pub fn removal(&mut self, path: impl Into<OsString>) -> Result<()> {
@@ -146,7 +182,8 @@ impl<W: Write> Sender<W> {
 
     fn send_entry(&mut self, path: &Path, source: &Path) -> Result<()> {
         let meta = source.symlink_metadata()?;
-        let (kind, attributes) = (self.kind(path, source, &meta)?, self.attributes(source, &meta));
+        let kind = self.kind(path, source, &meta)?;
+        let attributes = Attributes::read(source, &meta, self.xattr_prefixes);
         let ranges = kind.ranges();
         send(&mut self.output, Some(Change { path: path.into(), kind, attributes }))?;
         if !ranges.is_empty() {
@@ -179,20 +216,6 @@ impl<W: Write> Sender<W> {
             // A socket means nothing without its process, and a device is overlayfs's whiteout.
             _ => Kind::Removed,
         })
-    }
-
-    fn attributes(&self, source: &Path, meta: &Metadata) -> Attributes {
-        let mut names = [0; MAX_XATTR_BYTES];
-        let length = llistxattr(source, &mut names).unwrap_or_default();
-        let is_sent =
-            |name: &&[u8]| !name.is_empty() && name.starts_with(self.xattr_prefix.as_ref());
-        let names = names[..length].split(|&byte| byte == 0).filter(is_sent).map(OsStr::from_bytes);
-        Attributes {
-            mode: meta.mode() & 0o7777,
-            owner: (meta.uid(), meta.gid()),
-            mtime: (meta.mtime(), meta.mtime_nsec()),
-            xattrs: names.filter_map(|name| Some((name.into(), xattr(source, name)?))).collect(),
-        }
     }
 }
 

@@ -11,12 +11,14 @@ mod artifacts;
 mod chunks;
 mod cli;
 mod daemon;
+mod dockerfile;
 mod engine;
 mod file_changes;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod guest;
 mod image;
+mod layers;
 mod network;
 mod runtime;
 mod service;

@@ -2,13 +2,16 @@
 # Runs inside every new root, after its packages are installed.
 set -eu
 
-# A sandbox has one user and one home, whichever way a program looks them up.
-mkdir -p /home/user
+# Root and the account `user` have one home, whichever way a program looks it up. It stays root's,
+# or pip and ssh would distrust it.
+useradd --uid 1000 --no-create-home --home-dir /home/user --shell /bin/bash user
+install -d -m 0775 -g user /home/user
 sed -i 's|^\(root:.*:\)/root:|\1/home/user:|' /etc/passwd
 
-# Users are root already, so sudo only has to stay out of the way.
+# A sandbox's users are no security boundary, so sudo only has to stay out of the way.
 cat > /etc/sudoers.d/cryobox <<'SUDOERS'
 Defaults !env_reset, !secure_path, !use_pty, !fqdn, !syslog, !pam_session, !pam_setcred
+ALL ALL=(ALL:ALL) NOPASSWD: ALL
 SUDOERS
 chmod 0440 /etc/sudoers.d/cryobox
 

@@ -84,7 +84,7 @@ pub enum Command {
     Backup(transfer::Target),
     /// Add whatever this host lacks of a backup
     Restore(transfer::Source),
-    /// List, pull, import and remove images
+    /// Build, commit, pull, push and remove images
     #[command(subcommand)]
     Image(images::Command),
     /// Make, list and revoke the tokens for HTTP

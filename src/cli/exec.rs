@@ -20,9 +20,12 @@ const SHELL: &str = "[ -x \"$SHELL\" ] || SHELL=sh; exec \"$SHELL\"";
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// The folder to run in [default: the home folder]
+    /// The folder to run in [default: the sandbox's]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<String>,
+    /// The user to run as [default: the sandbox's]
+    #[arg(short, long)]
+    user: Option<String>,
     /// Set a variable, or pass on one of ours; may be repeated
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     env: Vec<(String, String)>,
@@ -65,7 +68,15 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<ExitCode> {
         ..Command::default()
     };
     let connection = client
-        .send(&ControlRequest::Exec(Exec { sandbox: target.sandbox, command, envs }), None)
+        .send(
+            &ControlRequest::Exec(Exec {
+                sandbox: target.sandbox,
+                command,
+                envs,
+                user: target.user,
+            }),
+            None,
+        )
         .await?;
 
     let (input_taken, raw) = (Notify::new(), (tty && interactive).then(RawMode::enter).flatten());

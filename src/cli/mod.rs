@@ -10,7 +10,6 @@ mod images;
 mod launch;
 mod progress;
 mod prune;
-mod pull;
 mod relay;
 mod run;
 mod sandboxes;
@@ -151,7 +150,7 @@ fn start_logging() {
     // These log whole requests, which hold code and secrets, so no setting turns them on.
     let wanted = std::env::var("CRYOBOX_LOG").unwrap_or_else(|_| "info".into());
     let filter = EnvFilter::new(format!(
-        "{wanted},rmcp=off,reqwest=off,hyper_util=off,oci_client=off,axum=off,object_store=off"
+        "{wanted},rmcp=off,reqwest=off,hyper_util=off,axum=off,object_store=off"
     ));
     let logger = tracing_subscriber::fmt()
         .with_env_filter(filter)

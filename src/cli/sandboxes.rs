@@ -31,6 +31,15 @@ pub struct Create {
     /// Start as a copy of this snapshot
     #[arg(long, value_name = "SNAPSHOT")]
     from_snapshot: Option<String>,
+    /// Whom its calls act as [default: the image's USER, or root]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// The folder in which code starts [default: the image's WORKDIR]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Start the image's ENTRYPOINT and CMD as a job
+    #[arg(long)]
+    run_image_command: bool,
     /// CPU limit, in cores
     #[arg(long)]
     cpus: Option<f64>,
@@ -138,7 +147,7 @@ fn as_map<S: serde::Serializer>(pairs: &[(String, String)], to: S) -> Result<S::
     to.collect_map(pairs.iter().cloned())
 }
 
-fn mebibytes(text: &str) -> Result<u64, &'static str> {
+pub fn mebibytes(text: &str) -> Result<u64, &'static str> {
     let text = text.to_lowercase();
     let text = text.trim_end_matches('b').trim_end_matches('i');
     let (number, unit) =

@@ -144,6 +144,7 @@ impl From<image::Error> for Error {
         match error {
             image::Error::Invalid(message) => Code::InvalidArgument.because(message),
             image::Error::TooLarge(message) => Code::LimitExceeded.because(message),
+            image::Error::NoRoom => Code::LimitExceeded.because(error.to_string()),
             image::Error::Io(cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
                 Self::disk_full()
             }

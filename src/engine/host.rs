@@ -14,6 +14,7 @@ pub struct HostReport {
     pub cgroup_version: u8,
     /// Why they do not get host storage, with the remedy.
     pub overlay_because: Option<String>,
+    pub has_setuid: bool,
     /// Each with its remedy.
     pub unenforced_limits: Vec<String>,
     /// Why sandboxes cannot have the network that the settings allow.
@@ -48,6 +49,7 @@ impl HostReport {
                 Storage::Host => None,
                 Storage::Overlay(cause) => Some(cause.clone()),
             },
+            has_setuid: host.has_setuid,
             unenforced_limits: engine.runtime.unenforced_limits(host.binaries.options),
             network_problem: network.err().map(|error| format!("{error:#}")),
             on_other_runsc: on_other_runsc(engine, owner, host),

@@ -8,11 +8,12 @@
 //! | `snapshots` | Checkpoints, autosave and snapshots |
 //! | `capacity` | Limits, and the host's memory and disk |
 //! | `pool` | Instances that are started in advance |
-//! | `images` | Choosing and managing images |
+//! | `images` | Choosing, managing and building images |
 //! | `transfer` | Exports, imports, backups and restores |
 
 mod agent;
 mod capacity;
+mod changes;
 mod error;
 mod host;
 mod ids;
@@ -64,7 +65,7 @@ pub use capacity::limits::{Limits, MIN_RESOURCES, check_envs};
 pub use error::{Code, Error, Result};
 pub use host::{HostReport, Totals};
 pub use ids::Owner;
-pub use images::{ImageInfo, Versions};
+pub use images::{Build, BuildReport, ImageInfo, ImageName, ImageTask, Progress, Recipe, Versions};
 pub use page::Page;
 pub use pool::Settings as PoolSettings;
 pub use prune::{Prune, Pruned};

@@ -50,12 +50,18 @@ impl Engine {
             let artifacts = storage.acquire(&record.config, Some(&record.checkpoint), &unpacked);
             table.insert(Snapshot::new(record, artifacts));
         }
-        let capacity =
-            Capacity::new(limits, runtime.clone(), sandboxes.clone(), table.clone(), pool.clone());
+        let capacity = Capacity::new(
+            limits,
+            runtime.clone(),
+            storage.clone(),
+            sandboxes.clone(),
+            table.clone(),
+            pool.clone(),
+        );
         let (capacity, tasks) = (Arc::new(capacity), TaskTracker::new());
         let engine = Arc::new(Self {
             snapshots: Snapshots::new(table, storage.clone(), capacity.clone(), tasks.clone()),
-            images: Images::new(storage.clone(), pool.clone(), settings.default_image, limits),
+            images: Images::new(storage.clone(), pool.clone(), settings.default_image),
             fetches: Fetches::new(limits.download_mb),
             sandboxes,
             network,

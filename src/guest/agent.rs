@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::caller::Caller;
 use super::cgroup::CgroupRoot;
 use super::channel::{Inbox, Incoming, Outbox, ReplyTo};
 use super::files::{self, Files};
@@ -160,7 +161,7 @@ impl GuestAgent {
             }
             AgentRequest::Abandon { request: abandoned } => {
                 self.waiters.remove(abandoned);
-                self.files.serve(reply_to, request, body)?;
+                self.files.serve(reply_to, request, body, Caller::root())?;
             }
             _ => self.handle_work(reply_to, request, body)?,
         }
@@ -174,10 +175,11 @@ impl GuestAgent {
         request: AgentRequest,
         body: Vec<u8>,
     ) -> Result<()> {
+        let (caller, request) = Caller::of(request)?;
         match request {
             AgentRequest::Run { job, view } => {
                 let id = job.id.clone();
-                self.jobs.start(job)?;
+                self.jobs.start(job, caller)?;
                 self.outbox.set_busy(true);
                 self.waiters.add(
                     reply_to,
@@ -222,7 +224,7 @@ impl GuestAgent {
                 if files::may_change_programs(&request) {
                     self.jobs.mark_stale();
                 }
-                self.files.serve(reply_to, request, body)?
+                self.files.serve(reply_to, request, body, caller)?
             }
         }
         Ok(())

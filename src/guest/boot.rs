@@ -1,4 +1,4 @@
-//! Prepares a freshly started guest: its home folder, `/etc` files, cgroups and capabilities.
+//! Prepares a freshly started guest: its working folder, `/etc` files, cgroups and capabilities.
 
 use std::{fs, io};
 
@@ -8,19 +8,23 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 
 use super::cgroup::CgroupRoot;
-use crate::wire::{GATEWAY, HOME, HOSTNAME, PRELOAD, TMP_PLACEHOLDER};
+use super::environment;
+use crate::wire::{GATEWAY, HOSTNAME, PRELOAD, TMP_PLACEHOLDER};
 
 pub fn prepare() -> anyhow::Result<CgroupRoot> {
     set_umask();
     // After a reboot, all files are the user's own.
     if fs::metadata(TMP_PLACEHOLDER).is_ok_and(|placeholder| placeholder.len() == 0) {
-        fs::create_dir_all(HOME).with_context(|| format!("creating {HOME}"))?;
+        environment::workdir();
         write_host_files();
     }
     let _ = fs::remove_file(TMP_PLACEHOLDER);
     let _ = fs::rename(format!("/etc/{}", PRELOAD[1]), format!("/etc/{}", PRELOAD[0]));
     let _ = move_nodedir_setting();
     let _ = super::helpers::df::install();
+    // Lets a debugger attach to any process of its user's. CAP_SYS_PTRACE would let it catch a
+    // child of ours before the exec, while that has our memory and descriptors.
+    let _ = fs::write("/proc/sys/kernel/yama/ptrace_scope", "0");
     let cgroups = CgroupRoot::mount().context("mounting the guest's cgroups")?;
     drop_admin_for_children().context("dropping capabilities")?;
     // Blocked before there is a second thread, so that exits are only ever read as events.

@@ -1,11 +1,14 @@
 //! The one environment that every tool and language shares: variables, programs and paths.
 
-use std::os::unix::fs::PermissionsExt;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use super::Result;
-use crate::wire::{Envs, HOME, ImageConfig, RefusalKind};
+use crate::layers::MAX_TEXT_BYTES;
+use crate::wire::{Account, Envs, HOSTNAME, ImageConfig, RefusalKind};
 
 /// While nobody is at a terminal, nothing may prompt.
 pub const UNATTENDED: &[(&str, &str)] =
@@ -14,37 +17,53 @@ pub const UNATTENDED: &[(&str, &str)] =
 /// A pager would need `/dev/tty`, which older versions of gVisor lack.
 const DEFAULTS: &[(&str, &str)] = &[
     ("GIT_PAGER", "cat"),
-    ("HOME", HOME),
     ("LANG", "C.UTF-8"),
-    ("LOGNAME", "root"),
     ("MPLBACKEND", "Agg"),
-    ("MPLCONFIGDIR", "/var/cache/matplotlib"),
     ("PAGER", "cat"),
     ("PYTHONUNBUFFERED", "1"),
     ("TERM", "dumb"),
-    ("USER", "root"),
 ];
 
-static IMAGE_CONFIG: LazyLock<ImageConfig> = LazyLock::new(|| {
-    let text = std::fs::read(ImageConfig::FILE).unwrap_or_default();
-    serde_json::from_slice(&text).unwrap_or_default()
-});
+static IMAGE_CONFIG: LazyLock<ImageConfig> =
+    LazyLock::new(|| serde_json::from_str(&read_text(ImageConfig::FILE)).unwrap_or_default());
 
-pub fn defaults() -> Envs {
-    // Without SHELL, bash looks up the user each time that it starts.
-    let shell = find_program("bash").or_else(|| find_program("sh"));
-    let shell = shell.map(|path| ("SHELL".into(), path.display().to_string()));
-    let ours = DEFAULTS
-        .iter()
-        .chain(UNATTENDED)
-        .map(|&(name, value)| (name.into(), value.into()))
-        .chain(shell);
-    ours.chain(IMAGE_CONFIG.envs.clone()).chain([("PATH".into(), IMAGE_CONFIG.path())]).collect()
+pub fn root() -> &'static Account {
+    static ROOT: LazyLock<Account> = LazyLock::new(|| Account::root(read_text));
+    &ROOT
 }
 
-/// Finds a program on the image's path, whatever `envs` did to `PATH`.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    find_on(&IMAGE_CONFIG.path(), name)
+pub fn account(user: &str) -> Result<Account> {
+    Account::find(user, read_text).map_err(|cause| RefusalKind::NotFound.because(cause))
+}
+
+pub fn defaults(account: &Account) -> Envs {
+    let mut envs = Envs::new();
+    let mut set = |name: &str, value: &str| envs.insert(name.into(), value.into());
+    if IMAGE_CONFIG.is_build_step {
+        set("HOSTNAME", HOSTNAME);
+    } else {
+        DEFAULTS.iter().chain(UNATTENDED).for_each(|(name, value)| drop(set(name, value)));
+        // Without SHELL, bash looks up the user each time that it starts.
+        let shell = ["bash", "sh"].iter().find_map(|name| find_on(&IMAGE_CONFIG.path(), name));
+        shell.iter().for_each(|path| drop(set("SHELL", &path.to_string_lossy())));
+        if let Some(name) = &account.name {
+            set("USER", name);
+            set("LOGNAME", name);
+        }
+        if account.is_root() {
+            set("MPLCONFIGDIR", "/var/cache/matplotlib");
+        }
+    }
+    set("HOME", IMAGE_CONFIG.home_of(account));
+    envs.extend(IMAGE_CONFIG.envs.clone());
+    envs.insert("PATH".into(), IMAGE_CONFIG.path());
+    envs
+}
+
+/// Looks on the `PATH` of `envs`, and then on the image's.
+pub fn find_program(name: &str, envs: &Envs) -> Option<PathBuf> {
+    let own = envs.get("PATH").and_then(|path| find_on(path, name));
+    own.filter(|path| path.is_absolute()).or_else(|| find_on(&IMAGE_CONFIG.path(), name))
 }
 
 pub fn find_on(path: &str, name: &str) -> Option<PathBuf> {
@@ -54,41 +73,31 @@ pub fn find_on(path: &str, name: &str) -> Option<PathBuf> {
 }
 
 /// Like `find_program`, for a program that a language needs.
-pub fn require_program(name: &str) -> Result<PathBuf> {
-    find_program(name)
+pub fn require_program(name: &str, envs: &Envs) -> Result<PathBuf> {
+    find_program(name, envs)
         .ok_or_else(|| RefusalKind::NoLanguage.because(format!("this sandbox has no {name}")))
 }
 
-/// Makes a caller's path absolute: `~` and relative paths mean the home folder.
+/// Makes a caller's path absolute: `~` and relative paths mean the image's working folder.
 pub fn resolve(path: &str) -> PathBuf {
-    let path = match path.strip_prefix('~') {
-        Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_start_matches('/'),
-        _ => path,
-    };
-    Path::new(IMAGE_CONFIG.home()).join(path).components().collect()
+    Account::resolve(IMAGE_CONFIG.workdir(), path)
 }
 
-/// The home folder or the image's `WORKDIR`, made anew if a user has removed it.
-pub fn home() -> PathBuf {
-    let home = PathBuf::from(IMAGE_CONFIG.home());
-    if home.is_dir() || std::fs::create_dir_all(&home).is_ok() { home } else { "/".into() }
+/// The same for a file of the operator's.
+pub fn resolve_provisioned(path: &str) -> PathBuf {
+    IMAGE_CONFIG.provisioned(root(), path)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// The image's working folder, made anew if a user has removed it.
+pub fn workdir() -> PathBuf {
+    let folder = PathBuf::from(IMAGE_CONFIG.workdir());
+    if folder.is_dir() || std::fs::create_dir_all(&folder).is_ok() { folder } else { "/".into() }
+}
 
-    #[test]
-    fn relative_paths_and_tilde_mean_home() {
-        for (given, meant) in [
-            ("a/b", "/home/user/a/b"),
-            ("./a/", "/home/user/a"),
-            ("~", "/home/user"),
-            ("~//a", "/home/user/a"),
-            ("~a", "/home/user/~a"),
-            ("/etc//hosts", "/etc/hosts"),
-        ] {
-            assert_eq!(resolve(given).to_str(), Some(meant));
-        }
-    }
+/// Users may have put anything there, so this neither waits nor reads without end.
+fn read_text(path: &str) -> String {
+    let (file, mut bytes) =
+        (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path), Vec::new());
+    let _ = file.and_then(|file| file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into()
 }

@@ -6,6 +6,7 @@
 
 mod agent;
 mod boot;
+mod caller;
 mod cgroup;
 mod channel;
 mod clock;
@@ -30,6 +31,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::wire::{Refusal, RefusalKind, Remedy};
 use agent::GuestAgent;
+use caller::Caller;
 use channel::{Inbox, Incoming, Outbox};
 use files::Files;
 use namespace::Namespace;
@@ -61,9 +63,11 @@ pub fn rescue() -> anyhow::Result<()> {
     loop {
         poll(&mut [PollFd::new(inbox.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
         for Incoming { reply_to, request } in inbox.read()? {
-            if let Err(refusal) =
-                request.and_then(|(request, body)| files.serve(reply_to, request, body))
-            {
+            let served = request.and_then(|(request, body)| {
+                let (caller, request) = Caller::of(request)?;
+                files.serve(reply_to, request, body, caller)
+            });
+            if let Err(refusal) = served {
                 outbox.refuse(reply_to, refusal);
             }
         }
@@ -100,6 +104,9 @@ fn refuse(action: impl std::fmt::Display, error: impl Into<io::Error>) -> Refusa
         }
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             advise(RefusalKind::Limit, "delete some files first")
+        }
+        ErrorKind::PermissionDenied if !rustix::process::geteuid().is_root() => {
+            advise(RefusalKind::Invalid, "give a user who may, such as root")
         }
         ErrorKind::ArgumentListTooLong => advise(RefusalKind::Limit, "pass large values in a file"),
         _ => advise(RefusalKind::Invalid, "check the path, and what stands there now"),

@@ -8,10 +8,12 @@ use std::path::Path;
 
 use super::{Result, environment, refuse};
 use crate::wire::{CA_BUNDLE, OPERATORS_CERTIFICATES};
+
 pub fn install(certificates: &str, files: &BTreeMap<String, String>) -> Result<()> {
     let failed = |path: &str, error| refuse(format_args!("write {path:?} for the operator"), error);
     for (path, text) in files {
-        write(&environment::resolve(path), text, false).map_err(|error| failed(path, error))?;
+        write(&environment::resolve_provisioned(path), text, false)
+            .map_err(|error| failed(path, error))?;
     }
     if certificates.is_empty() {
         return Ok(());

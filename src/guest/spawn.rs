@@ -16,6 +16,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
+use super::caller::Caller;
 use super::cgroup::Cgroup;
 use crate::wire::Envs;
 
@@ -25,6 +26,7 @@ pub struct Program<'a> {
     pub argv: &'a [&'a str],
     pub envs: &'a Envs,
     pub cwd: &'a Path,
+    pub caller: &'a Caller,
     /// Each descriptor, and the number that the program knows it by.
     pub fds: &'a [(BorrowedFd<'a>, RawFd)],
     /// Becomes its stdio. It must open that itself, to be controlled by it.
@@ -46,7 +48,7 @@ impl Program<'_> {
             | libc::POSIX_SPAWN_SETSIGMASK as c_int
             | libc::POSIX_SPAWN_SETSIGDEF as c_int;
 
-        cgroup.within(|| {
+        let spawn = || {
             let (mut actions, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
             let (actions, attributes) = (actions.as_mut_ptr(), attributes.as_mut_ptr());
             let mut pid = 0;
@@ -88,7 +90,8 @@ impl Program<'_> {
             } else {
                 Err(io::Error::from_raw_os_error(errno))
             }
-        })
+        };
+        cgroup.within(|| self.caller.during(spawn)?)
     }
 
     /// The `dup2` calls to make. A source that one of them would overwrite is copied first.

@@ -5,31 +5,34 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::layout::{self, Document};
-use super::root::Root;
-use super::{Error, ImageStore, unpack};
+use super::{Error, ImageStore, Layer, Room, Tarball, layer_id};
 
-const MAX_BYTES: u64 = 1 << 20;
+const ROOM: Room = Room { image_bytes: 1 << 20, new_bytes: 1 << 20 };
 const BLOCK: usize = 512;
 
 /// Takes the bytes as an image, as a layer on top of itself, and as a manifest. Nothing beside the
 /// roots may change, and a fault must be put down to the input.
 pub fn unpack(data: &[u8]) {
     let folder = tempfile::tempdir().unwrap();
-    let [store, layered, bystander] =
-        ["store", "layered", "bystander"].map(|it| folder.path().join(it));
-    fs::write(&bystander, "").and(fs::create_dir(&layered)).unwrap();
-    let (images, root) = (ImageStore::open(store.clone()).unwrap(), Root::open(&layered).unwrap());
+    let [store, bystander] = ["store", "bystander"].map(|it| folder.path().join(it));
+    fs::write(&bystander, "").unwrap();
+    let images = ImageStore::open(store.clone()).unwrap();
     let (tarball, before) = (with_checksums(data), state(&bystander));
 
-    let imported = images.import("a", &tarball[..], MAX_BYTES).map(drop);
-    let layers =
-        (0..2).try_for_each(|_| unpack::unpack_layer(&tarball[..], &root, MAX_BYTES).map(drop));
+    let imported = images.import(&tarball[..], "owner", ROOM).map(drop);
+    let stacked = (0..2).try_fold(None, |below: Option<Layer>, _| {
+        let mut draft = images.draft(below.as_ref(), ROOM)?;
+        let digest = super::unpack(&tarball[..], Tarball::Layer, &mut draft)?;
+        images.install(draft, &layer_id(below.as_ref().map(Layer::id), &digest)).map(Some)
+    });
+    let layers = stacked.map(drop);
     for result in [&imported, &layers] {
         assert!(!matches!(result, Err(Error::Io(_))), "{result:?}");
     }
-    assert_eq!(images.list().unwrap().len(), usize::from(imported.is_ok()));
+    images.collect().unwrap();
+    assert_eq!(fs::read_dir(store.join("roots")).unwrap().count(), 0);
     assert_eq!(fs::read_dir(store.join("staging")).unwrap().count(), 0);
-    assert_eq!((fs::read_dir(&folder).unwrap().count(), state(&bystander)), (3, before));
+    assert_eq!((fs::read_dir(&folder).unwrap().count(), state(&bystander)), (2, before));
     folder.close().unwrap();
 
     if let Ok(Document::Index { manifests }) = Document::parse(data)

@@ -1,32 +1,31 @@
-//! Unpacks an OCI image layout into a root file system. Every blob is checked against its digest.
+//! Unpacks an OCI image layout into layers. Every blob is checked against its digest.
 
-use std::io::Read;
+use std::fs;
+use std::io::{self, Read};
 use std::path::Path;
 
-use oci_client::manifest as media;
 use oci_spec::image::{Arch, Descriptor, DigestAlgorithm, Os, Platform};
 use serde::Deserialize;
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::root::{MAX_JSON_BYTES, Root};
-use super::unpack::{Unpacked, unpack_layer};
-use super::{Error, Result};
-use crate::wire::ImageConfig;
+use super::unpack::{Tarball, unpack};
+use super::{Error, Image, ImageStore, Layer, Result, Room, config, layer_id};
+use crate::layers::{MAX_LAYERS, MAX_TEXT_BYTES, View};
 
 pub const MARKER: &str = "oci-layout";
-pub const INDEX: &str = "index.json";
+const INDEX: &str = "index.json";
 pub const MAX_NESTING: usize = 4;
-const MAX_LAYERS: usize = 1000;
 /// The media types of a [`Document`].
 pub const DOCUMENTS: &[&str] = &[
-    media::OCI_IMAGE_INDEX_MEDIA_TYPE,
-    media::OCI_IMAGE_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_MEDIA_TYPE,
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
 ];
 const CONFIGURATIONS: &[&str] = &[
-    media::IMAGE_CONFIG_MEDIA_TYPE,
-    media::IMAGE_DOCKER_CONFIG_MEDIA_TYPE,
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
     // As older versions of Docker wrote.
     "application/octet-stream",
 ];
@@ -39,13 +38,6 @@ const SUBJECT: &str = "io.containerd.manifest.subject";
 pub enum Document {
     Index { manifests: Vec<Descriptor> },
     Manifest { config: Box<Descriptor>, layers: Vec<Descriptor> },
-}
-
-#[derive(Deserialize)]
-struct OciConfiguration {
-    os: Option<Os>,
-    architecture: Option<Arch>,
-    config: Option<oci_spec::image::Config>,
 }
 
 impl Document {
@@ -86,8 +78,11 @@ pub fn check_manifest(config: &Descriptor, layers: &[Descriptor]) -> Result<()> 
         let kind = format!("{:.100}", config.media_type().as_ref());
         return Err(Error::Invalid(format!("that is no image, but a {kind:?}; name an image")));
     }
-    if layers.len() > MAX_LAYERS {
-        return Err(Error::TooLarge(format!("the image has over {MAX_LAYERS} layers; squash it")));
+    if layers.len() >= MAX_LAYERS {
+        return Err(super::too_many_layers());
+    }
+    if config.size() > MAX_TEXT_BYTES {
+        return Err(too_long());
     }
     Ok(())
 }
@@ -100,13 +95,28 @@ pub fn path_of(blob: &Descriptor) -> Result<String> {
     }
 }
 
-pub(super) fn is_in(folder: &Root) -> bool {
-    [MARKER, INDEX].iter().all(|name| folder.has_file(Path::new(name)))
+/// Makes `folder` a layout of the one image whose manifest this is.
+pub fn write_index(folder: &Path, manifest: &Descriptor) -> io::Result<()> {
+    fs::write(folder.join(MARKER), json!({"imageLayoutVersion": "1.0.0"}).to_string())?;
+    fs::write(folder.join(INDEX), json!({"schemaVersion": 2, "manifests": [manifest]}).to_string())
+}
+
+/// The ids that these layers have in the store, lowest first.
+pub fn layer_ids(layers: &[Descriptor]) -> Vec<String> {
+    let next = |below: &mut Option<String>, layer: &Descriptor| {
+        Some(below.insert(layer_id(below.as_deref(), layer.digest().digest())).clone())
+    };
+    layers.iter().scan(None, next).collect()
+}
+
+pub(super) fn is_in(folder: &View) -> bool {
+    [MARKER, INDEX].iter().all(|name| folder.has_file(name))
 }
 
 /// Refuses an image that is packed in a way that we would take for a root with no programs.
-pub(super) fn check_is_no_archive(root: &Root) -> Result<()> {
-    let dockers = root.read_json::<serde_json::Value>("manifest.json").unwrap_or_default();
+pub(super) fn check_is_no_archive(root: &View) -> Result<()> {
+    let dockers: serde_json::Value =
+        serde_json::from_str(&root.read_text("manifest.json")).unwrap_or_default();
     if dockers[0]["Layers"].is_array() {
         return Err(Error::Invalid(
             "the tarball is in Docker's older format; use `podman save --format oci-archive`, \
@@ -114,8 +124,8 @@ pub(super) fn check_is_no_archive(root: &Root) -> Result<()> {
                 .into(),
         ));
     }
-    match &root.list(Path::new("/"))?[..] {
-        [only] if root.has_file(&Path::new(only).join(MARKER)) => Err(Error::Invalid(
+    match &root.root()?.map(|top| top.children()).transpose()?.unwrap_or_default()[..] {
+        [only] if root.has_file(only.path.join(MARKER)) => Err(Error::Invalid(
             "the OCI layout lies in a folder of the tarball; unpack that, and import the folder"
                 .into(),
         )),
@@ -123,8 +133,27 @@ pub(super) fn check_is_no_archive(root: &Root) -> Result<()> {
     }
 }
 
-pub(super) fn unpack(layout: &Root, root: &Root, max_bytes: u64) -> Result<Unpacked> {
-    let mut document = layout.read_json(INDEX).map_err(|_| invalid("has no readable index"))?;
+impl ImageStore {
+    /// The layout may lack the blobs of layers that `owner` can use already.
+    pub fn add_layout(&self, layout: &View, owner: &str, mut room: Room) -> Result<Image> {
+        let (config, blobs) = find_manifest(layout)?;
+        check_manifest(&config, &blobs)?;
+        let (config, ids) = (config::from_oci(&read(layout, &config)?)?, layer_ids(&blobs));
+        let mut top: Option<Layer> = self.topmost_usable(&ids, owner)?;
+        let stored = ids.iter().position(|id| top.as_ref().is_some_and(|it| it.id() == id));
+        for (blob, id) in blobs.iter().zip(&ids).skip(stored.map_or(0, |index| index + 1)) {
+            let mut draft = self.draft(top.as_ref(), room)?;
+            check(blob, &unpack(open(layout, blob)?, Tarball::Layer, &mut draft)?)?;
+            room.new_bytes -= draft.size;
+            top = Some(self.install(draft, id)?);
+        }
+        self.configure(top.as_ref(), &config)
+    }
+}
+
+fn find_manifest(layout: &View) -> Result<(Box<Descriptor>, Vec<Descriptor>)> {
+    let mut document = serde_json::from_str(&layout.read_text(INDEX))
+        .map_err(|_| invalid("has no readable index"))?;
     let mut digest = String::new();
     for _ in 0..MAX_NESTING {
         let Document::Index { manifests } = &document else { break };
@@ -135,56 +164,21 @@ pub(super) fn unpack(layout: &Root, root: &Root, max_bytes: u64) -> Result<Unpac
         digest = chosen.digest().digest().into();
         document = Document::parse(&read(layout, chosen)?)?;
     }
-    let (config, layers) = match document {
-        Document::Manifest { config, layers } if !digest.is_empty() => (config, layers),
-        _ => return Err(invalid(&format!("leads to no manifest within {MAX_NESTING} indexes"))),
-    };
-    check_manifest(&config, &layers)?;
-    let image_config = image_config(&read(layout, &config)?)?;
-    let mut size = 0;
-    for layer in &layers {
-        let unpacked = unpack_layer(open(layout, layer)?, root, max_bytes - size)?;
-        check(layer, &unpacked.digest)?;
-        size += unpacked.size;
+    match document {
+        Document::Manifest { config, layers } if !digest.is_empty() => Ok((config, layers)),
+        _ => Err(invalid(&format!("leads to no manifest within {MAX_NESTING} indexes"))),
     }
-    let file = root.entry(Path::new(ImageConfig::FILE))?.create_file()?;
-    serde_json::to_writer(file, &image_config).map_err(std::io::Error::from)?;
-    Ok(Unpacked { digest, size })
 }
 
-fn image_config(bytes: &[u8]) -> Result<ImageConfig> {
-    let OciConfiguration { os, architecture, config } =
-        serde_json::from_slice(bytes).map_err(|_| invalid("has an unreadable configuration"))?;
-    if os.is_some_and(|it| it != Os::Linux) || architecture.is_some_and(|it| it != Arch::default())
-    {
-        return Err(foreign());
-    }
-    let config = config.unwrap_or_default();
-    let pairs = config.env().iter().flatten().filter(|pair| !pair.contains('\0'));
-    let workdir = config.working_dir().as_ref().filter(|folder| !folder.is_empty());
-    Ok(ImageConfig {
-        envs: pairs
-            .filter_map(|pair| pair.split_once('='))
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect(),
-        workdir: workdir.map(|folder| Path::new("/").join(folder).display().to_string()),
-    })
+fn open(layout: &View, blob: &Descriptor) -> Result<impl Read + use<>> {
+    layout.open(path_of(blob)?).map_err(|_| invalid(&format!("lacks the blob {}", blob.digest())))
 }
 
-fn open(layout: &Root, blob: &Descriptor) -> Result<impl Read + use<>> {
-    layout
-        .open_file(&path_of(blob)?)
-        .map_err(|_| invalid(&format!("lacks the blob {}", blob.digest())))
-}
-
-fn read(layout: &Root, blob: &Descriptor) -> Result<Vec<u8>> {
+fn read(layout: &View, blob: &Descriptor) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = open(layout, blob)?.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes);
-    if read.map_err(|_| invalid("has a blob that is no file"))? as u64 > MAX_JSON_BYTES {
-        let most = MAX_JSON_BYTES >> 20;
-        return Err(Error::TooLarge(format!(
-            "the image has a manifest or configuration of over {most} MiB; rebuild it with less in it"
-        )));
+    if open(layout, blob)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_TEXT_BYTES
+    {
+        return Err(too_long());
     }
     check(blob, &hex::encode(Sha256::digest(&bytes))).map(|()| bytes)
 }
@@ -196,10 +190,17 @@ fn check(blob: &Descriptor, found: &str) -> Result<()> {
     Err(invalid(&format!("has a blob that does not match its digest {}", blob.digest())))
 }
 
-fn invalid(fault: &str) -> Error {
+pub(super) fn too_long() -> Error {
+    Error::TooLarge(format!(
+        "the image has a manifest or configuration of over {} MiB; rebuild it with less in it",
+        MAX_TEXT_BYTES >> 20
+    ))
+}
+
+pub(super) fn invalid(fault: &str) -> Error {
     Error::Invalid(format!("the OCI image {fault}; build, export or pull it again"))
 }
 
-fn foreign() -> Error {
+pub(super) fn foreign() -> Error {
     Error::Invalid(format!("the image is not for linux/{}; use one that is", Arch::default()))
 }

@@ -1,171 +1,174 @@
-//! Unpacks a tar stream, plain or in gzip or zstd, into a root. It keeps to limits, and notices a
-//! stream that is cut short.
+//! Unpacks a tar stream, plain or compressed, into a draft. It keeps to limits, and notices a stream
+//! that is cut short.
 
 use std::cell::Cell;
+use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
+use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::MultiGzDecoder;
+use liblzma::bufread::XzDecoder;
+use liblzma::stream::{CONCATENATED, Stream};
 use sha2::{Digest, Sha256};
 use tar::EntryType;
 
-use super::root::{Attributes, Root, TooDeep};
+use super::draft::{Content, Draft};
 use super::whiteout::Whiteouts;
 use super::{Error, Result};
+use crate::file_changes::Attributes;
 
-const MAX_ENTRIES: u64 = 2_000_000;
 /// The `tar` crate holds a long name or an extended header in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// Twice what `xz -9` needs.
+const MAX_XZ_MEMORY: u64 = 130 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
+pub(super) const XATTR_PREFIX: &str = "SCHILY.xattr.";
 
-const OTHER_FORMATS: &[(&[u8], &str)] =
-    &[(b"\xfd7zXZ", "xz"), (b"BZh", "bzip2"), (b"PK\x03\x04", "zip")];
-
-pub struct Unpacked {
-    /// The SHA-256 of the stream as it came.
-    pub digest: String,
-    pub size: u64,
+/// What a tarball is, which decides what its entries mean.
+#[derive(Clone, Copy)]
+pub enum Tarball<'a> {
+    /// A whole root file system.
+    Root,
+    /// A layer of an OCI image, which has whiteouts.
+    Layer,
+    /// Files to add in this folder, each with its attributes changed so.
+    Files(&'a Path, &'a dyn Fn(&mut Attributes)),
 }
 
-pub fn unpack(tarball: impl Read, root: &Root, max_bytes: u64) -> Result<Unpacked> {
-    decode(tarball, root, max_bytes, None)
-}
-
-/// Puts a layer of an OCI image on top of what is there.
-pub fn unpack_layer(layer: impl Read, root: &Root, max_bytes: u64) -> Result<Unpacked> {
-    decode(layer, root, max_bytes, Some(Whiteouts::default()))
-}
-
-fn decode(
-    tarball: impl Read,
-    root: &Root,
-    max_bytes: u64,
-    layer: Option<Whiteouts>,
-) -> Result<Unpacked> {
+/// Returns the SHA-256 of the stream as it came.
+pub fn unpack(input: impl Read, kind: Tarball, draft: &mut Draft) -> Result<String> {
     let mut input =
-        BufReader::with_capacity(BUFFER_BYTES, Hashed { inner: tarball, hasher: Sha256::new() });
-    let start = input.fill_buf().map_err(unreadable)?;
-    if let Some((_, format)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
-        return Err(Error::Invalid(format!(
-            "the file is in {format} format; give a tar, tar.gz or tar.zst file"
-        )));
-    }
-    let plain: Box<dyn Read> = match start {
-        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(&mut input)),
+        BufReader::with_capacity(BUFFER_BYTES, Hashed { inner: input, hasher: Sha256::new() });
+    unpack_tar(BufReader::with_capacity(BUFFER_BYTES, decompress(&mut input)?), kind, draft)?;
+    Ok(hex::encode(input.into_inner().hasher.finalize()))
+}
+
+pub fn is_tarball(input: impl Read) -> bool {
+    let mut header = tar::Header::new_old();
+    let read = decompress(BufReader::new(input)).map(|mut it| it.read_exact(header.as_mut_bytes()));
+    let given = header.cksum().ok();
+    header.set_cksum();
+    matches!(read, Ok(Ok(()))) && given == header.cksum().ok()
+}
+
+fn decompress<'a>(mut input: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>> {
+    Ok(match input.fill_buf().map_err(unreadable)? {
+        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(input)),
         // The second is a frame that holds no data, with which zstd may start.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(zstd::Decoder::with_buffer(&mut input)?)
+            Box::new(zstd::Decoder::with_buffer(input)?)
         }
-        _ => Box::new(&mut input),
-    };
-    let size = unpack_tar(BufReader::with_capacity(BUFFER_BYTES, plain), root, max_bytes, layer)?;
-    Ok(Unpacked { digest: hex::encode(input.into_inner().hasher.finalize()), size })
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => {
+            let stream = Stream::new_stream_decoder(MAX_XZ_MEMORY, CONCATENATED);
+            Box::new(XzDecoder::new_stream(input, stream.map_err(io::Error::other)?))
+        }
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => Box::new(MultiBzDecoder::new(input)),
+        [b'P', b'K', 3, 4, ..] => {
+            return Err(Error::Invalid("the file is in zip format; give a tar file".into()));
+        }
+        _ => Box::new(input),
+    })
 }
 
-fn unpack_tar(
-    input: impl Read,
-    root: &Root,
-    max_bytes: u64,
-    mut layer: Option<Whiteouts>,
-) -> Result<u64> {
+fn unpack_tar(input: impl Read, kind: Tarball, draft: &mut Draft) -> Result<()> {
     let (allowance, ended) = (Cell::new(MAX_HEADER_BYTES), Cell::new(false));
     let mut archive =
         tar::Archive::new(Metered { inner: input, allowance: &allowance, ended: &ended });
     let damaged = |error| if ended.get() { truncated() } else { unreadable(error) };
-    root.entry(Path::new("/"))?.set(Attributes { uid: 0, gid: 0, mode: 0o755, mtime: 0 })?;
-    let (mut size, mut count) = (0u64, 0);
+    let (is_layer, mut whiteouts) = (matches!(kind, Tarball::Layer), Whiteouts::default());
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = match entry {
             // Some tools leave out a layer's last padding.
-            Err(_) if ended.get() && layer.is_some() => break,
+            Err(_) if ended.get() && is_layer => break,
             entry => entry.map_err(damaged)?,
         };
-        (size, count) = (size.saturating_add(entry.size()), count + 1);
-        if size > max_bytes || count > MAX_ENTRIES {
-            return Err(Error::TooLarge(format!(
-                "the image holds more than limits.image_mb allows, or {MAX_ENTRIES} files in one \
-                 layer; make it smaller, or raise that setting"
-            )));
+        if entry.size() > draft.max_bytes - draft.size {
+            return Err(Error::NoRoom);
         }
-        allowance.set(entry.size() + MAX_HEADER_BYTES);
-        unpack_entry(&mut entry, root, layer.as_mut())?;
+        allowance.set(entry.size().saturating_add(MAX_HEADER_BYTES));
+        unpack_entry(&mut entry, kind, &mut whiteouts, draft)?;
         allowance.set(MAX_HEADER_BYTES);
     }
     // A whole archive ends with a block of zeros, which is read before the end of the stream.
     // A layer need not, and has its digest to show that it is whole.
-    if ended.get() && layer.is_none() {
+    if ended.get() && !is_layer {
         return Err(truncated());
     }
-    if count == 0 && layer.is_none() {
+    if draft.entries == 0 && matches!(kind, Tarball::Root) {
         return Err(Error::Invalid(
             "the tarball is empty; give one that holds a root file system".into(),
         ));
     }
     // Reading to the end checks gzip's checksum, and completes the digest.
-    allowance.set(max_bytes);
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)?;
-    Ok(size)
+    allowance.set(draft.max_bytes.max(MAX_HEADER_BYTES));
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop).map_err(unreadable)
 }
 
 fn unpack_entry(
     entry: &mut tar::Entry<impl Read>,
-    root: &Root,
-    layer: Option<&mut Whiteouts>,
+    kind: Tarball,
+    whiteouts: &mut Whiteouts,
+    draft: &mut Draft,
 ) -> Result<()> {
-    let path = entry.path().map_err(unreadable)?.into_owned();
-    let link = entry.link_name().map_err(unreadable)?.unwrap_or_default().into_owned();
-    let kind = entry.header().entry_type();
-    check_path(&path)?;
-    let entry_error = |error: io::Error| match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Error::Io(error),
-        _ if error.get_ref().is_some_and(|it| it.is::<TooDeep>()) => {
-            Error::TooLarge(error.to_string())
+    let place = |path: &Path| {
+        if path.components().any(|part| part == Component::ParentDir) {
+            return Err(Error::Invalid(format!(
+                "the tarball's entry {path:?} climbs with '..'; rebuild it without"
+            )));
         }
-        _ => Error::Invalid(format!("cannot unpack {path:?}: {error}; rebuild the tarball")),
+        let folder = if let Tarball::Files(folder, _) = kind { folder } else { Path::new("/") };
+        Ok(folder.join(path.strip_prefix("/").unwrap_or(path)))
     };
-    if layer.map_or(Ok(false), |layer| layer.apply(&path, root)).map_err(entry_error)? {
+    let path = place(&entry.path().map_err(unreadable)?)?;
+    let link = entry.link_name().map_err(unreadable)?.unwrap_or_default().into_owned();
+    if matches!(kind, Tarball::Layer) && whiteouts.apply(&path, draft)? {
         return Ok(());
     }
-    let target = || root.entry(&path).map_err(entry_error);
-    let target = match kind {
+    let read_attributes = |entry: &mut _| {
+        let mut attributes = attributes(entry).map_err(unreadable)?;
+        if let Tarball::Files(_, adjust) = kind {
+            adjust(&mut attributes);
+        }
+        Ok::<_, Error>(attributes)
+    };
+    let none = &Attributes::default();
+    match entry.header().entry_type() {
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            let target = target()?;
-            copy(entry, target.create_file().map_err(entry_error)?)?;
-            target
+            let (attributes, size) = (read_attributes(entry)?, entry.size());
+            draft.put(&path, Content::File(size, &mut |file| copy(entry, file)), &attributes)
         }
-        EntryType::Directory => root.create_folder(&path).map_err(entry_error)?,
-        EntryType::Symlink => target().and_then(|target| {
-            target.create_symlink(&link).map(|()| target).map_err(entry_error)
-        })?,
-        EntryType::Link => {
-            check_path(&link)?;
-            return target()?
-                .create_hard_link(&root.entry(&link).map_err(entry_error)?)
-                .map_err(entry_error);
+        // Files that are added to `/` must not replace its `lib`, if that is a link to a folder.
+        EntryType::Directory if matches!(kind, Tarball::Files(..)) => {
+            let real = draft.view.find(&path).ok().flatten().filter(|node| node.meta.is_dir());
+            draft.put(&real.map_or(path, |it| it.path), Content::Folder, &read_attributes(entry)?)
         }
+        EntryType::Directory => draft.put(&path, Content::Folder, &read_attributes(entry)?),
+        EntryType::Symlink => draft.put(&path, Content::Symlink(&link), &read_attributes(entry)?),
+        EntryType::Link => draft.put(&path, Content::HardLink(&place(&link)?), none),
         // A device or a FIFO in an image would be the host's. It still takes an older file away.
         EntryType::Char | EntryType::Block | EntryType::Fifo => {
-            return target()?.remove().map_err(entry_error);
+            draft.put(&path, Content::Removed, none)
         }
-        _ => return io::copy(entry, &mut io::sink()).map(drop).map_err(unreadable),
-    };
-    target.set(attributes(entry.header()).map_err(unreadable)?).map_err(entry_error)
-}
-
-fn check_path(path: &Path) -> Result<()> {
-    if path.components().any(|part| part == Component::ParentDir) {
-        return Err(Error::Invalid(format!(
-            "the tarball's entry {path:?} climbs with '..'; rebuild it without"
-        )));
+        _ => {
+            draft.count(entry.size())?;
+            io::copy(entry, &mut io::sink()).map(drop).map_err(unreadable)
+        }
     }
-    Ok(())
 }
 
 /// Some writers leave the owner and time blank.
-fn attributes(header: &tar::Header) -> io::Result<Attributes> {
+fn attributes(entry: &mut tar::Entry<impl Read>) -> io::Result<Attributes> {
+    let extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
+    let xattrs = extensions.filter_map(|extension| {
+        let name = extension.key_bytes().strip_prefix(XATTR_PREFIX.as_bytes())?;
+        Some((OsStr::from_bytes(name).into(), extension.value_bytes().to_vec()))
+    });
+    let (xattrs, header) = (xattrs.collect(), entry.header());
     let id = |id: io::Result<u64>| u32::try_from(id.unwrap_or(0)).map_err(io::Error::other);
-    let mtime = header.mtime().unwrap_or(0) as i64;
-    Ok(Attributes { uid: id(header.uid())?, gid: id(header.gid())?, mode: header.mode()?, mtime })
+    let (owner, mtime) = ((id(header.uid())?, id(header.gid())?), header.mtime().unwrap_or(0));
+    Ok(Attributes { mode: header.mode()?, owner, mtime: (mtime as i64, 0), xattrs })
 }
 
 /// Keeps a fault of the tarball apart from one of the disk.

@@ -1,15 +1,16 @@
-//! The entries by which a layer removes what the layers below it have.
+//! The entries by which a layer's tarball removes what the layers below it have.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use super::root::Root;
+use super::draft::{Content, Draft, explain};
+use super::{Error, Result};
+use crate::file_changes::Attributes;
 
-const PREFIX: &[u8] = b".wh.";
+pub const PREFIX: &str = ".wh.";
 /// After the prefix: all that is in this folder.
 const OPAQUE: &[u8] = b".wh..opq";
 
@@ -25,37 +26,41 @@ pub struct Whiteouts {
 
 impl Whiteouts {
     /// Takes each of the layer's paths. Returns whether it was a whiteout, which is then done.
-    pub fn apply(&mut self, path: &Path, root: &Root) -> io::Result<bool> {
-        let hidden = path.file_name().and_then(|name| name.as_bytes().strip_prefix(PREFIX));
+    pub fn apply(&mut self, path: &Path, draft: &mut Draft) -> Result<bool> {
+        let hidden = path.file_name().and_then(|it| it.as_bytes().strip_prefix(PREFIX.as_bytes()));
         let folder = path.parent().unwrap_or(path);
         for brought in if hidden.is_some() { folder } else { path }.ancestors() {
             if !self.own.insert(self.hash(brought)) {
                 break;
             }
         }
-        match hidden {
-            None => return Ok(false),
-            Some(_) if !root.has_folder(folder) => {}
-            Some(OPAQUE) => self.clear(folder, root)?,
-            Some(b"" | b"." | b"..") => return Err(io::Error::other("it hides no name")),
-            Some(name) => self.hide(&folder.join(OsStr::from_bytes(name)), root)?,
+        let Some(name) = hidden else { return Ok(false) };
+        draft.count(0)?;
+        match name {
+            _ if !draft.view.has_folder(folder) => {}
+            OPAQUE => self.clear(folder, draft)?,
+            b"" | b"." | b".." => {
+                return Err(Error::Invalid(format!("{path:?} hides no name; rebuild the image")));
+            }
+            name => self.hide(&folder.join(OsStr::from_bytes(name)), draft)?,
         }
         Ok(true)
     }
 
-    fn hide(&mut self, path: &Path, root: &Root) -> io::Result<()> {
-        if self.own.contains(&self.hash(path)) {
-            self.clear(path, root)
-        } else {
-            root.entry(path)?.remove()
+    fn hide(&mut self, path: &Path, draft: &mut Draft) -> Result<()> {
+        match self.own.contains(&self.hash(path)) {
+            true => self.clear(path, draft),
+            false => draft.put(path, Content::Removed, &Attributes::default()),
         }
     }
 
-    fn clear(&mut self, folder: &Path, root: &Root) -> io::Result<()> {
+    fn clear(&mut self, folder: &Path, draft: &mut Draft) -> Result<()> {
         if !self.cleared.insert(self.hash(folder)) {
             return Ok(());
         }
-        root.list(folder)?.iter().try_for_each(|name| self.hide(&folder.join(name), root))
+        let node = draft.view.find_no_follow(folder).map_err(|error| explain(folder, error))?;
+        let children = node.map(|node| node.children()).transpose()?.unwrap_or_default();
+        children.iter().try_for_each(|child| self.hide(&folder.join(child.name()), draft))
     }
 
     fn hash(&self, path: &Path) -> u64 {

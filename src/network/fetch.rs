@@ -10,7 +10,8 @@ use std::time::Duration;
 use std::{error, fmt};
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{Client, Response, header, redirect};
+use reqwest::header::{self, HeaderMap};
+use reqwest::{Client, Response, redirect};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
@@ -65,8 +66,8 @@ impl Gateway {
     /// Blocks until the response has begun.
     pub fn fetch(self: &Arc<Self>, url: &Url, max_bytes: u64) -> Result<Fetched, Failure> {
         let (runtime, deadline) = (Handle::current(), Instant::now() + TOTAL_TIMEOUT);
-        let tls = tls_config(&self.network.provisioning.certificates);
-        let (response, host) = runtime.block_on(self.follow_redirects(url.clone(), &tls))?;
+        let (response, host) =
+            runtime.block_on(self.follow_redirects(url.clone(), HeaderMap::new()))?;
         match response.status().as_u16() {
             200..300 => check_size(response.content_length().unwrap_or(0), max_bytes)?,
             code @ (404 | 410) => {
@@ -80,11 +81,17 @@ impl Gateway {
         Ok(Fetched { response, unread, gateway, host, runtime, deadline, bytes: 0, max_bytes })
     }
 
+    /// For a caller who reads the body itself, and whose policy does not change meanwhile.
+    pub async fn get(&self, url: Url, headers: HeaderMap) -> Result<Response, Failure> {
+        Ok(self.follow_redirects(url, headers).await?.0)
+    }
+
     async fn follow_redirects(
         &self,
         mut url: Url,
-        tls: &ClientConfig,
+        mut headers: HeaderMap,
     ) -> Result<(Response, AllowedHost), Failure> {
+        let (tls, origin) = (tls_config(&self.network.provisioning.certificates), url.origin());
         for _ in 0..=MAX_REDIRECTS {
             let host = self.allowed_host(&url).await?;
             let client = Client::builder()
@@ -92,9 +99,14 @@ impl Gateway {
                 .redirect(redirect::Policy::none())
                 .dns_resolver(host.clone())
                 .connect_timeout(ANSWER_TIMEOUT)
+                .read_timeout(TOTAL_TIMEOUT)
                 .tls_backend_preconfigured(tls.clone())
                 .user_agent(concat!("cryobox/", env!("CARGO_PKG_VERSION")));
-            let sent = client.build().map_err(explain)?.get(url.clone()).send();
+            if url.origin() != origin {
+                headers.remove(header::AUTHORIZATION);
+            }
+            let request = client.build().map_err(explain)?.get(url.clone());
+            let sent = request.headers(headers.clone()).send();
             let response = within(Instant::now() + ANSWER_TIMEOUT, sent).await?;
             let location = response.headers().get(header::LOCATION);
             let Some(location) = location.filter(|_| response.status().is_redirection()) else {

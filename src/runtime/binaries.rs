@@ -52,6 +52,8 @@ pub struct Host {
     pub runsc_path: PathBuf,
     pub runsc_version: String,
     pub storage: Storage,
+    /// Whether set-user-ID programs, such as sudo, work in its guests.
+    pub has_setuid: bool,
 }
 
 impl Host {
@@ -68,11 +70,12 @@ impl Host {
         let (directfs, sized_overlay) = (runtime.settings.directfs, sizes_overlays && !is_root());
         let options = RunscOptions { directfs, sized_overlay, host_storage: false, linked: false };
         let mut binaries = RuntimeBinaries { runsc: runsc.await?, agent: agent.await?, options };
+        let has_setuid = runsc::has_setuid(&version_flags);
         runtime.version_flags.insert(&binaries, version_flags);
         runtime.prepare().await?;
         let storage = Storage::choose(runtime, &binaries).await?;
         binaries.options.host_storage = storage == Storage::Host;
-        Ok(Self { binaries, runsc_path, runsc_version, storage })
+        Ok(Self { binaries, runsc_path, runsc_version, storage, has_setuid })
     }
 }
 

@@ -4,7 +4,7 @@
 //! same whatever the guest will hold, so it can be done in advance.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
@@ -31,24 +31,25 @@ pub struct InstanceSpec {
     pub(super) binaries: RuntimeBinaries,
     pub(super) resources: Resources,
     pub(super) disk_slack_bytes: u64,
-    /// With host storage, the spec does not name this, and it can change until the guest starts.
-    pub(super) image_root: PathBuf,
+    /// Topmost first. With host storage, the spec does not name these, and they can change until
+    /// the guest starts.
+    pub(super) image_layers: Vec<PathBuf>,
     /// Keeps the image from being removed.
-    _image: Option<ArtifactRef>,
+    image: Option<ArtifactRef>,
 }
 
 impl InstanceSpec {
     /// For a guest that starts afresh, or else from `checkpoint`.
     pub fn new(
         runtime: &Runtime,
-        (image, image_root): (&ArtifactRef, &Path),
+        (image, image_layers): (&ArtifactRef, Vec<PathBuf>),
         binaries: &RuntimeBinaries,
         resources: Resources,
         checkpoint: Option<&CheckpointFiles>,
     ) -> Result<Self> {
         let (root, incoming) = match binaries.options.host_storage {
             true => (runtime.disk_pool.empty_root(), 0),
-            false => (image_root.into(), checkpoint.map_or(0, |it| it.disk_bytes)),
+            false => (image_layers[0].clone(), checkpoint.map_or(0, |it| it.disk_bytes)),
         };
         Ok(Self {
             spec: match checkpoint.filter(|it| !it.files_only) {
@@ -58,9 +59,14 @@ impl InstanceSpec {
             binaries: binaries.clone(),
             resources,
             disk_slack_bytes: disk::slack_bytes(resources, incoming),
-            image_root: image_root.into(),
-            _image: Some(image.clone()),
+            image_layers,
+            image: Some(image.clone()),
         })
+    }
+
+    /// Whether it keeps this image from being removed.
+    pub fn has_image(&self, id: &str) -> bool {
+        self.image.as_ref().is_some_and(|image| image.name == id)
     }
 
     /// For host storage with no image, and one of the guest agent's commands in its place.
@@ -70,11 +76,11 @@ impl InstanceSpec {
         resources: Resources,
         verb: &str,
     ) -> Result<Self> {
-        let image_root = runtime.disk_pool.empty_root();
-        let mut spec = spec::new(&image_root, binaries, resources)?;
+        let image_layers = vec![runtime.disk_pool.empty_root()];
+        let mut spec = spec::new(&image_layers[0], binaries, resources)?;
         spec["process"]["args"] = agent::command(&binaries.agent, verb).into();
         let binaries = binaries.clone();
-        Ok(Self { spec, binaries, resources, disk_slack_bytes: 0, image_root, _image: None })
+        Ok(Self { spec, binaries, resources, disk_slack_bytes: 0, image_layers, image: None })
     }
 
     pub fn is_linked(&self) -> bool {
@@ -210,6 +216,10 @@ impl Runtime {
     ) -> impl Future<Output = Result<Confinement>> {
         let (tree, resources) = (self.cgroups.clone(), instance_spec.resources);
         let read_only_null = !instance_spec.binaries.options.directfs;
+        let layers = match instance_spec.binaries.options.host_storage {
+            true => Vec::new(),
+            false => instance_spec.image_layers.clone(),
+        };
         blocking(move || {
             let fake_cgroup = paths.folder.join("cgroup");
             confine::write_fake_cgroup(&fake_cgroup, resources)?;
@@ -222,7 +232,14 @@ impl Runtime {
                 cgroup_procs = cgroup.cgroup_procs();
             }
             let (fake_cgroup, log) = (Some(fake_cgroup), Some(paths.log()));
-            Ok(Confinement { cgroup_procs, fake_cgroup, log, read_only_null, netns_pid: None })
+            Ok(Confinement {
+                cgroup_procs,
+                fake_cgroup,
+                log,
+                read_only_null,
+                layers,
+                netns_pid: None,
+            })
         })
     }
 }

@@ -38,6 +38,8 @@ pub struct Confinement {
     pub netns_pid: Option<i32>,
     /// Stops runsc from chowning its stderr, the host's `/dev/null`, to the user nobody.
     pub read_only_null: bool,
+    /// An image's layers, which are mounted as one over the first and topmost.
+    pub layers: Vec<PathBuf>,
     /// runsc's log. Without one, errors go to stderr.
     pub log: Option<PathBuf>,
 }
@@ -71,6 +73,12 @@ impl Confinement {
         }
         if self.read_only_null {
             reopen_null_read_only().context("shielding /dev/null")?;
+        }
+        if let [top, _, ..] = &self.layers[..] {
+            let folder = std::env::current_dir()?;
+            crate::layers::mount_overlay(&self.layers, None, top)
+                .context("mounting the image's layers, which needs overlayfs and Linux 5.11")?;
+            std::env::set_current_dir(folder)?;
         }
         let cover = |folder| mount(Some(folder), "/sys/fs/cgroup", none, MsFlags::MS_BIND, none);
         self.fake_cgroup.iter().try_for_each(cover).context("covering /sys/fs/cgroup")

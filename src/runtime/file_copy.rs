@@ -1,16 +1,16 @@
 //! Copies what a guest has changed of its image out of it, or into another guest of that image.
-//!
-//! Both ends run in guests, on pipes, so the host parses none of it.
 
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter, pipe};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::{Instance, RuntimeBinaries, agent, runsc};
+use super::runsc::{self, Runsc};
+use super::{Instance, RuntimeBinaries, agent};
 
 const MAX_ERROR_BYTES: u64 = 8 << 10;
 /// An archive may be on its way over a slow network.
@@ -30,8 +30,8 @@ impl Instance {
         // A sparse file is read in full, however little it holds.
         let limit = runsc::transfer_timeout(self.meter.disk.used_bytes() + (1 << 30));
         let (exported, imported) = tokio::join!(
-            self.run_helper(binaries, "export-files", (from_target, to_target), limit),
-            target.run_helper(binaries, "import-files", (from_source, to_source), limit),
+            self.runsc.run_helper(binaries, "export-files", (from_target, to_target), limit),
+            target.runsc.run_helper(binaries, "import-files", (from_source, to_source), limit),
         );
         // When one fails, so does the other.
         match (exported, imported) {
@@ -40,21 +40,33 @@ impl Instance {
         }
     }
 
-    /// Reads a listing of the image, and writes the changes. This too stops the guest's processes.
-    pub async fn export_files(
-        &self,
-        binaries: &RuntimeBinaries,
-        pipes: (PipeReader, PipeWriter),
-    ) -> Result<()> {
-        self.run_helper(binaries, "export-files", pipes, ARCHIVE_TIMEOUT).await.map(drop)
+    pub fn file_exporter(&self) -> FileExporter {
+        FileExporter(self.runsc.clone())
     }
 
     /// Returns a note on what this guest cannot hold.
     pub async fn apply_files(&self, changes: PipeReader) -> Result<Option<String>> {
-        self.run_helper(&self.runsc.binaries, "apply-files", (changes, pipe()?.1), ARCHIVE_TIMEOUT)
-            .await
+        let (runsc, pipes) = (&self.runsc, (changes, pipe()?.1));
+        runsc.run_helper(&runsc.binaries, "apply-files", pipes, ARCHIVE_TIMEOUT).await
     }
+}
 
+#[derive(Clone)]
+pub struct FileExporter(Arc<Runsc>);
+
+impl FileExporter {
+    /// Asks for listings of the image, and writes the changes. The instance must be running, and
+    /// this stops its processes for good.
+    pub async fn run(
+        &self,
+        binaries: &RuntimeBinaries,
+        pipes: (PipeReader, PipeWriter),
+    ) -> Result<()> {
+        self.0.run_helper(binaries, "export-files", pipes, ARCHIVE_TIMEOUT).await.map(drop)
+    }
+}
+
+impl Runsc {
     async fn run_helper(
         &self,
         binaries: &RuntimeBinaries,
@@ -69,7 +81,8 @@ impl Instance {
         errors.set_len(MAX_ERROR_BYTES)?;
         fcntl(&errors, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW))?;
         let streams = [stdin.into(), stdout.into(), errors.try_clone()?.into()];
-        let ran = self.runsc.exec(self.command_of(binaries, verb)?, streams, limit).await;
+        let command = agent::command_beside(&self.binaries.agent, &binaries.agent, verb)?;
+        let ran = self.exec(command, streams, limit).await;
         // The guest's paths are in this.
         let said = runsc::tail(&mut errors, MAX_ERROR_BYTES)?.replace(char::is_control, " ");
         let said = match said.trim().trim_start_matches("cryobox: ") {

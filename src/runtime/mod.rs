@@ -55,6 +55,7 @@ pub use checkpoint::{CheckpointFiles, Damaged, Unsealed, parts as checkpoint_par
 pub use checkpoint_store::CheckpointStore;
 pub use confine::confine;
 pub use disk::{Storage, StorageSetting};
+pub use file_copy::FileExporter;
 pub use host_disk::{HostDisk, is_disk_full};
 pub use instance::{Instance, Rescuer};
 pub use memory::MemoryInfo;

@@ -35,6 +35,9 @@ const NEEDED_FLAGS: &[&str] = &["overlay2", "oci-seccomp", "cpu-num-from-quota",
 const CONNECTION_FLAGS: &[(&str, bool)] = &[("net-disconnect-ok", true), (MIGRATION_FLAG, false)];
 const MIGRATION_FLAG: &str = "allow-live-tcp-migration";
 
+/// Older versions lack this, and ignore a program's set-user-ID bit.
+const SETUID_FLAG: &str = "allow-suid";
+
 /// runsc has ended with an error, which is not for want of disk space.
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
@@ -216,6 +219,10 @@ pub fn keeps_connections(version_flags: &[String]) -> bool {
     version_flags.iter().any(|flag| flag.contains(MIGRATION_FLAG))
 }
 
+pub fn has_setuid(version_flags: &[String]) -> bool {
+    version_flags.iter().any(|flag| flag.contains(SETUID_FLAG))
+}
+
 pub fn transfer_timeout(bytes: u64) -> Duration {
     2 * TIMEOUT + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND)
 }
@@ -258,7 +265,8 @@ fn lists(flags: &str, flag: &str) -> bool {
 }
 
 fn version_flags(flags: &str) -> Vec<String> {
-    let known = CONNECTION_FLAGS.iter().filter(|(flag, _)| lists(flags, flag));
+    let wanted = CONNECTION_FLAGS.iter().chain(&[(SETUID_FLAG, true)]);
+    let known = wanted.filter(|(flag, _)| lists(flags, flag));
     known.map(|(flag, value)| format!("--{flag}={value}")).collect()
 }
 

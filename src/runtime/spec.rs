@@ -68,7 +68,8 @@ pub fn relocated(mut spec: Value, root: &Path, binaries: &RuntimeBinaries) -> Re
 /// A spec can name hooks to run and folders to mount. So one from another host may differ from ours
 /// only in what acts inside the guest.
 pub fn check_foreign(spec: Value, binaries: &RuntimeBinaries, resources: Resources) -> Result<()> {
-    const GUESTS: [&str; 5] = [
+    const GUESTS: [&str; 6] = [
+        "/process/noNewPrivileges",
         "/process/args",
         "/process/env",
         "/process/capabilities",
@@ -139,7 +140,8 @@ fn process(binaries: &RuntimeBinaries) -> Result<oci::Process> {
         .cwd("/")
         .capabilities(capabilities)
         .rlimits(limits)
-        .no_new_privileges(true)
+        // For sudo. No program gains more than the bounding set that the guest agent leaves it.
+        .no_new_privileges(false)
         .build()?)
 }
 

@@ -1,14 +1,12 @@
-//! Calls on what owners share: images, tokens, the host and the daemon itself.
-
-use std::io::Read;
+//! Calls on what owners share: tokens, the host and the daemon itself.
 use std::time::Instant;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::audit::AuditEntry;
-use super::{Call, Check, Code, Filter, ImageInfo, Owner, Prune, Pruned, Result, doctor};
-use crate::engine::{Token, Versions, blocking};
+use super::{Call, Check, Code, Filter, Owner, Prune, Pruned, Result, doctor};
+use crate::engine::{Token, blocking};
 
 #[derive(Serialize, Deserialize)]
 pub struct TokenInfo {
@@ -22,41 +20,17 @@ pub struct TokenInfo {
 }
 
 impl Call {
+    pub(super) fn is_admin(&self) -> bool {
+        [0, nix::unistd::geteuid().as_raw()].map(Owner::Uid).contains(&self.owner)
+    }
+
     /// `action` completes "only root and the daemon's own user may".
     pub fn require_admin(&self, action: &str) -> Result<()> {
-        if [0, nix::unistd::geteuid().as_raw()].map(Owner::Uid).contains(&self.owner) {
+        if self.is_admin() {
             return Ok(());
         }
         Err(Code::Forbidden
             .because(format!("only root and the daemon's own user may {action}; use sudo")))
-    }
-
-    pub fn list_images(&self) -> Result<Vec<ImageInfo>> {
-        self.engine().images.list()
-    }
-
-    pub fn default_image(&self) -> Option<String> {
-        self.engine().images.default_name().ok()
-    }
-
-    pub async fn language_versions(&self, image: &ImageInfo) -> Versions {
-        image.versions(self.engine(), &self.owner).await
-    }
-
-    pub async fn import_image(
-        &self,
-        name: String,
-        tarball: impl Read + Send + 'static,
-    ) -> Result<ImageInfo> {
-        self.set_subject(&name);
-        self.require_admin("import images")?;
-        self.engine().images.import(name, tarball).await
-    }
-
-    pub async fn remove_image(&self, name: &str) -> Result<()> {
-        self.set_subject(name);
-        self.require_admin("remove images")?;
-        self.engine().images.remove(name).await
     }
 
     pub async fn create_token(&self, name: String, replace: bool) -> Result<TokenInfo> {
@@ -122,6 +96,7 @@ impl Call {
             });
         }
         engine.snapshots.delete_all_of(&owner).await?;
+        engine.images.remove_all_of(&owner).await?;
         let downloads = self.service.downloads.clone();
         blocking(move || {
             downloads.remove_all_of(&owner);

@@ -39,7 +39,7 @@ pub async fn run(engine: &Arc<Engine>, owner: &Owner) -> Vec<Check> {
         let HostReport { runsc_path, runsc_version, cgroup_version, .. } = host;
         format!("{} ({runsc_version}), cgroup v{cgroup_version}", runsc_path.display())
     });
-    let image = engine.images.default_name().map(|name| format!("{name} is the default"));
+    let image = engine.images.default_name(owner).map(|name| format!("{name} is the default"));
     let mut checks = vec![Check::new("runtime", runtime), Check::new("image", image)];
     checks.extend(host.iter().map(storage));
     let all_pass = |checks: &[Check]| checks.iter().all(|check| check.finding.is_ok());
@@ -90,7 +90,12 @@ fn warnings(host: HostReport) -> Vec<Check> {
         );
         Check::warning("older", finding)
     });
-    network.into_iter().chain(limits).chain(older).collect()
+    let sudo = (!host.has_setuid).then(|| {
+        let finding = "this runsc ignores set-user-ID bits, so sudo works only for root; give a \
+                       call the user root, or get a current gVisor with `cryobox setup`";
+        Check::warning("sudo", finding.into())
+    });
+    network.into_iter().chain(limits).chain(sudo).chain(older).collect()
 }
 
 async fn try_hibernation(engine: &Arc<Engine>) -> Result<String> {

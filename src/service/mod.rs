@@ -9,6 +9,7 @@ mod call;
 mod doctor;
 mod downloads;
 mod files;
+mod images;
 mod jobs;
 mod metrics;
 mod pictures;
@@ -28,15 +29,16 @@ use pictures::Pictures;
 use tokens::Tokens;
 
 pub use crate::engine::{
-    Code, Description, EndReason, Error, Filter, ImageInfo, ImportOptions, Input, Lease,
-    MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot, NoticeReader, Notices,
-    Owner, Prune, Pruned, Result, Run, RunOptions, SnapshotInfo, State, TransferReport, Update,
-    Upload, UploadKind,
+    Build, BuildReport, Code, Description, EndReason, Error, Filter, ImageInfo, ImportOptions,
+    Input, Lease, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot,
+    NoticeReader, Notices, Owner, Progress, Prune, Pruned, Result, Run, RunOptions, SnapshotInfo,
+    State, TransferReport, Update, Upload, UploadKind,
 };
 pub use admin::TokenInfo;
 pub use call::{Call, Caller, Reply};
 pub use doctor::Check;
 pub use downloads::Download;
+pub use images::ImageSource;
 pub use sandboxes::Creation;
 pub use tokens::Bearer;
 

@@ -2,19 +2,25 @@
 
 use std::sync::Arc;
 
-use super::{Call, Description, Filter, Lease, NewSandbox, NoticeReader, Result, Update};
+use super::{
+    Call, Description, Filter, Lease, NewSandbox, NoticeReader, Result, RunOptions, Update,
+};
 use crate::engine::{Page, Sandbox};
-use crate::wire::Note;
+use crate::wire::{Command, Envs, JobKind, Note, ReportOptions};
 
 pub struct Creation {
     pub sandbox: Description,
     /// False if an existing one was reused.
     pub created: bool,
+    /// The job that runs the image's own command.
+    pub job: Option<String>,
     pub notes: Vec<Note>,
 }
 
 impl Call {
-    pub async fn create(&self, new: NewSandbox) -> Result<Creation> {
+    pub async fn create(&self, new: NewSandbox, run_image_command: bool) -> Result<Creation> {
+        let command = run_image_command.then(|| self.engine().image_command(&self.owner, &new));
+        let command = command.transpose()?;
         new.from_snapshot.iter().for_each(|snapshot| self.set_subject(snapshot));
         let (sandbox, created) = self.engine().create(&self.owner, new, &self.cancel).await?;
         let id = &sandbox.record.id;
@@ -25,7 +31,26 @@ impl Call {
             self.engine().sandboxes.get(&self.owner, id).map(|it| it.take_notices(reader));
         let mut notes = notices.unwrap_or_default().notes;
         notes.extend(self.engine().unenforced_limits(&sandbox.record).into_iter().map(Note::from));
-        Ok(Creation { sandbox, created, notes })
+        let mut job = None;
+        if let Some(argv) = command.filter(|_| created) {
+            // The sandbox is there all the same, and may show what is wrong.
+            match self.start_job(id, argv).await {
+                Ok(started) => job = Some(started),
+                Err(error) => {
+                    notes.push(format!("its command did not start: {}", error.message).into())
+                }
+            }
+        }
+        Ok(Creation { sandbox, created, job, notes })
+    }
+
+    async fn start_job(&self, sandbox: &str, argv: Vec<String>) -> Result<String> {
+        let (engine, line) = (self.engine(), argv.join(" "));
+        let lease = engine.sandboxes.find(&self.owner, sandbox).await?.enter().await?;
+        let work = JobKind::Command(Command { line, argv, keep_stdin: true, ..Command::default() });
+        let (options, view) =
+            (RunOptions { envs: Envs::new(), timeout: None }, Some(ReportOptions::raw(0, 0)));
+        Ok(lease.run(&engine.images, work, options, view, &self.cancel).await?.job)
     }
 
     /// Lends `work` a new sandbox, which is destroyed while the result is on its way.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{LiveJob, NetworkMode};
+use crate::wire::{Identity, LiveJob, NetworkMode};
 
 /// What is known of a sandbox, live or ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ pub struct Initial {
 pub struct SandboxConfig {
     pub image: String,
     pub image_digest: String,
-    /// The size of the image, if it came with an import and so counts in the owner's budget.
+    /// The size of the image, if it is not shared and so counts in the owner's budget.
     #[serde(default)]
     pub imported_image_bytes: u64,
     pub agent_digest: String,
@@ -77,6 +77,12 @@ pub struct SandboxConfig {
     /// Whether it has a network link. This is fixed at creation, and without one it has no network.
     #[serde(default)]
     pub linked: bool,
+    /// What its calls have, unless they name a user.
+    #[serde(default)]
+    pub identity: Identity,
+    /// The paths of the operator's files that it was given, which stay out of any image of it.
+    #[serde(default)]
+    pub provisioned: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -26,6 +26,7 @@ pub enum Feature {
     FileMemory,
     /// Reports have their `signal` set.
     ExitSignal,
+    Identity,
     /// A feature of a later cryobox, whose checkpoint this daemon has been given.
     #[serde(other)]
     Unknown,
@@ -34,7 +35,8 @@ pub enum Feature {
 impl Hello {
     /// What this program's guest agent sends.
     pub fn ours() -> Self {
-        let features = vec![Feature::Reseed, Feature::FileMemory, Feature::ExitSignal];
+        let features =
+            vec![Feature::Reseed, Feature::FileMemory, Feature::ExitSignal, Feature::Identity];
         Self { version: VERSION, features }
     }
 }
@@ -46,6 +48,7 @@ impl Feature {
             Self::Reseed => "reseed random numbers",
             Self::FileMemory => "measure the memory that files take",
             Self::ExitSignal => "report the signal that ended a job",
+            Self::Identity => "act as another user or in another workdir",
             Self::Unknown => "do this",
         }
     }
@@ -57,6 +60,7 @@ impl AgentRequest {
         match self {
             Self::Reseed => Some(Feature::Reseed),
             Self::FileMemory => Some(Feature::FileMemory),
+            Self::As(..) => Some(Feature::Identity),
             _ => None,
         }
     }

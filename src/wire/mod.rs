@@ -8,6 +8,7 @@
 //! of older versions. Names and fields are therefore a stored format, and never change their
 //! meaning. See [`Feature`] for how to add to them.
 
+mod account;
 mod files;
 pub mod frame;
 #[cfg(any(test, fuzzing))]
@@ -24,6 +25,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use account::Account;
 pub use files::*;
 pub use hello::{Feature, Hello, VERSION};
 pub use image_config::ImageConfig;
@@ -72,7 +74,10 @@ pub const PRELOAD: [&str; 2] = ["ld.so.preload", ".cryobox-ld.so.preload"];
 /// The guest's host name.
 pub const HOSTNAME: &str = "sandbox";
 
-/// The home folder.
+/// Where the guest agent keeps jobs' output that is too long for its memory.
+pub const OUTPUT_FOLDER: &str = "/var/log/cryobox";
+
+/// The home and working folder in cryobox's own images, and in any that names neither.
 pub const HOME: &str = "/home/user";
 
 /// Where programs are looked for, unless the image says otherwise.
@@ -157,6 +162,19 @@ pub enum AgentRequest {
     Reseed,
     /// Answered by a [`FileMemory`].
     FileMemory,
+    /// Has a request that starts a job or touches files done for this identity.
+    As(Identity, Box<AgentRequest>),
+}
+
+/// Who a call acts as, and where. The default is root, in the image's working folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Identity {
+    /// A name or an id, and optionally `:` and a group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
 }
 
 impl AgentRequest {
@@ -168,6 +186,7 @@ impl AgentRequest {
             Self::List { limit, .. } => SHORT + limit * (8 << 10),
             Self::Get { .. } | Self::Pull { .. } => SHORT + CHUNK_BYTES,
             Self::ReadLines(range) => SHORT + 6 * range.max_bytes,
+            Self::As(_, request) => request.max_answer_bytes(),
             _ => SHORT,
         }
     }

@@ -14,15 +14,18 @@ use crate::service::{Error, Result, TransferReport};
 use crate::wire::Note;
 
 impl Session<'_> {
+    /// Returns our end.
+    pub async fn open_archive(&self) -> Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair().map_err(Error::internal)?;
+        let theirs = File::from(OwnedFd::from(theirs));
+        self.connection.send(&Event::Archive, &[], Some(&theirs)).await.map_err(|_| gone())?;
+        Ok(ours)
+    }
     pub async fn transfer<F>(&self, work: impl FnOnce(UnixStream) -> F) -> Result<TransferReport>
     where
         F: Future<Output = Result<TransferReport>>,
     {
-        let (ours, theirs) = UnixStream::pair().map_err(Error::internal)?;
-        let theirs = File::from(OwnedFd::from(theirs));
-        self.connection.send(&Event::Archive, &[], Some(&theirs)).await.map_err(|_| gone())?;
-        drop(theirs);
-        let TransferReport { items, notes, failures } = work(ours).await?;
+        let TransferReport { items, notes, failures } = work(self.open_archive().await?).await?;
         let worded = |notes| Wording::Commands.notes(notes).into_iter().map(Note::from).collect();
         Ok(TransferReport { items, notes: worded(notes), failures: worded(failures) })
     }

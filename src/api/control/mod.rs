@@ -7,6 +7,7 @@
 
 mod archives;
 mod connection;
+mod images;
 mod session;
 mod streams;
 
@@ -18,7 +19,8 @@ use crate::wire::{Command, Envs, TerminalSize};
 
 pub use crate::api::mcp::tools::LocalSource;
 pub use crate::service::{
-    Check, Code, Error, ImageInfo, ImportOptions, Prune, Pruned, Result, TokenInfo, TransferReport,
+    Build, BuildReport, Check, Code, Error, ImageInfo, ImportOptions, Prune, Pruned, Result,
+    TokenInfo, TransferReport,
 };
 pub use connection::{Connection, Received, refusal};
 pub use session::serve;
@@ -42,14 +44,31 @@ pub enum ControlRequest {
     RemoveImage {
         name: String,
     },
+    /// Gives how many of the layers with these ids, from the lowest up, an import can do without.
+    CountLayers(Vec<String>),
+    /// Comes with the descriptor of the context's tarball. Sends the log as stderr, and gives a
+    /// `BuildReport`.
+    BuildImage {
+        name: String,
+        build: Build,
+    },
+    /// Gives an `ImageInfo`.
+    CommitImage {
+        sandbox: String,
+        name: String,
+    },
+    /// Sends an `Archive` with each layer's tarball, from the lowest up, and gives an
+    /// `ImageConfig`.
+    SaveImage {
+        name: String,
+    },
+    PruneBuildCache,
     /// Gives a list of `Check`.
     #[serde(rename = "examine")]
     Doctor,
     /// Gives a `Check`.
     Verify,
     Stop,
-    /// Succeeds if the caller may change images and tokens.
-    CheckAdmin,
     /// Like `Run`, and takes input.
     Exec(Exec),
     /// Comes with the file's descriptor, and gives `notes`.
@@ -88,6 +107,8 @@ pub struct Exec {
     pub sandbox: String,
     pub command: Command,
     pub envs: Envs,
+    #[serde(default)]
+    pub user: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

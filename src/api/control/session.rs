@@ -156,7 +156,17 @@ impl Session<'_> {
                 json(call.doctor().await.into_iter().map(worded).collect::<Vec<_>>())
             }
             ControlRequest::ListImages => json(call.list_images()?),
-            ControlRequest::CheckAdmin => json(call.require_admin("import images")?),
+            ControlRequest::CountLayers(ids) => json(call.count_stored_layers(&ids)?),
+            ControlRequest::BuildImage { name, build } => {
+                json(self.build(call, name, build, regular_file(file)?).await?)
+            }
+            ControlRequest::CommitImage { sandbox, name } => {
+                json(call.commit_image(&sandbox, name).await?)
+            }
+            ControlRequest::SaveImage { name } => {
+                json(call.save_image(&name, || self.open_archive()).await?)
+            }
+            ControlRequest::PruneBuildCache => json(call.prune_build_cache().await?),
             ControlRequest::ImportImage { name } => {
                 json(call.import_image(name, file.ok_or_else(no_file)?).await?)
             }
@@ -190,7 +200,11 @@ fn action(request: &ControlRequest) -> &'static str {
         ControlRequest::Doctor => "doctor",
         ControlRequest::Verify => "doctor --verify",
         ControlRequest::ListImages => "image ls",
-        ControlRequest::CheckAdmin => "admin check",
+        ControlRequest::CountLayers(_) => "image pull",
+        ControlRequest::BuildImage { .. } => "image build",
+        ControlRequest::CommitImage { .. } => "image commit",
+        ControlRequest::SaveImage { .. } => "image save",
+        ControlRequest::PruneBuildCache => "image prune",
         ControlRequest::ImportImage { .. } => "image import",
         ControlRequest::RemoveImage { .. } => "image rm",
         ControlRequest::CreateToken { .. } => "token create",

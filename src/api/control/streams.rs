@@ -32,8 +32,9 @@ impl Session<'_> {
         Ok(report)
     }
 
-    pub async fn exec(&self, call: &Call, Exec { sandbox, command, envs }: Exec) -> Result<Report> {
-        let lease = call.enter(&sandbox).await?;
+    pub async fn exec(&self, call: &Call, exec: Exec) -> Result<Report> {
+        let Exec { sandbox, command, envs, user } = exec;
+        let lease = call.enter(&sandbox).await?.with_user(user)?;
         let _stream = lease.as_stream();
         let (work, options) = (JobKind::Command(command), RunOptions { envs, timeout: None });
         let job = match call.run_piped(&lease, work, options).await {
@@ -114,7 +115,7 @@ impl Session<'_> {
         }
     }
 
-    async fn send(&self, event: Event, body: &[u8]) -> Result<()> {
+    pub async fn send(&self, event: Event, body: &[u8]) -> Result<()> {
         self.connection.send(&event, body, None).await.map_err(|_| gone())
     }
 }

@@ -102,6 +102,13 @@ impl Channel {
         self.requests().features.contains(&feature)
     }
 
+    /// For a second guest agent, which is the same program as the first and gives no greeting. If
+    /// the first never gave one, it is left to the second to refuse what it does not know.
+    pub fn inherit_features(&self, first: &Self) {
+        let known = Some(first.requests().features.clone()).filter(|it| !it.is_empty());
+        self.requests().features = known.unwrap_or(Hello::ours().features);
+    }
+
     pub fn health(&self) -> watch::Receiver<Health> {
         self.health.subscribe()
     }
@@ -249,8 +256,8 @@ impl Channel {
 
 fn too_old(missing: Feature) -> Error {
     Code::Conflict.because(format!(
-        "the sandbox comes from an older cryobox, whose guest agent cannot {}; copy its files into \
-         a new sandbox, and take any snapshots from that",
+        "the sandbox comes from an older cryobox, whose guest agent cannot {}; restart it, which \
+         keeps its files, and take any snapshots from that",
         missing.ability()
     ))
 }

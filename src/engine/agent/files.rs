@@ -32,7 +32,7 @@ pub enum UploadKind {
 impl Lease {
     pub async fn list_files(&self, path: String, depth: u32, limit: usize) -> Result<Listing> {
         check_path("path", &path)?;
-        let request = AgentRequest::List { path, depth, limit };
+        let request = self.as_caller(AgentRequest::List { path, depth, limit });
         let (mut listing, _): (Listing, _) =
             self.channel.send(&request, &[], TIMEOUT).await?.answer().await?;
         listing.entries.truncate(limit);
@@ -44,7 +44,7 @@ impl Lease {
         check_path("path", &range.path)?;
         Ok(self
             .channel
-            .send(&AgentRequest::ReadLines(range), &[], TIMEOUT)
+            .send(&self.as_caller(AgentRequest::ReadLines(range)), &[], TIMEOUT)
             .await?
             .answer()
             .await?
@@ -56,7 +56,13 @@ impl Lease {
         check_path("path", &edit.path)?;
         limits::check_text("old_text", &edit.old)?;
         limits::check_text("new_text", &edit.new)?;
-        Ok(self.channel.send(&AgentRequest::Edit(edit), &[], TIMEOUT).await?.answer().await?.0)
+        Ok(self
+            .channel
+            .send(&self.as_caller(AgentRequest::Edit(edit)), &[], TIMEOUT)
+            .await?
+            .answer()
+            .await?
+            .0)
     }
 
     /// Reads a small file into memory.
@@ -89,7 +95,8 @@ impl Lease {
         if let Source::Path(path) = &source {
             check_path("path", path)?;
         }
-        let mut call = self.channel.send(&AgentRequest::Get { source }, &[], TIMEOUT).await?;
+        let mut call =
+            self.channel.send(&self.as_caller(AgentRequest::Get { source }), &[], TIMEOUT).await?;
         let transfer = call.id;
         let pulled = async move {
             loop {
@@ -149,7 +156,7 @@ impl Lease {
                 blocking(move || if more { read_chunk(source) } else { Err(Error::cancelled()) })
                     .boxed();
             let request = match target.take() {
-                Some(target) => AgentRequest::Put { target, more },
+                Some(target) => self.as_caller(AgentRequest::Put { target, more }),
                 None => AgentRequest::Push { transfer: transfer.unwrap_or_default(), more },
             };
             let mut call = self.channel.send(&request, &chunk, TIMEOUT).await?;

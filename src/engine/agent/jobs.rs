@@ -53,7 +53,8 @@ impl Lease {
         let language = if let JobKind::Cell(cell) = &work { Some(cell.language) } else { None };
         match (self.start_job(work, options, view, cancel).await?, language) {
             (Err(refusal), Some(language)) if refusal.kind == RefusalKind::NoLanguage => {
-                Err(images.no_language(&self.sandbox.record().config.image, language))
+                let image = self.sandbox.record().config.image.clone();
+                Err(images.no_language(&self.sandbox.owner, &image, language))
             }
             (run, _) => Ok(run?),
         }
@@ -89,8 +90,10 @@ impl Lease {
         let job =
             NewJob { id: id.clone(), work, envs: options.envs, timeout_ms, piped: view.is_none() };
         let view = view.unwrap_or(ReportOptions::raw(0, 0));
-        let mut call =
-            self.agent()?.send(&AgentRequest::Run { job, view }, &[], wait(view)).await?;
+        let mut call = self
+            .agent()?
+            .send(&self.as_caller(AgentRequest::Run { job, view }), &[], wait(view))
+            .await?;
 
         let answer = cancel.run_until_cancelled(call.answer_or_refusal()).await;
         if cancel.is_cancelled() {

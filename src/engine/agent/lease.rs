@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::channel::Channel;
-use crate::engine::Error;
+use crate::engine::capacity::limits;
 use crate::engine::sandbox::{Sandbox, TaskCommand};
-use crate::runtime::Rescuer;
+use crate::engine::{Error, Result, blocking};
+use crate::runtime::{FileExporter, Rescuer};
+use crate::wire::{AgentRequest, Envs, Identity};
 
 /// Counts as one of a sandbox's `streams` or `tunnels` while it lives.
 pub struct CountGuard<'a>(&'a AtomicUsize);
@@ -29,6 +31,8 @@ pub struct Lease {
     pub(in crate::engine) sandbox: Arc<Sandbox>,
     pub(in crate::engine) channel: Arc<Channel>,
     pub(in crate::engine) kind: LeaseKind,
+    pub(in crate::engine) identity: Identity,
+    pub(in crate::engine) exporter: FileExporter,
 }
 
 pub enum LeaseKind {
@@ -45,6 +49,28 @@ impl Lease {
     /// Ends the lease.
     pub fn into_sandbox(self) -> Arc<Sandbox> {
         self.sandbox.clone()
+    }
+
+    /// Has the call act as `user`, rather than as the sandbox's own.
+    pub fn with_user(mut self, user: Option<String>) -> Result<Self> {
+        self.identity =
+            limits::with_identity(self.identity.clone(), Identity { user, workdir: None })?;
+        Ok(self)
+    }
+
+    /// Adds to the variables that every later process gets.
+    pub(in crate::engine) async fn configure(&self, envs: Envs) -> Result<()> {
+        let (meter, stored) = (self.sandbox.meter(), envs.clone());
+        self.agent()?.ask::<()>(&AgentRequest::Configure { envs }).await?;
+        blocking(move || Ok(meter.map_or(Ok(()), |meter| meter.disk.add_envs(stored))?)).await
+    }
+
+    /// For a request that starts a job or touches files.
+    pub(super) fn as_caller(&self, request: AgentRequest) -> AgentRequest {
+        match self.identity == Identity::default() {
+            true => request,
+            false => AgentRequest::As(self.identity.clone(), Box::new(request)),
+        }
     }
 
     /// Marks the call as an interactive stream of unbounded length, so that nothing waits for its

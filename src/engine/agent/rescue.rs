@@ -54,7 +54,10 @@ impl Lease {
         let permit = self.sandbox.rescues.admit()?;
         let (pipes, rescue) = rescuer.start()?;
         let (sandbox, channel) = (self.sandbox.clone(), Channel::open(pipes));
-        let lease = Self { sandbox, channel: channel.clone(), kind: LeaseKind::FilesOnly };
+        channel.inherit_features(&self.channel);
+        let (identity, exporter) = (self.identity.clone(), self.exporter.clone());
+        let kind = LeaseKind::FilesOnly;
+        let lease = Self { sandbox, channel: channel.clone(), kind, identity, exporter };
         // The first lease keeps the sandbox running until the second guest agent has gone.
         tokio::spawn(async move {
             let cause = rescue.await.err().map(|error| format!(" ({error:#})")).unwrap_or_default();

@@ -104,8 +104,15 @@ impl Capacity {
     }
 
     /// The bytes of the owner's disk budget that are left for downloads. Fails if existing
-    /// downloads already use them up.
+    /// downloads already use them up. The build cache gives way first.
     pub fn download_allowance(&self, owner: &Owner) -> Result<u64> {
+        self.left_of_disk_budget(owner).or_else(|_| {
+            self.storage.images.prune_cache(&owner.to_string(), Duration::ZERO)?;
+            self.left_of_disk_budget(owner)
+        })
+    }
+
+    fn left_of_disk_budget(&self, owner: &Owner) -> Result<u64> {
         let Some(budget_mb) = self.limits.owner_disk_mb else { return Ok(u64::MAX) };
         let sandboxes = self.sandboxes.lock().owned_by(owner);
         let snapshots = self.snapshots.owned_by(owner);
@@ -115,16 +122,18 @@ impl Capacity {
             .chain(snapshots.iter().map(|it| (&it.record.config, Some(&it.record.checkpoint))));
         // One checkpoint may serve a snapshot, its parent and its copies. It counts as if it shared
         // no chunk, or its size would tell of what others have.
-        let mut sizes = HashMap::new();
+        let (mut sizes, images) = (HashMap::new(), self.storage.images.usage(&owner.to_string())?);
         for (config, checkpoint) in states {
             sizes.extend(checkpoint.map(|it| (&it.id, it.stored_bytes(config))));
-            let image = sizes.entry(&config.image_digest).or_default();
-            *image = config.imported_image_bytes.max(*image);
+            if !images.ids.contains(&config.image_digest) {
+                let image = sizes.entry(&config.image_digest).or_default();
+                *image = config.imported_image_bytes.max(*image);
+            }
         }
         let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
-        let stored: u64 = disks.chain(sizes.into_values()).sum();
+        let stored: u64 = disks.chain(sizes.into_values()).chain([images.bytes]).sum();
         let used = || stored + self.downloads.kept_by(owner);
-        check_budget("disk, with your snapshots and downloads", Some(budget_mb), used)?;
+        check_budget("disk, with your snapshots, images and downloads", Some(budget_mb), used)?;
         Ok(budget_mb.saturating_mul(1 << 20) - stored)
     }
 

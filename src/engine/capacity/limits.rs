@@ -7,7 +7,7 @@ use serde::Deserialize;
 use crate::engine::ids::IdKind;
 use crate::engine::{Code, Error, Result, host_cpus};
 use crate::runtime::{MemoryInfo, Resources};
-use crate::wire::{Envs, Remedy};
+use crate::wire::{Envs, Identity, Remedy};
 
 /// The smallest sandbox.
 pub const MIN_RESOURCES: Resources = Resources { cpus: 0.1, memory_mb: 128, disk_mb: 16 };
@@ -105,6 +105,16 @@ pub fn check_text(what: &str, text: &str) -> Result<()> {
 pub fn check_path(what: &str, path: &str) -> Result<()> {
     check_size(what, path.len(), MAX_PATH_BYTES, "use a shorter path")?;
     check_no_nul(what, path)
+}
+
+/// `present`, with what a caller has `asked` for. Root needs no name, so any guest agent serves it.
+pub fn with_identity(present: Identity, asked: Identity) -> Result<Identity> {
+    let [user, workdir] = [asked.user, asked.workdir].map(|it| it.filter(|it| !it.is_empty()));
+    user.iter()
+        .try_for_each(|user| check_size("user", user.len(), MAX_NAME_BYTES, "correct it"))?;
+    workdir.iter().try_for_each(|path| check_path("workdir", path))?;
+    let user = user.or(present.user).filter(|user| !["root", "0"].contains(&&**user));
+    Ok(Identity { user, workdir: workdir.or(present.workdir) })
 }
 
 pub fn check_no_nul(what: &str, text: &str) -> Result<()> {

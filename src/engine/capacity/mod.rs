@@ -23,6 +23,7 @@ use super::Limits;
 use super::pool::Pool;
 use super::sandbox::registry::Registry;
 use super::snapshots::table::SnapshotTable;
+use super::storage::Storage;
 use crate::runtime::Runtime;
 use admission::ReservedForSaves;
 use download_usage::DownloadUsage;
@@ -32,6 +33,7 @@ pub struct Capacity {
     pub downloads: DownloadUsage,
     pub(super) limits: Limits,
     runtime: Arc<Runtime>,
+    storage: Arc<Storage>,
     sandboxes: Arc<Registry>,
     snapshots: Arc<SnapshotTable>,
     pool: Arc<Pool>,
@@ -44,6 +46,7 @@ impl Capacity {
     pub(super) fn new(
         limits: Limits,
         runtime: Arc<Runtime>,
+        storage: Arc<Storage>,
         sandboxes: Arc<Registry>,
         snapshots: Arc<SnapshotTable>,
         pool: Arc<Pool>,
@@ -52,6 +55,7 @@ impl Capacity {
             downloads: DownloadUsage::default(),
             limits,
             runtime,
+            storage,
             sandboxes,
             snapshots,
             pool,

@@ -21,6 +21,9 @@ impl ImageInfo {
         if let Some(known) = cache.lock().get(&self.digest) {
             return known.clone();
         }
+        if self.languages.is_empty() {
+            return Versions::new();
+        }
         let ask = |language: &crate::wire::Language| {
             format!("echo {language} $({} 2>&1 | head -n 1) &\n", language.version_command())
         };

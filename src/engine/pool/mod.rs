@@ -144,6 +144,16 @@ impl Pool {
         self.destroy_discarded().await;
     }
 
+    /// Discards what keeps this image.
+    pub async fn release_image(&self, id: &str) {
+        self.inventory().discard_where(
+            |shape| shape.boot_spec.config.image_digest == id,
+            |spare| spare.instance_spec.has_image(id),
+        );
+        self.changed.notify_one();
+        self.destroy_discarded().await;
+    }
+
     /// Templates take disk space that a checkpoint may need.
     pub async fn empty_if_disk_is_low(&self, disk: &HostDisk) {
         if disk.free_mb().is_ok_and(|free| free < MIN_HEADROOM_MB / 2) {
@@ -269,6 +279,7 @@ impl Shape {
             network: NetworkMode::None,
             allow_hosts: Vec::new(),
             image: String::new(),
+            identity: Default::default(),
             ..config.clone()
         };
         fixed(&self.boot_spec.config) == fixed(&boot_spec.config)

@@ -42,7 +42,7 @@ impl BootSpec {
         from: Option<&runtime::CheckpointFiles>,
     ) -> Result<InstanceSpec> {
         let (image, resources) = (&self.artifacts.image, self.resources());
-        let image = (image, &*image::root_of(image));
+        let image = (image, image::view_of(image)?.layers);
         Ok(InstanceSpec::new(runtime, image, &self.artifacts.binaries, resources, from)?)
     }
 }
@@ -125,7 +125,11 @@ impl Engine {
         };
         let booted = async {
             let instance_spec = boot_spec.instance_spec(&self.runtime, from)?;
-            if let Some(spare) = sandbox_id.and_then(|_| self.pool.take_spare(&instance_spec)) {
+            // No step's root is ever booted twice.
+            let is_pooled = boot_spec.config.image != super::create::BUILD_STEP;
+            if let Some(spare) =
+                sandbox_id.filter(|_| is_pooled).and_then(|_| self.pool.take_spare(&instance_spec))
+            {
                 match start(spare, &instance_spec).await {
                     Ok(live) => return Ok(live),
                     Err(error) => tracing::warn!("a spare did not start: {error}"),

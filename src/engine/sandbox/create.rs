@@ -16,13 +16,22 @@ use crate::engine::capacity::limits::{self, at_most};
 use crate::engine::ids::IdKind;
 use crate::engine::storage::{self, Artifacts};
 use crate::engine::{Code, Description, Engine, Lease, NetworkRequest, Owner, Result};
+use crate::image::{Image, Named};
 use crate::runtime::{Host, MemoryInfo};
-use crate::store::{Checkpoint, Durability, EndReason, Initial, Record, SandboxConfig};
-use crate::wire::{Envs, Language, NetworkMode};
+use crate::store::{
+    Checkpoint, Durability, EndReason, Initial, Record, RunscRecord, SandboxConfig,
+};
+use crate::wire::{Envs, Identity, ImageConfig, Language, NetworkMode};
 
 const DEFAULT_CPUS: f64 = 2.0;
 const DEFAULT_MEMORY_MB: u64 = 2048;
 const DEFAULT_DISK_MB: u64 = 10240;
+
+/// A compiler wants more than a cell does.
+const BUILD_MEMORY_MB: u64 = 8192;
+
+/// Stands for the name of an image that a build has made for one of its steps.
+pub const BUILD_STEP: &str = "(build step)";
 
 #[derive(Default)]
 pub struct NewSandbox {
@@ -34,11 +43,24 @@ pub struct NewSandbox {
     pub image: Option<String>,
     /// Without `image`: the language for which to choose one.
     pub language: Option<Language>,
+    /// In place of either.
+    pub build_step: Option<Image>,
     pub from_snapshot: Option<String>,
+    pub identity: Identity,
     pub access: NetworkRequest,
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
     pub disk_mb: Option<u64>,
+}
+
+/// Ends its sandbox when it is dropped.
+pub struct Ephemeral(Arc<Sandbox>);
+
+impl Drop for Ephemeral {
+    fn drop(&mut self) {
+        self.0
+            .command_once_sent(TaskCommand::End(EndReason::Killed, "its one call was over".into()));
+    }
 }
 
 /// What a new sandbox starts from, with the sizes that it has unless others are asked for.
@@ -52,7 +74,16 @@ impl Engine {
         new: NewSandbox,
         cancel: &CancellationToken,
     ) -> Result<(Description, bool)> {
+        let has_identity = new.identity != Identity::default();
         let (sandbox, created) = self.start(owner, new, false).await?;
+        // Only the guest knows its users. This also makes the working folder.
+        if created && has_identity {
+            let tried = async { sandbox.enter().await?.list_files(".".into(), 1, 0).await };
+            if let Err(error) = tried.await {
+                self.sandboxes.kill(&[sandbox], "its user or workdir was unusable").await?;
+                return Err(error);
+            }
+        }
         let description = sandbox.describe(&self.limits).await?;
         if created && cancel.is_cancelled() {
             // Under the lock, so that nobody can find it between this check and its removal.
@@ -88,18 +119,32 @@ impl Engine {
     where
         F: Future<Output = Result<T>>,
     {
-        struct EndOnDrop(Arc<Sandbox>);
-        impl Drop for EndOnDrop {
-            fn drop(&mut self) {
-                self.0.command_once_sent(TaskCommand::End(
-                    EndReason::Killed,
-                    "its one call was over".into(),
-                ));
+        let (lease, _ephemeral) = self.enter_ephemeral(owner, new).await?;
+        work(lease).await
+    }
+
+    pub(in crate::engine) async fn enter_ephemeral(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: NewSandbox,
+    ) -> Result<(Lease, Ephemeral)> {
+        let ephemeral = Ephemeral(self.start(owner, new, true).await?.0);
+        Ok((ephemeral.0.enter().await?, ephemeral))
+    }
+
+    /// The command of the image that such a sandbox would have.
+    pub fn image_command(&self, owner: &Owner, new: &NewSandbox) -> Result<Vec<String>> {
+        let image = match &new.from_snapshot {
+            Some(snapshot) => {
+                let snapshot = self.snapshots.table.find(owner, snapshot)?;
+                self.storage.images.load(snapshot.artifacts.image.clone())?
             }
-        }
-        let (sandbox, _) = self.start(owner, new, true).await?;
-        let guard = EndOnDrop(sandbox);
-        work(guard.0.enter().await?).await
+            None => self.images.choose(owner, new.image.as_deref(), new.language)?.image,
+        };
+        Some(image.config().command()).filter(|command| !command.is_empty()).ok_or_else(|| {
+            Code::InvalidArgument
+                .because("the image has neither ENTRYPOINT nor CMD; leave run_image_command out")
+        })
     }
 
     async fn start(
@@ -111,7 +156,7 @@ impl Engine {
         let lifetime = self.check(&new)?;
         let source = match &new.from_snapshot {
             Some(snapshot) => self.snapshot_source(owner, snapshot, &new),
-            None => self.image_source(&new).await,
+            None => self.image_source(owner, &new).await,
         };
 
         // One lock covers the search and the insertion, so that two calls cannot both create.
@@ -145,10 +190,10 @@ impl Engine {
             ports: BTreeMap::new(),
             cpu_seconds: 0.0,
         };
+        let is_plain = new.envs.is_empty() && record.config.identity == Identity::default();
         let sandbox = Sandbox::new(self, owner.clone(), record, artifacts, ephemeral);
         index.insert(sandbox.clone(), self.limits.max_sandboxes)?;
-        let for_python =
-            new.envs.is_empty() && new.language.is_none_or(|it| it == Language::PYTHON);
+        let for_python = is_plain && new.language.is_none_or(|it| it == Language::PYTHON);
         let origin = Origin::New { envs: new.envs, lifetime, for_python };
         sandbox.mailbox.start(origin);
         Ok((sandbox, true))
@@ -175,9 +220,10 @@ impl Engine {
 
     /// The boot spec of a sandbox that is created with every default.
     pub(in crate::engine) async fn default_boot_spec(&self) -> Result<BootSpec> {
-        let new = NewSandbox::default();
-        self.images.choose(None, None)?;
-        let (config, checkpoint, artifacts) = self.image_source(&new).await?;
+        // An owner who can have no image of their own.
+        let (new, nobody) = (NewSandbox::default(), Owner::Token(String::new()));
+        self.images.choose(&nobody, None, None)?;
+        let (config, checkpoint, artifacts) = self.image_source(&nobody, &new).await?;
         Ok(BootSpec { config: self.resized(config, &new)?, checkpoint, artifacts })
     }
 
@@ -185,30 +231,53 @@ impl Engine {
         self.runtime.host().await.map_err(|error| Code::Unavailable.because(format!("{error:#}")))
     }
 
-    async fn image_source(&self, new: &NewSandbox) -> Result<BootSource> {
+    async fn image_source(&self, owner: &Owner, new: &NewSandbox) -> Result<BootSource> {
         let host = self.host().await?;
-        let (name, image) = self.images.choose(new.image.as_deref(), new.language)?;
+        let Named { name, owner, image } = match new.build_step.clone() {
+            Some(image) => Named { name: BUILD_STEP.into(), owner: Some(owner.to_string()), image },
+            None => self.images.choose(owner, new.image.as_deref(), new.language)?,
+        };
+        let ImageConfig { user, is_build_step, .. } = image.config();
+        let (cpus, memory_mb) = match is_build_step {
+            true => (f64::MAX, BUILD_MEMORY_MB),
+            false => (DEFAULT_CPUS, DEFAULT_MEMORY_MB),
+        };
+        // Without root, an image's files lose their owners, so its user could not write their own.
+        let user = user.filter(|_| nix::unistd::geteuid().is_root());
+        let identity =
+            limits::with_identity(Identity::default(), Identity { user, workdir: None })?;
         let (most, mut binaries) = (self.limits.largest()?, host.binaries.clone());
         let (policy, linked) = new.access.initial_policy(&self.network).await?;
         binaries.options.linked = linked;
+        // Only the overlay lets a step give a file capabilities, and it makes small files sooner.
+        binaries.options.host_storage &= !is_build_step;
+        let host_storage = binaries.options.host_storage;
+        let is_counted = owner.is_some() && !is_build_step;
         let config = SandboxConfig {
             image: name,
-            image_digest: image.content.name.clone(),
-            imported_image_bytes: 0,
+            image_digest: image.layer.id().into(),
+            imported_image_bytes: if is_counted { image.layer.manifest.size } else { 0 },
             agent_digest: binaries.agent.name.clone(),
-            runsc: storage::runsc_record(host),
+            runsc: RunscRecord { host_storage, ..storage::runsc_record(host) },
             languages: image.languages.iter().map(Language::to_string).collect(),
-            cpus: DEFAULT_CPUS,
-            memory_mb: default_memory_mb()?.min(most.memory_mb),
+            cpus,
+            memory_mb: obtainable_memory_mb()?.min(memory_mb).min(most.memory_mb),
             disk_mb: DEFAULT_DISK_MB.min(most.disk_mb),
             network: policy.mode,
             allow_hosts: policy.entries(),
             linked,
+            identity,
+            provisioned: self.network.provisioning.files.keys().cloned().collect(),
         };
         Ok((
             config,
             None,
-            Artifacts { image: image.content, binaries, checkpoint: None, initial_envs: None },
+            Artifacts {
+                image: image.layer.content,
+                binaries,
+                checkpoint: None,
+                initial_envs: None,
+            },
         ))
     }
 
@@ -257,6 +326,7 @@ impl Engine {
                 new.memory_mb.unwrap_or(config.memory_mb),
                 most.memory_mb,
             )?,
+            identity: limits::with_identity(config.identity.clone(), new.identity.clone())?,
             ..config
         })
     }
@@ -275,8 +345,8 @@ impl Engine {
 }
 
 /// A small host's sandboxes are not shown more than they could ever get.
-fn default_memory_mb() -> Result<u64> {
+fn obtainable_memory_mb() -> Result<u64> {
     let host = MemoryInfo::of_host()?;
     let obtainable = (host.total_mb - host.reserve_mb()).saturating_sub(host_memory::margin_mb());
-    Ok(obtainable.clamp(limits::MIN_RESOURCES.memory_mb, DEFAULT_MEMORY_MB))
+    Ok(obtainable.max(limits::MIN_RESOURCES.memory_mb))
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::lifecycle::RequiredState;
 use super::{Sandbox, SandboxRequest};
-use crate::engine::capacity::limits::at_most;
+use crate::engine::capacity::limits::{at_most, check_envs};
 use crate::engine::{Code, Description, Engine, NetworkRequest, Result, State};
 use crate::store::SandboxConfig;
-use crate::wire::Note;
+use crate::wire::{Envs, Note};
 
 #[derive(Default)]
 pub struct Update {
@@ -17,6 +17,8 @@ pub struct Update {
     pub max_alive_time: Option<f64>,
     /// Merged into what there is.
     pub metadata: BTreeMap<String, String>,
+    /// So are these.
+    pub envs: Envs,
     pub access: NetworkRequest,
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
@@ -46,7 +48,12 @@ impl Engine {
         let new_memory = update.memory_mb.is_some_and(|new| new != before.memory_mb);
         let new_overlay =
             update.disk_mb.is_some_and(|new| new != before.disk_mb) && !before.runsc.host_storage;
+        let envs = std::mem::take(&mut update.envs);
+        check_envs(&envs)?;
         sandbox.ask(|reply| SandboxRequest::Update(Box::new(update), reply)).await?;
+        if !envs.is_empty() {
+            sandbox.enter().await?.configure(envs).await?;
+        }
         if restart {
             self.restart(sandbox, disk_mb_on_restart).await?;
         }

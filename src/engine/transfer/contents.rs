@@ -50,10 +50,19 @@ pub struct Program {
     pub files: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+/// One layer. It comes after the one below it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ImageEntry {
     pub digest: String,
+    pub parent: Option<String>,
+    /// It is only below others, and no image by itself.
+    pub is_lower: bool,
+    pub is_config: bool,
+    /// The shared ones.
     pub names: Vec<String>,
+    /// Each after its owner.
+    pub own_names: Vec<(String, String)>,
 }
 
 /// A checkpoint, and all that have it.

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind, Read};
 
 use super::contents::{ImageEntry, Program};
 use super::{Import, failed, unreadable};
-use crate::engine::{Code, Error, HostDisk, MIN_FREE_MB, Result};
-use crate::image;
+use crate::engine::{Code, Error, HostDisk, MIN_FREE_MB, Owner, Result};
+use crate::image::{self, Layer, Room, Tarball};
 use crate::runtime::programs::ProgramKind;
 
 const MAX_PROGRAM_FILES: usize = 64;
@@ -51,42 +51,79 @@ impl Import<'_> {
             .because(format!("its memory needs a runsc that this host lacks; {remedy}")))
     }
 
-    /// Only an image that has a name is everyone's. Any other is unpacked and counted anew.
-    pub(super) fn read_image(&mut self, ImageEntry { digest, names }: &ImageEntry) -> Result<()> {
-        let images = &self.transfer.engine.storage.images;
-        let (image, is_shared) = match images.find_named(digest) {
-            Some(image) => (image, true),
-            None => (self.unpack_image()?, false),
+    /// Only a layer of a shared image is everyone's. Any other is unpacked and counted anew.
+    pub(super) fn read_image(&mut self, entry: &ImageEntry) -> Result<()> {
+        let store = &self.transfer.engine.storage.images;
+        let received = match store.find_shared(&entry.digest)? {
+            Some(layer) => Received { shared_bytes: layer.manifest.size, layer },
+            None => self.unpack_layer(entry)?,
         };
-        for name in names.iter().filter(|_| self.options.is_restore) {
-            if images.get(name)?.is_none() {
-                images.set_name(name, &image)?;
+        let layer =
+            self.layers.entry(entry.digest.clone()).insert_entry(received).get().layer.clone();
+        if entry.is_lower {
+            return Ok(());
+        }
+        let image = store.load(layer.content)?;
+        let own = entry.own_names.iter().map(|(owner, name)| (Some(owner), name));
+        let names = entry.names.iter().map(|name| (None, name)).chain(own);
+        for (owner, name) in names.filter(|_| self.options.is_restore) {
+            let owner = owner.map(|it| it.parse::<Owner>().map(|it| it.to_string())).transpose()?;
+            let owner =
+                owner.as_deref().map(|it| image::check_name(it).map(|()| it)).transpose()?;
+            if store.get(owner, name)?.is_none_or(|present| present.owner.as_deref() != owner) {
+                store.set_name(owner, name, &image)?;
             }
         }
-        self.images.insert(digest.clone(), (image, is_shared));
+        self.images.insert(entry.digest.clone(), image);
         Ok(())
     }
 
-    fn unpack_image(&mut self) -> Result<image::Image> {
-        let engine = &self.transfer.engine;
-        let budget = match self.options.is_restore {
-            true => u64::MAX,
-            false => engine.capacity.download_allowance(&self.transfer.owner)?,
+    fn unpack_layer(&mut self, entry: &ImageEntry) -> Result<Received> {
+        let (engine, store) = (&self.transfer.engine, &self.transfer.engine.storage.images);
+        let below = entry.parent.as_ref().map(|digest| {
+            let missing = "a lower layer of its image could not be read from the archive";
+            self.layers.get(digest).ok_or_else(|| Code::InvalidArgument.because(missing))
+        });
+        let (below, budget) = match self.options.is_restore {
+            true => (below.transpose()?, u64::MAX),
+            false => {
+                (below.transpose()?, engine.capacity.download_allowance(&self.transfer.owner)?)
+            }
         };
-        let limit = engine.limits.image_mb.saturating_mul(1 << 20);
+        let (parent, shared_bytes) =
+            (below.map(|it| &it.layer), below.map_or(0, |it| it.shared_bytes));
+        let (limit, budget) =
+            (engine.limits.image_mb.saturating_mul(1 << 20), budget.saturating_add(shared_bytes));
+        let mut draft =
+            store.draft(parent, Room { image_bytes: limit.min(budget), new_bytes: u64::MAX })?;
+
         let tar = self.archive.next_blob(u64::MAX).map_err(unreadable)?;
         let mut tar = WhileRoom::new(tar, &engine.runtime.disk);
-        let added = engine.storage.images.add(&mut tar, limit.min(budget));
+        let kind = if entry.is_lower || parent.is_some() { Tarball::Layer } else { Tarball::Root };
+        let added = image::unpack(&mut tar, kind, &mut draft).and_then(|digest| {
+            let id = |digest: &str| image::layer_id(parent.map(Layer::id), digest);
+            if entry.is_lower {
+                return store.install(draft, &id(&digest));
+            }
+            let id = id(&format!("image {} {digest}", entry.is_config));
+            Ok(store.install_image(draft, &id, entry.is_config)?.layer)
+        });
         // A fault of the archive or the disk would explain any other.
         match (added, tar.failure) {
             (_, Some(failure)) => Err(unreadable(failure)),
-            (Err(image::Error::TooLarge(_)), _) if budget < limit => Err(Code::LimitExceeded
+            (Err(image::Error::NoRoom), _) if budget < limit => Err(Code::LimitExceeded
                 .because("its image is larger than what is left of your disk budget; free some")),
-            (added, _) => {
-                added.map_err(|error| Error::from(error).context("its image cannot be used"))
-            }
+            (Err(error), _) => Err(Error::from(error).context("its image cannot be used")),
+            (Ok(layer), _) => Ok(Received { layer, shared_bytes }),
         }
     }
+}
+
+/// A layer of the archive, as this host has it.
+pub struct Received {
+    layer: Layer,
+    /// How much of it, with those below it, shared images have too.
+    pub shared_bytes: u64,
 }
 
 /// Stops reading before the host's disk is full, since a small archive can expand to any size.

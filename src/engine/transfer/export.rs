@@ -1,6 +1,6 @@
 //! Writes a sandbox, a snapshot or everything to an archive. What is in use goes on meanwhile.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -18,7 +18,7 @@ use crate::engine::snapshots::SavedState;
 use crate::engine::snapshots::table::Snapshot;
 use crate::engine::storage::Artifacts;
 use crate::engine::{Code, Engine, Error, Owner, Result};
-use crate::image;
+use crate::image::{self, ImageStore, Layer, Named};
 use crate::runtime::checkpoint_parts;
 use crate::runtime::programs::{self, ProgramKind};
 use crate::store::Token;
@@ -30,8 +30,8 @@ pub(super) type Archive<'a> = Writer<&'a UnixStream>;
 pub struct Export {
     /// By the checkpoint's id.
     states: BTreeMap<String, (State, Artifacts)>,
-    /// By digest, with their names.
-    images: BTreeMap<String, (ArtifactRef, Vec<String>)>,
+    /// By digest.
+    images: BTreeMap<String, (ArtifactRef, ImageEntry)>,
     /// Present in a backup.
     tokens: Option<Vec<Token>>,
     report: TransferReport,
@@ -78,8 +78,15 @@ impl Export {
             }
         }
         engine.snapshots.table.select(|_| true).iter().for_each(|it| export.add_snapshot(it));
-        for (name, image) in engine.storage.images.list()? {
-            export.add_image(&image.content).push(name);
+        let images = &engine.storage.images;
+        for owner in images.owners()?.iter().map(|owner| Some(&**owner)).chain([None]) {
+            for Named { name, owner, image } in images.list(owner)? {
+                let entry = export.add_image(&image.layer.content);
+                match owner {
+                    Some(owner) => entry.own_names.push((owner, name)),
+                    None => entry.names.push(name),
+                }
+            }
         }
         Ok(export)
     }
@@ -92,7 +99,9 @@ impl Export {
     pub fn write(mut self, transfer: &Transfer) -> Result<TransferReport> {
         let (programs, mut archive) =
             (self.programs(), Writer::new(&transfer.stream).map_err(failed)?);
-        let contents = self.contents(&programs).map_err(failed)?;
+        let (layers, entries) = self.layers(&transfer.engine.storage.images)?.into_iter().unzip();
+        let (layers, contents): (Vec<Layer>, _) =
+            (layers, self.contents(&programs, entries).map_err(failed)?);
         let max_json_bytes = MAX_JSON_BYTES[usize::from(contents.is_backup)];
         archive.json(&contents, max_json_bytes).map_err(failed)?;
         for (Program { files, .. }, (_, folder)) in contents.programs.iter().zip(&programs) {
@@ -102,11 +111,10 @@ impl Export {
                     .map_err(failed)?;
             }
         }
-        for (content, _) in self.images.values() {
-            let pack =
-                |output: &mut (dyn Write + Send)| image::pack(&image::root_of(content), output);
+        for layer in &layers {
+            let pack = |output: &mut (dyn Write + Send)| image::pack(&layer.root(), &[], output);
             if let Err(error) = archive.blob(Cut::Bytes, u64::MAX, pack).map_err(failed)? {
-                let failure = format!("the image {:.12} is missing: {error:.300}", content.name);
+                let failure = format!("the image {:.12} is missing: {error:.300}", layer.id());
                 self.report.failures.push(failure.into());
             }
         }
@@ -178,8 +186,29 @@ impl Export {
         &mut self.states.entry(key).or_insert((state, artifacts)).0
     }
 
-    fn add_image(&mut self, content: &ArtifactRef) -> &mut Vec<String> {
-        &mut self.images.entry(content.name.clone()).or_insert((content.clone(), Vec::new())).1
+    fn add_image(&mut self, content: &ArtifactRef) -> &mut ImageEntry {
+        let new = || (content.clone(), ImageEntry::default());
+        &mut self.images.entry(content.name.clone()).or_insert_with(new).1
+    }
+
+    /// Those of all images, each once, and after the one below it.
+    fn layers(&self, store: &ImageStore) -> Result<Vec<(Layer, ImageEntry)>> {
+        let (mut layers, mut seen) = (Vec::new(), HashSet::new());
+        for (content, _) in self.images.values() {
+            let stack = store.stack(Some(Layer::load(content.clone())?))?.into_iter();
+            for layer in stack.filter(|layer| seen.insert(layer.id().to_owned())) {
+                let image = self.images.get(layer.id()).map(|(_, entry)| entry.clone());
+                let entry = ImageEntry {
+                    digest: layer.id().into(),
+                    parent: layer.manifest.parent.clone(),
+                    is_lower: image.is_none(),
+                    is_config: layer.manifest.is_config,
+                    ..image.unwrap_or_default()
+                };
+                layers.push((layer, entry));
+            }
+        }
+        Ok(layers)
     }
 
     /// Those that some memory needs.
@@ -197,21 +226,21 @@ impl Export {
         programs.into_values().collect()
     }
 
-    fn contents(&mut self, programs: &[(ProgramKind, ArtifactRef)]) -> io::Result<Contents> {
+    fn contents(
+        &mut self,
+        programs: &[(ProgramKind, ArtifactRef)],
+        images: Vec<ImageEntry>,
+    ) -> io::Result<Contents> {
         let program = |(kind, folder): &(ProgramKind, ArtifactRef)| {
             let (hash, files) =
                 (programs::hash_of(&folder.path)?, programs::files_of(&folder.path)?);
             Ok(Program { kind: *kind, digest: folder.name.clone(), hash, files })
         };
-        let image = |(content, names): &(ArtifactRef, Vec<String>)| ImageEntry {
-            digest: content.name.clone(),
-            names: names.clone(),
-        };
         Ok(Contents {
             arch: std::env::consts::ARCH.into(),
             is_backup: self.tokens.is_some(),
             programs: programs.iter().map(program).collect::<io::Result<_>>()?,
-            images: self.images.values().map(image).collect(),
+            images,
             tokens: self.tokens.take().unwrap_or_default(),
             states: self.states.len(),
         })

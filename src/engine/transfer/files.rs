@@ -1,7 +1,7 @@
 //! A state's envs and files, which an archive has in a form that needs no gVisor or storage in
 //! particular. Only a guest ever applies that form, so the host need not trust it.
 
-use std::io::{self, BufWriter, Read, pipe};
+use std::io::{self, Read, pipe};
 
 use super::contents::{self, MAX_JSON_BYTES, StateEnvs};
 use super::export::Archive;
@@ -12,7 +12,6 @@ use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::snapshots::checkpoint::{Draft, record_of};
 use crate::engine::{Code, Error, Result};
-use crate::file_changes::{self, BUFFER_BYTES};
 use crate::image;
 use crate::store::Checkpoint;
 use crate::wire::{Envs, Note};
@@ -24,8 +23,8 @@ impl Transfer {
         archive: &mut Archive,
         source: &BootSpec,
     ) -> io::Result<Vec<Error>> {
-        let (pool, image) =
-            (&self.engine.runtime.disk_pool, image::root_of(&source.artifacts.image));
+        let pool = &self.engine.runtime.disk_pool;
+        let image = image::view_of(&source.artifacts.image).map_err(io::Error::other)?;
         let id = source.checkpoint.as_ref().map_or("", |checkpoint| &checkpoint.id);
         let (envs, files);
         let max_bytes = contents::max_files_bytes(&source.config);
@@ -34,16 +33,19 @@ impl Transfer {
             files = archive
                 .blob(Cut::Bytes, max_bytes, |output| pool.send_changes(id, &image, output))?;
         } else {
-            // The overlay's files are in gVisor's memory, so a throw-away copy must read them.
             let copy = self.wait(self.engine.boot_for(&self.owner, None, source, false));
             let read = async |copy: &LiveInstance| {
                 copy.read_envs(&self.engine.host().await?.binaries).await
             };
             let read = copy.as_ref().map_err(Error::clone).and_then(|copy| self.wait(read(copy)));
-            let (added, mut copy) = (self.add_envs(archive, read), Some(copy));
+            let changes = copy.map(|copy| self.engine.changes_in_copy(copy));
+            let added = self.add_envs(archive, read);
             let sent = archive.blob(Cut::Bytes, max_bytes, |output| {
-                let read =
-                    copy.take().map_or(Ok(()), |copy| self.read_guest(copy?, &image, output));
+                let read = changes.and_then(|changes| {
+                    self.engine.read_changes(changes, &image, &self.cancel, |input| {
+                        io::copy(input, output).map(drop).map_err(super::failed)
+                    })
+                });
                 read.map_err(|error| anyhow::anyhow!(error.message))
             });
             (envs, files) = (added?, sent?);
@@ -66,33 +68,6 @@ impl Transfer {
             let operators = operators.filter(|(name, value)| all.get(name) == Some(value));
             let operators = operators.map(|(name, _)| name).collect();
             Ok(serde_json::to_writer(output, &StateEnvs { all, operators })?)
-        })
-    }
-
-    /// Destroys `copy`.
-    fn read_guest(
-        &self,
-        copy: Box<LiveInstance>,
-        image: &std::path::Path,
-        output: &mut (dyn io::Write + Send),
-    ) -> Result<()> {
-        std::thread::scope(|scope| {
-            let mut reading = None;
-            let exported = self.until_cancelled(async {
-                let pipes =
-                    pipe().and_then(|first| Ok((first, pipe()?))).map_err(Error::internal)?;
-                let ((from_host, listing), (mut changes, to_host)) = pipes;
-                let listing = BufWriter::with_capacity(BUFFER_BYTES, listing);
-                // If this fails, so does the guest's end.
-                scope.spawn(move || file_changes::send_listing(image, listing));
-                reading = Some(scope.spawn(move || io::copy(&mut changes, output)));
-                let binaries = &self.engine.host().await?.binaries;
-                Ok(copy.instance.export_files(binaries, (from_host, to_host)).await?)
-            });
-            // Only now are the guest's ends of the pipes surely closed.
-            self.wait(self.engine.discard(copy));
-            let read = reading.and_then(|thread| thread.join().ok());
-            read.transpose().map_err(super::failed).and(exported)
         })
     }
 

@@ -17,6 +17,7 @@ use crate::artifacts::ArtifactRef;
 use crate::engine::ids::IdKind;
 use crate::engine::{Code, MIN_FREE_MB, Result};
 use crate::image::Image;
+use crate::layers::MAX_LAYERS;
 use crate::runtime::programs::ProgramKind;
 use crate::store::Token;
 
@@ -39,10 +40,10 @@ pub struct Import<'a> {
     pub(super) transfer: &'a Transfer,
     pub(super) options: ImportOptions,
     pub(super) archive: Reader<&'a UnixStream>,
-    /// Both by the digest that the archive gives them. An image comes with whether it is
-    /// everyone's.
+    /// These three by the digest that the archive gives them.
     pub(super) programs: HashMap<(ProgramKind, String), ArtifactRef>,
-    pub(super) images: HashMap<String, (Image, bool)>,
+    pub(super) images: HashMap<String, Image>,
+    pub(super) layers: HashMap<String, super::dependencies::Received>,
     /// The runscs, each with a kind of storage, on which some of the archive's memory has woken.
     pub(super) proven: Vec<(String, bool)>,
     pub(super) report: TransferReport,
@@ -66,13 +67,14 @@ impl<'a> Import<'a> {
             budget_mb.saturating_add(engine.limits.image_mb).saturating_add(MAX_UNBUDGETED_MB);
         let archive =
             Reader::new(&transfer.stream, engine.runtime.scratch(), room_mb.min(most_mb) << 20);
-        let (programs, images, proven, report) = Default::default();
+        let (programs, images, layers, proven, report) = Default::default();
         let mut import = Self {
             transfer,
             options,
             archive: archive.map_err(unreadable)?,
             programs,
             images,
+            layers,
             proven,
             report,
         };
@@ -94,8 +96,10 @@ impl<'a> Import<'a> {
 
     fn check(&self, contents: &Contents) -> Result<()> {
         let refuse = |message: &str| Err(Code::InvalidArgument.because(message));
-        let is_one =
-            contents.states == 1 && contents.images.len() == 1 && contents.programs.len() <= 2;
+        let is_one_stack = contents.images.len() <= MAX_LAYERS
+            && contents.images.iter().filter(|it| !it.is_lower).count() == 1
+            && contents.images.is_sorted_by(|low, high| high.parent.as_ref() == Some(&low.digest));
+        let is_one = contents.states == 1 && is_one_stack && contents.programs.len() <= 2;
         match (contents.is_backup, self.options.is_restore) {
             (true, false) => return refuse("this is a backup; use `cryobox restore`"),
             (false, true) => return refuse("this is an export; use `cryobox import`"),

@@ -21,7 +21,7 @@ mod records;
 mod state;
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -31,7 +31,9 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{Code, Engine, Error, Owner, Result};
-use crate::wire::Note;
+use crate::file_changes::BUFFER_BYTES;
+use crate::image::{self, Layer};
+use crate::wire::{AGENT_DIR, ImageConfig, Note, TMP_PLACEHOLDER};
 
 pub use export::Export;
 pub use import::{Import, ImportOptions};
@@ -96,6 +98,13 @@ impl Transfer {
         let _ = ours.shutdown(Shutdown::Both);
         let cut_off = |_| Code::Interrupted.because("it was cancelled, or the daemon was stopped");
         task.await.map_err(Error::internal)?.map_err(cut_off)
+    }
+
+    /// Writes a layer as a tarball for an OCI image.
+    pub fn pack(&self, layer: &Layer) -> Result<()> {
+        let ours = [ImageConfig::FILE, AGENT_DIR, TMP_PLACEHOLDER];
+        let mut output = io::BufWriter::with_capacity(BUFFER_BYTES, &self.stream);
+        image::pack(&layer.root(), &ours, &mut output).and_then(|()| output.flush()).map_err(failed)
     }
 
     fn wait<T>(&self, future: impl Future<Output = T>) -> T {

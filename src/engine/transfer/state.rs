@@ -108,8 +108,10 @@ impl Import<'_> {
     /// A new guest of their image, on the programs and the storage that new sandboxes get.
     fn fresh_guest(&mut self, theirs: &SandboxConfig) -> Result<BootSpec> {
         let (transfer, engine) = (self.transfer, &self.transfer.engine);
-        let (image, is_shared) =
-            self.images.get(&theirs.image_digest).cloned().ok_or_else(|| lacks("image"))?;
+        let found =
+            self.images.get(&theirs.image_digest).zip(self.layers.get(&theirs.image_digest));
+        let (image, received) = found.ok_or_else(|| lacks("image"))?;
+        let (image, own_bytes) = (image.clone(), image.layer.manifest.size - received.shared_bytes);
         let was_shared = self.options.is_restore && theirs.imported_image_bytes == 0;
         let host = transfer.wait(engine.host())?;
         let mut binaries = host.binaries.clone();
@@ -119,16 +121,20 @@ impl Import<'_> {
         let base = SandboxConfig {
             image: image::check_name(&theirs.image)
                 .map_or("imported".into(), |()| theirs.image.clone()),
-            image_digest: image.content.name.clone(),
-            imported_image_bytes: if is_shared || was_shared { 0 } else { image.size },
+            image_digest: image.layer.id().into(),
+            imported_image_bytes: if was_shared { 0 } else { own_bytes },
             agent_digest: binaries.agent.name.clone(),
             runsc: storage::runsc_record(host),
             languages: image.languages.iter().map(Language::to_string).collect(),
             linked: binaries.options.linked,
             ..theirs.clone()
         };
-        let artifacts =
-            Artifacts { image: image.content, binaries, checkpoint: None, initial_envs: None };
+        let artifacts = Artifacts {
+            image: image.layer.content,
+            binaries,
+            checkpoint: None,
+            initial_envs: None,
+        };
         Ok(BootSpec { config: self.fit(theirs, &base)?, checkpoint: None, artifacts })
     }
 

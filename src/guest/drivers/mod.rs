@@ -32,6 +32,9 @@ pub const CODE_FD: RawFd = 61;
 pub const EVENTS_FD: RawFd = 62;
 pub const REQUESTS_FD: RawFd = 63;
 
+/// Where drivers save pictures and other rich output.
+pub const OUTPUTS: &str = "/tmp/outputs";
+
 const SOURCE: &str = "/proc/self/fd/60";
 
 pub enum Runner {

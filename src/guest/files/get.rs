@@ -20,7 +20,7 @@ pub fn export(source: Source, booted: SystemTime, out: &mut impl Write) -> Resul
     match source {
         Source::Path(path) => export_path(&environment::resolve(&path), out),
         Source::Created => {
-            let home = environment::home();
+            let home = environment::workdir();
             match &created_since(&home, booted)[..] {
                 [] => Err(RefusalKind::NotFound
                     .because(format!("the code created no file under {home:?}"))),

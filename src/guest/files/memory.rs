@@ -19,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const DEPTH_NAMED: usize = 4;
 
 pub fn estimate(booted: SystemTime) -> FileMemory {
-    let (home, started) = (environment::home(), Instant::now());
+    let (home, started) = (environment::workdir(), Instant::now());
     let booted = booted.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
     let is_searched = |entry: &DirEntry| {
         let path = entry.path();

@@ -18,6 +18,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use super::caller::Caller;
 use super::channel::{Outbox, ReplyTo};
 use super::workers::Workers;
 use super::{Result, environment};
@@ -39,22 +40,32 @@ impl Files {
     }
 
     /// Takes any request about files.
-    pub fn serve(&self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
+    pub fn serve(
+        &self,
+        reply_to: ReplyTo,
+        request: AgentRequest,
+        body: Vec<u8>,
+        caller: Caller,
+    ) -> Result<()> {
         match request {
-            AgentRequest::ReadLines(range) => self.answer(reply_to, move || read::lines(&range)),
-            AgentRequest::Edit(edit) => self.answer(reply_to, move || edit::apply(&edit)),
+            AgentRequest::ReadLines(range) => {
+                self.answer(reply_to, caller, move || read::lines(&range))
+            }
+            AgentRequest::Edit(edit) => self.answer(reply_to, caller, move || edit::apply(&edit)),
             AgentRequest::List { path, depth, limit } => {
-                self.answer(reply_to, move || list::list(&path, depth, limit))
+                self.answer(reply_to, caller, move || list::list(&path, depth, limit))
             }
             AgentRequest::FileMemory => {
                 let booted = self.booted;
-                self.answer(reply_to, move || Ok(memory::estimate(booted)))
+                self.answer(reply_to, caller, move || Ok(memory::estimate(booted)))
             }
-            AgentRequest::Put { target, more } => self.put(reply_to, target, body, more),
+            AgentRequest::Put { target, more } => {
+                self.put(TransferStep { reply_to, body, more }, caller, target)
+            }
             AgentRequest::Push { transfer, more } => {
                 self.advance(reply_to, transfer, body, more)?
             }
-            AgentRequest::Get { source } => self.get(reply_to, source),
+            AgentRequest::Get { source } => self.get(reply_to, caller, source),
             AgentRequest::Pull { transfer } => self.advance(reply_to, transfer, body, true)?,
             AgentRequest::Abandon { request } => {
                 self.transfers.lock().remove(&request);
@@ -65,22 +76,22 @@ impl Files {
         Ok(())
     }
 
-    fn put(&self, reply_to: ReplyTo, target: Target, body: Vec<u8>, more: bool) {
+    fn put(&self, first: TransferStep, caller: Caller, target: Target) {
         let outbox = self.outbox.clone();
-        self.start_transfer(TransferStep { reply_to, body, more }, move |first, steps| {
+        self.start_transfer(first, move |first, steps| {
             let mut upload = UploadReader::new(outbox, first, steps);
-            let stored = put::store(target, &mut upload);
+            let stored = caller.serve(|| put::store(target, &mut upload));
             upload.finish(stored);
         });
     }
 
-    fn get(&self, reply_to: ReplyTo, source: Source) {
+    fn get(&self, reply_to: ReplyTo, caller: Caller, source: Source) {
         let (outbox, booted) = (self.outbox.clone(), self.booted);
         self.start_transfer(
             TransferStep { reply_to, body: Vec::new(), more: true },
             move |first, steps| {
                 let mut download = DownloadWriter::new(outbox, first.reply_to, steps);
-                let exported = get::export(source, booted, &mut download);
+                let exported = caller.serve(|| get::export(source, booted, &mut download));
                 download.finish(exported);
             },
         );
@@ -124,10 +135,11 @@ impl Files {
     fn answer<T: serde::Serialize>(
         &self,
         reply_to: ReplyTo,
+        caller: Caller,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) {
         let outbox = self.outbox.clone();
-        self.workers.spawn(reply_to, move || outbox.answer(reply_to, work()));
+        self.workers.spawn(reply_to, move || outbox.answer(reply_to, caller.serve(work)));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufReader, Read, Seek};
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown, lchown};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{FallocateFlags, fallocate};
@@ -61,19 +61,37 @@ pub fn follow_links(path: &Path) -> PathBuf {
 /// An existing file keeps its mode and owner; a new one gets `mode`.
 pub fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> {
     let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
+    create_folders(folder)?;
     let mut file = tempfile::Builder::new().prefix(".upload-").tempfile_in(folder)?;
     let size = io::copy(&mut BufReader::with_capacity(CHUNK_BYTES / 4, data), file.as_file_mut())?;
     if let Some((target, old)) = open_to_rewrite(path, size) {
         return rewrite(target, &old, file.as_file_mut(), size).map(|()| size);
     }
     let old = path.metadata().ok();
-    if let Some(old) = &old {
-        fchown(&file, Some(old.uid()), Some(old.gid()))?;
+    match &old {
+        Some(old) => fchown(&file, Some(old.uid()), Some(old.gid()))?,
+        None => inherit_owner(file.path())?,
     }
     file.as_file().set_permissions(Permissions::from_mode(old.map_or(mode, |old| old.mode())))?;
     file.persist(path)?;
     Ok(size)
+}
+
+fn create_folders(folder: &Path) -> io::Result<()> {
+    let missing: Vec<_> = folder.ancestors().take_while(|it| !it.is_dir()).collect();
+    if !missing.is_empty() {
+        fs::create_dir_all(folder)?;
+    }
+    missing.into_iter().rev().try_for_each(inherit_owner)
+}
+
+/// What root uploads into another user's folder is that user's.
+fn inherit_owner(path: &Path) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path).metadata()?;
+    if folder.uid() == 0 || !rustix::process::geteuid().is_root() {
+        return Ok(());
+    }
+    lchown(path, Some(folder.uid()), Some(folder.gid()))
 }
 
 /// Hard links, open descriptors and watchers follow the inode, so a file keeps that if it can.
@@ -125,7 +143,7 @@ fn contents(file: &File, size: u64) -> io::Result<Vec<u8>> {
 
 /// Returns the size and number of the files.
 fn merge(folder: &Path, data: &mut impl Read) -> io::Result<(u64, u64)> {
-    fs::create_dir_all(folder)?;
+    create_folders(folder)?;
     let (mut size, mut count) = (0, 0);
     let mut archive = tar::Archive::new(&mut *data);
     for entry in archive.entries()? {
@@ -137,6 +155,7 @@ fn merge(folder: &Path, data: &mut impl Read) -> io::Result<(u64, u64)> {
             fs::set_permissions(&path, Permissions::from_mode(mode))?;
         } else if !(kind.is_dir() && path.is_dir()) {
             entry.unpack(&path)?;
+            inherit_owner(&path)?;
         }
         count += u64::from(!kind.is_dir());
     }

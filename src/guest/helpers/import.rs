@@ -2,7 +2,7 @@
 //! user.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, ErrorKind, Read};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
@@ -17,10 +17,8 @@ use crate::file_changes::{self, Attributes, BUFFER_BYTES, Change, Kind};
 
 const MAX_NAMED: usize = 5;
 
-pub fn run() -> Result<()> {
-    let (mut input, mut folders) =
-        (BufReader::with_capacity(BUFFER_BYTES, io::stdin()), Vec::new());
-    let mut dropped = Vec::new();
+pub fn run(mut input: impl BufRead) -> Result<()> {
+    let (mut folders, mut dropped) = (Vec::new(), Vec::new());
     while let Some(Change { path, kind, attributes }) = file_changes::receive(&mut input)? {
         let path = PathBuf::from(path);
         let written = write(&path, &kind, &mut input).and_then(|()| match kind {

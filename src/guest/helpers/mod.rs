@@ -6,7 +6,7 @@ mod import;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{BufWriter, Write, stdout};
+use std::io::{BufRead, BufReader, BufWriter, Write, stdin, stdout};
 use std::os::fd::AsFd;
 use std::path::Path;
 
@@ -14,6 +14,7 @@ use anyhow::Result;
 
 use super::environment;
 use crate::file_changes::{self, BUFFER_BYTES};
+use crate::layers::View;
 use crate::wire::{AGENT_DIR, Envs};
 
 #[derive(clap::Subcommand)]
@@ -48,13 +49,18 @@ impl Helper {
             Self::PrintEnvs => print_envs(),
             Self::ExportFiles => export::run(),
             Self::ImportFiles => {
-                file_changes::send_listing(Path::new("/"), buffered_stdout()?)?;
-                import::run()
+                let (mut input, own) = (buffered_stdin(), View { layers: vec!["/".into()] });
+                file_changes::answer_listings(&own, &mut input, buffered_stdout()?)?;
+                import::run(input)
             }
-            Self::ApplyFiles => import::run(),
+            Self::ApplyFiles => import::run(buffered_stdin()),
             Self::Df { arguments } => df::run(arguments),
         }
     }
+}
+
+fn buffered_stdin() -> impl BufRead {
+    BufReader::with_capacity(BUFFER_BYTES, stdin())
 }
 
 /// Unlike `stdout`, this does not write at each line's end.
@@ -73,7 +79,7 @@ fn hold_deleted_file() -> Result<()> {
 }
 
 fn print_envs() -> Result<()> {
-    let defaults = environment::defaults();
+    let defaults = environment::defaults(environment::root());
     let text = |text: OsString| text.to_string_lossy().into_owned();
     let all = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
     let given: Envs = all.filter(|(name, value)| defaults.get(name) != Some(value)).collect();

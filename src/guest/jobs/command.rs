@@ -10,6 +10,7 @@ use super::job::Job;
 use super::output::OutputPipes;
 use super::port::PortWatch;
 use super::{Launcher, terminal};
+use crate::guest::caller::Caller;
 use crate::guest::pipe::InputPipe;
 use crate::guest::spawn::{Program, memory_file};
 use crate::guest::{Result, environment, refuse};
@@ -19,9 +20,15 @@ use crate::wire::{Command, Envs, RefusalKind, Remedy};
 const MAX_ARGUMENT: usize = 100 << 10;
 const LONG_LINE_FD: i32 = 9;
 
-pub fn start(job: &mut Job, command: Command, mut envs: Envs, launcher: &Launcher) -> Result<()> {
+pub fn start(
+    job: &mut Job,
+    command: Command,
+    mut envs: Envs,
+    caller: &Caller,
+    launcher: &Launcher,
+) -> Result<()> {
     let cwd = working_folder(command.cwd.as_deref())?;
-    let mut all_envs = launcher.envs.clone();
+    let mut all_envs = launcher.envs_of(caller).into_owned();
     if command.terminal.is_some() {
         all_envs.retain(|name, value| !environment::UNATTENDED.contains(&(name, value)));
     }
@@ -37,10 +44,12 @@ pub fn start(job: &mut Job, command: Command, mut envs: Envs, launcher: &Launche
         [] => vec![name, "-c", "--", if script.is_some() { &source } else { &command.line }],
         given => given.iter().map(String::as_str).collect(),
     };
-    let terminal =
-        command.terminal.map(|size| terminal::attach(job, size)).transpose().map_err(failed)?;
-    let stdio =
-        terminal.is_none().then(|| open_stdio(job, &command)).transpose().map_err(failed)?;
+    // These must be the user's, or the program could not open `/dev/stdout`.
+    let opened = caller.during(|| match command.terminal {
+        Some(size) => terminal::attach(job, size).map(|terminal| (Some(terminal), None)),
+        None => open_stdio(job, &command).map(|stdio| (None, Some(stdio))),
+    });
+    let (terminal, stdio) = opened.flatten().map_err(failed)?;
     if let Some(text) = &command.stdin {
         job.feed(text.as_bytes())?;
     }
@@ -53,8 +62,15 @@ pub fn start(job: &mut Job, command: Command, mut envs: Envs, launcher: &Launche
     let fds: Vec<_> =
         stdio.chain(script.iter().map(|script| (script.as_fd(), LONG_LINE_FD))).collect();
     let terminal = terminal.as_deref();
-    let program =
-        Program { path: &path, argv: &argv, envs: &all_envs, cwd: &cwd, fds: &fds, terminal };
+    let program = Program {
+        path: &path,
+        argv: &argv,
+        envs: &all_envs,
+        cwd: &cwd,
+        caller,
+        fds: &fds,
+        terminal,
+    };
     let cgroup = launcher.cgroups.create().map_err(failed)?;
     job.begin(program.spawn(&cgroup).map_err(failed)?, Arc::new(cgroup));
     Ok(())
@@ -63,8 +79,9 @@ pub fn start(job: &mut Job, command: Command, mut envs: Envs, launcher: &Launche
 /// Its name and its path.
 fn program<'a>(command: &'a Command, cwd: &Path, envs: &Envs) -> Result<(&'a str, PathBuf)> {
     let Some(name) = command.argv.first() else {
-        let shell =
-            ["bash", "sh"].into_iter().find_map(|it| Some((it, environment::find_program(it)?)));
+        let shell = ["bash", "sh"]
+            .into_iter()
+            .find_map(|it| Some((it, environment::find_program(it, envs)?)));
         let none = "this sandbox has neither bash nor sh; use an image with a shell";
         return shell.ok_or_else(|| RefusalKind::Invalid.because(none));
     };
@@ -81,7 +98,7 @@ fn program<'a>(command: &'a Command, cwd: &Path, envs: &Envs) -> Result<(&'a str
 }
 
 pub fn working_folder(cwd: Option<&str>) -> Result<PathBuf> {
-    let Some(path) = cwd.map(environment::resolve) else { return Ok(environment::home()) };
+    let Some(path) = cwd.map(environment::resolve) else { return Ok(environment::workdir()) };
     if path.is_dir() {
         return Ok(path);
     }

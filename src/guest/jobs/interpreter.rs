@@ -1,9 +1,9 @@
 //! One interpreter process, and the pipes to its driver.
 
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ use nix::unistd::Pid;
 
 use super::Launcher;
 use super::output::OutputPipes;
+use crate::guest::caller::Caller;
 use crate::guest::cgroup::{Cgroup, CgroupRoot};
 use crate::guest::drivers::{self, Driver, Event};
-use crate::guest::environment;
 use crate::guest::pipe::{InputPipe, Interest, OutputPipe};
 use crate::guest::spawn::{Program, memory_file};
 use crate::wire::Envs;
@@ -49,11 +49,21 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    pub fn start(driver: Driver, path: &Path, launcher: &Launcher) -> io::Result<Self> {
-        let (mut requests, requests_end) = InputPipe::open()?;
+    pub fn start(
+        driver: Driver,
+        path: &Path,
+        caller: &Caller,
+        launcher: &Launcher,
+    ) -> io::Result<Self> {
+        if !caller.account.is_root() {
+            let shared = Permissions::from_mode(0o1777);
+            let _ = fs::create_dir_all(drivers::OUTPUTS)
+                .and_then(|()| fs::set_permissions(drivers::OUTPUTS, shared));
+        }
+        let (mut requests, requests_end) = caller.during(InputPipe::open)??;
         let stdin = File::open("/dev/null")?;
-        let (pipes, [stdout, stderr]) = OutputPipes::open()?;
-        let (events, events_end) = OutputPipe::open()?;
+        let (pipes, [stdout, stderr]) = caller.during(OutputPipes::open)??;
+        let (events, events_end) = caller.during(OutputPipe::open)??;
         let (source, code) = (memory_file(driver.source)?, memory_file("")?);
         let fds = [
             (stdin.as_fd(), 0),
@@ -71,8 +81,9 @@ impl Interpreter {
         let program = Program {
             path,
             argv: &argv,
-            envs: &launcher.envs,
-            cwd: &environment::home(),
+            envs: &launcher.envs_of(caller),
+            cwd: &caller.workdir(),
+            caller,
             fds: &fds,
             terminal: None,
         };

@@ -86,6 +86,8 @@ pub struct Job {
     pub summary: String,
     /// Set for a cell of an interpreter.
     pub language: Option<Language>,
+    /// The user that it was started as.
+    pub uid: u32,
     pub port: Option<PortWatch>,
     pub images: Vec<String>,
     pub output: Output,
@@ -119,7 +121,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(new: &NewJob) -> Self {
+    pub fn new(new: &NewJob, uid: u32) -> Self {
         let text = match &new.work {
             JobKind::Command(command) => &command.line,
             JobKind::Cell(cell) => &cell.code,
@@ -128,6 +130,7 @@ impl Job {
             id: new.id.clone(),
             summary: summary::of(text),
             language: None,
+            uid,
             port: None,
             images: Vec::new(),
             output: Output::new(&new.id, new.piped),

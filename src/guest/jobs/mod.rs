@@ -22,12 +22,14 @@ mod terminal;
 mod text;
 mod waiters;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::time::Instant;
 
 use nix::unistd::Pid;
 
+use super::caller::Caller;
 use super::cgroup::CgroupRoot;
 use super::drivers::{self, Runner};
 use super::pipe::Interest;
@@ -50,7 +52,21 @@ const MAX_KEPT_DISK: u64 = 512 << 20;
 /// What is needed to start a process.
 struct Launcher {
     cgroups: CgroupRoot,
+    /// Root's variables.
     envs: Envs,
+    /// Those of them that the sandbox was given.
+    configured: Envs,
+}
+
+impl Launcher {
+    fn envs_of(&self, Caller { account, .. }: &Caller) -> Cow<'_, Envs> {
+        if account.is_root() {
+            return Cow::Borrowed(&self.envs);
+        }
+        let mut envs = environment::defaults(account);
+        envs.extend(self.configured.clone());
+        Cow::Owned(envs)
+    }
 }
 
 /// The jobs, oldest first.
@@ -90,7 +106,8 @@ impl JobTable {
 pub struct Jobs {
     launcher: Launcher,
     table: JobTable,
-    sessions: BTreeMap<Language, LanguageSession>,
+    /// Each user has their own.
+    sessions: BTreeMap<(Language, u32), LanguageSession>,
     baseline: memory::MemoryBaseline,
     /// When a prestarted interpreter that had to make room was last seen.
     discarded_for_memory: Option<Instant>,
@@ -99,7 +116,8 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn new(cgroups: CgroupRoot) -> Self {
-        let launcher = Launcher { cgroups, envs: environment::defaults() };
+        let envs = environment::defaults(environment::root());
+        let launcher = Launcher { cgroups, envs, configured: Envs::new() };
         Self {
             launcher,
             table: JobTable::default(),
@@ -113,27 +131,29 @@ impl Jobs {
     pub fn configure(&mut self, envs: Envs) {
         self.discard_prestarted();
         self.sessions.values_mut().for_each(|session| session.configure(&envs));
-        self.launcher.envs.extend(envs);
+        self.launcher.envs.extend(envs.clone());
+        self.launcher.configured.extend(envs);
     }
 
-    pub fn start(&mut self, new: NewJob) -> Result<()> {
+    pub fn start(&mut self, new: NewJob, caller: Caller) -> Result<()> {
         if self.table.0.iter().filter(|job| job.is_live()).count() >= MAX_LIVE_JOBS {
             let message = format!("the sandbox already has {MAX_LIVE_JOBS} live jobs");
             return Err(RefusalKind::Limit.because(message).with(Remedy::EndJobs));
         }
         self.table.trim();
-        let mut job = Job::new(&new);
+        let mut job = Job::new(&new, caller.account.uid);
         self.update_memory_baseline();
         match new.work {
             JobKind::Command(command) => {
-                if !(new.envs.is_empty() && self.spare_shell.run(&mut job, &command)) {
+                let is_plain = new.envs.is_empty() && caller.account.is_root();
+                if !(is_plain && self.spare_shell.run(&mut job, &command)) {
                     // The command may change how bash starts, which would make the spare shell
                     // stale.
                     self.spare_shell.discard();
-                    command::start(&mut job, command, new.envs, &self.launcher)?
+                    command::start(&mut job, command, new.envs, &caller, &self.launcher)?
                 }
             }
-            JobKind::Cell(cell) => self.start_cell(&mut job, cell, new.envs)?,
+            JobKind::Cell(cell) => self.start_cell(&mut job, cell, new.envs, caller)?,
         }
         if job.language != Some(Language::PYTHON) {
             self.mark_stale();
@@ -142,27 +162,30 @@ impl Jobs {
         Ok(())
     }
 
-    fn start_cell(&mut self, job: &mut Job, cell: Cell, envs: Envs) -> Result<()> {
+    fn start_cell(&mut self, job: &mut Job, cell: Cell, envs: Envs, caller: Caller) -> Result<()> {
         let language = cell.language;
         match drivers::of(language)
             .ok_or_else(|| RefusalKind::Fault.because(format!("{language} has no driver")))?
         {
             Runner::Interpreter(driver) => {
                 job.language = Some(language);
-                let session = self
-                    .sessions
-                    .entry(language)
-                    .or_insert_with(|| LanguageSession::new(language, driver));
-                session.submit(job, cell, envs, &mut self.table)
+                if !caller.is_default() {
+                    self.discard_prestarted();
+                }
+                let new = || LanguageSession::new(language, driver);
+                let session = self.sessions.entry((language, job.uid)).or_insert_with(new);
+                session.caller = caller;
+                session.submit(job, cell, envs, &mut self.table, &self.launcher)
             }
             Runner::Compiler(compiler) => {
-                environment::require_program(language.program())?;
+                environment::require_program(language.program(), &self.launcher.envs)?;
                 let command = Command {
                     line: compiler.command_line(),
                     stdin: Some(cell.code),
+                    cwd: Some(caller.workdir().display().to_string()),
                     ..Command::default()
                 };
-                command::start(job, command, envs, &self.launcher)
+                command::start(job, command, envs, &caller, &self.launcher)
             }
         }
     }
@@ -246,7 +269,7 @@ impl Jobs {
     pub fn exited(&mut self, pid: Pid, exit: Exit) {
         self.spare_shell.exited(pid);
         for job in &mut self.table.0 {
-            if job.exited(pid, exit) {
+            if job.exited(pid, exit) && job.uid == 0 {
                 self.spare_shell.want();
             }
         }
@@ -259,7 +282,7 @@ impl Jobs {
     fn delivered(&mut self, id: &str) {
         let Some(job) = self.table.get(id).filter(|job| job.is_done()) else { return };
         let first_time = !std::mem::replace(&mut job.delivered, true);
-        if let Some(session) = job.language.and_then(|language| self.sessions.get_mut(&language))
+        if let Some(session) = job.language.and_then(|it| self.sessions.get_mut(&(it, job.uid)))
             && job.state_lost
             && first_time
         {

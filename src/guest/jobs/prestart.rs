@@ -15,7 +15,7 @@ impl Jobs {
         let language = Language::PYTHON;
         if let Some(Runner::Interpreter(driver)) = drivers::of(language).filter(|_| python) {
             let new = || LanguageSession::new(language, driver);
-            self.sessions.entry(language).or_insert_with(new).warm_up(&self.launcher)?;
+            self.sessions.entry((language, 0)).or_insert_with(new).warm_up(&self.launcher)?;
         }
         if shell {
             self.spare_shell.want();

@@ -17,6 +17,7 @@ use super::interpreter::Interpreter;
 use super::job::{Job, Outcome};
 use super::output::{IdleOutput, Sink};
 use super::{JobTable, Launcher};
+use crate::guest::caller::Caller;
 use crate::guest::cgroup::Cgroup;
 use crate::guest::drivers::{Driver, Finished};
 use crate::guest::pipe::Interest;
@@ -49,6 +50,8 @@ struct Current {
 pub struct LanguageSession {
     language: Language,
     driver: Driver,
+    /// Whom the next interpreter is started for.
+    pub caller: Caller,
     interpreter: Option<Interpreter>,
     current: Option<Current>,
     queue: VecDeque<Pending>,
@@ -68,6 +71,7 @@ impl LanguageSession {
         Self {
             language,
             driver,
+            caller: Caller::root(),
             interpreter: None,
             current: None,
             queue: VecDeque::new(),
@@ -85,9 +89,10 @@ impl LanguageSession {
         cell: Cell,
         envs: Envs,
         table: &mut JobTable,
+        launcher: &Launcher,
     ) -> Result<()> {
         if self.interpreter.is_none() || cell.reset {
-            self.program()?;
+            self.program(launcher)?;
         }
         if cell.reset {
             self.reset(table);
@@ -247,9 +252,13 @@ impl LanguageSession {
         self.queue.iter().any(|cell| cell.job == job)
     }
 
-    fn program(&self) -> Result<PathBuf> {
-        environment::require_program(self.language.program())?;
-        environment::require_program(self.driver.command[0])
+    fn program(&self, Launcher { envs, .. }: &Launcher) -> Result<PathBuf> {
+        environment::require_program(self.language.program(), envs)?;
+        environment::require_program(self.driver.command[0], envs)
+    }
+
+    fn has_run(&self, job: &Job) -> bool {
+        (job.language, job.uid) == (Some(self.language), self.caller.account.uid)
     }
 
     fn reset(&mut self, table: &mut JobTable) {
@@ -294,8 +303,10 @@ impl LanguageSession {
     fn started(&mut self, launcher: &Launcher) -> Result<&mut Interpreter> {
         let interpreter = match self.interpreter.take() {
             Some(interpreter) => interpreter,
-            None => Interpreter::start(self.driver, &self.program()?, launcher)
-                .map_err(|error| refuse(format_args!("start {}", self.language), error))?,
+            None => {
+                Interpreter::start(self.driver, &self.program(launcher)?, &self.caller, launcher)
+                    .map_err(|error| refuse(format_args!("start {}", self.language), error))?
+            }
         };
         Ok(self.interpreter.insert(interpreter))
     }
@@ -332,7 +343,7 @@ impl LanguageSession {
     fn sink<'a>(&'a mut self, table: &'a mut JobTable) -> &'a mut dyn Sink {
         let owns = |job: &&mut Job| match &self.current {
             Some(current) => current.cell.job == job.id,
-            None => job.language == Some(self.language) && job.left_behind() > 0,
+            None => self.has_run(job) && job.left_behind() > 0,
         };
         match table.0.iter_mut().rev().find(owns) {
             Some(job) => &mut job.output,
@@ -354,7 +365,7 @@ impl LanguageSession {
     /// Ends a dead interpreter's helpers, and keeps its pipes open for the processes that remain.
     fn hand_over_pipes(&self, interpreter: Interpreter, table: &mut JobTable) {
         let mut pipes = Some(interpreter.pipes);
-        for job in table.0.iter_mut().rev().filter(|job| job.language == Some(self.language)) {
+        for job in table.0.iter_mut().rev().filter(|job| self.has_run(job)) {
             if job.left_behind() == 0 {
                 if job.is_done() && job.cgroup.is_some() {
                     job.kill(Status::Killed);

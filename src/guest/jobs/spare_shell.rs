@@ -18,6 +18,7 @@ use nix::unistd::Pid;
 use super::job::Job;
 use super::output::OutputPipes;
 use super::{Launcher, command};
+use crate::guest::caller::Caller;
 use crate::guest::cgroup::Cgroup;
 use crate::guest::drivers::quote;
 use crate::guest::pipe::{Interest, OutputPipe};
@@ -131,7 +132,8 @@ impl SpareShell {
     }
 
     fn start(&mut self, launcher: &Launcher) -> io::Result<()> {
-        let path = environment::find_program("bash").ok_or(io::ErrorKind::NotFound)?;
+        let path =
+            environment::find_program("bash", &launcher.envs).ok_or(io::ErrorKind::NotFound)?;
         let ((pipes, [stdout, stderr]), (ready, ready_end)) =
             (OutputPipes::open()?, OutputPipe::open()?);
         let (stdin, start_up) = (File::open("/dev/null")?, memory_file(START_UP)?);
@@ -153,6 +155,7 @@ impl SpareShell {
             argv: &argv,
             envs: &envs,
             cwd: "/".as_ref(),
+            caller: &Caller::root(),
             fds: &fds,
             terminal: None,
         };

@@ -8,9 +8,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crate::wire::OUTPUT_FILE_BYTES;
-
-const FOLDER: &str = "/var/log/cryobox";
+use crate::wire::{OUTPUT_FILE_BYTES, OUTPUT_FOLDER};
 const HEAD_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 2 << 20;
 
@@ -34,7 +32,7 @@ pub struct Excerpt {
 
 impl Spool {
     pub fn new(name: String) -> Self {
-        Self::at(Path::new(FOLDER).join(name))
+        Self::at(Path::new(OUTPUT_FOLDER).join(name))
     }
 
     fn at(path: PathBuf) -> Self {

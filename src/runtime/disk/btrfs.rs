@@ -42,7 +42,7 @@ pub fn mount(device: &str) -> io::Result<OwnedFd> {
 }
 
 /// For a file system that guests write to.
-pub fn mount_harmlessly(context: &OwnedFd) -> io::Result<OwnedFd> {
+fn mount_harmlessly(context: &OwnedFd) -> io::Result<OwnedFd> {
     let harmless = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
     Ok(fsmount(
         context,

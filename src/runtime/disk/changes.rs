@@ -15,14 +15,15 @@ use anyhow::{Context, Result};
 
 use super::DiskPool;
 use super::subvolume::{self, UPPER};
-use crate::file_changes::{self, Sender, xattr};
+use crate::file_changes::{self, HOST_XATTRS, Sender, xattr};
+use crate::layers::{Node, View};
 use crate::wire::Envs;
 
 /// A folder of the guest's, and its parts on the host.
 struct Folder {
     path: PathBuf,
     upper: Option<PathBuf>,
-    lower: Option<PathBuf>,
+    lower: Option<Node>,
     /// The image has something else at this path, so all of `lower` must be sent too.
     is_moved: bool,
 }
@@ -33,15 +34,15 @@ impl DiskPool {
         subvolume::read_envs(&self.mount()?.btrfs.path(checkpoint))
     }
 
-    pub fn send_changes(&self, checkpoint: &str, image: &Path, output: impl Write) -> Result<()> {
-        let (mounted, image) = (self.mount()?, image.canonicalize()?);
-        let (upper, mut sender) =
-            (mounted.btrfs.path(checkpoint).join(UPPER), Sender::new(output, "user."));
+    pub fn send_changes(&self, checkpoint: &str, image: &View, output: impl Write) -> Result<()> {
+        let mounted = self.mount()?;
+        let upper = mounted.btrfs.path(checkpoint).join(UPPER);
+        let mut sender = Sender::new(output, HOST_XATTRS);
         sender.entry(Path::new("/"), &upper)?;
-        let (upper, lower) = (Some(upper), Some(image.clone()));
+        let (upper, lower) = (Some(upper), image.root()?);
         let mut pending = vec![Folder { path: "/".into(), upper, lower, is_moved: false }];
         while let Some(folder) = pending.pop() {
-            let subfolders = folder.send(&image, &mut sender);
+            let subfolders = folder.send(image, &mut sender);
             pending
                 .extend(subfolders.with_context(|| format!("in {:.200}", folder.path.display()))?);
         }
@@ -51,19 +52,20 @@ impl DiskPool {
 
 impl Folder {
     /// Sends its entries, and returns those that are folders.
-    fn send(&self, image: &Path, sender: &mut Sender<impl Write>) -> Result<Vec<Self>> {
+    fn send(&self, image: &View, sender: &mut Sender<impl Write>) -> Result<Vec<Self>> {
         let (mut names, mut subfolders) = (BTreeSet::new(), Vec::new());
-        for part in self.upper.iter().chain(self.lower.iter().filter(|_| self.is_moved)) {
-            for entry in fs::read_dir(part)? {
-                names.insert(entry?.file_name());
-            }
+        for entry in self.upper.as_ref().map(fs::read_dir).transpose()?.into_iter().flatten() {
+            names.insert(entry?.file_name());
+        }
+        if let Some(lower) = self.lower.as_ref().filter(|_| self.is_moved) {
+            names.extend(lower.children()?.iter().map(|node| node.name().to_owned()));
         }
         for name in names {
-            let child = |part: &Option<PathBuf>| part.as_ref().map(|part| part.join(&name));
-            let upper =
-                child(&self.upper).filter(|it| !self.is_moved || it.symlink_metadata().is_ok());
-            let (path, mut lower) = (self.path.join(&name), child(&self.lower));
-            let Some(source) = upper.clone().or(lower.clone()) else { continue };
+            let upper = self.upper.as_ref().map(|upper| upper.join(&name));
+            let upper = upper.filter(|it| !self.is_moved || it.symlink_metadata().is_ok());
+            let (path, mut lower) = (self.path.join(&name), self.lower_child(&name));
+            let in_image = || Some(lower.as_ref()?.source().to_owned());
+            let Some(source) = upper.clone().or_else(in_image) else { continue };
             if !file_changes::is_users(&path, &source) {
                 continue;
             }
@@ -78,25 +80,25 @@ impl Folder {
                 lower = other;
             }
             sender.entry(&path, &source)?;
-            let is_in_image = |it: &PathBuf| {
-                it.is_dir()
-                    && it.canonicalize().is_ok_and(|real| real == *it)
-                    && it.starts_with(image)
-            };
-            subfolders.push(Self { path, upper, lower: lower.filter(is_in_image), is_moved });
+            subfolders.push(Self { path, upper, lower, is_moved });
         }
         Ok(subfolders)
     }
 
+    fn lower_child(&self, name: &OsStr) -> Option<Node> {
+        self.lower.as_ref()?.child(name).ok()?
+    }
+
     /// What shows through one of its subfolders, unless that is the image's of the same name.
-    fn other_lower(&self, upper: &Path, image: &Path) -> Option<Option<PathBuf>> {
+    fn other_lower(&self, upper: &Path, image: &View) -> Option<Option<Node>> {
         if xattr(upper, "trusted.overlay.opaque").is_some_and(|value| value == b"y") {
             return Some(None);
         }
         let redirect = xattr(upper, "trusted.overlay.redirect")?;
-        Some(match redirect.strip_prefix(b"/") {
-            Some(absolute) => Some(image.join(OsStr::from_bytes(absolute))),
-            None => self.lower.as_ref().map(|lower| lower.join(OsStr::from_bytes(&redirect))),
+        let target = Path::new(OsStr::from_bytes(&redirect));
+        Some(match target.is_absolute() {
+            true => image.find_no_follow(target).ok().flatten(),
+            false => target.file_name().and_then(|name| self.lower_child(name)),
         })
     }
 }

@@ -88,7 +88,7 @@ impl Disk {
         let Self::Host(pool, slot) = self else { return Ok(()) };
         let (pool, paths, checkpoint) = (pool.clone(), paths.clone(), checkpoint.cloned());
         let (image, limit) =
-            (instance_spec.image_root.clone(), instance_spec.resources.disk_mb << 20);
+            (instance_spec.image_layers.clone(), instance_spec.resources.disk_mb << 20);
         let made = blocking(move || {
             let subvolume = pool
                 .add(&paths.name, checkpoint.as_ref(), limit)

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -19,28 +19,26 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, chdir, chroot, fchdir, pivot_root, unlinkat};
 use rustix::fs::CWD;
-use rustix::mount::{
-    FsOpenFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create, fsconfig_set_flag,
-    fsconfig_set_string, fsopen, move_mount, open_tree,
-};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::btrfs;
 use super::subvolume::{Subvolume, UPPER, WORK};
+use crate::layers;
 use crate::runtime::ignore_missing;
 use crate::runtime::paths::InstancePaths;
 use crate::wire::{AGENT_DIR, PRELOAD, QUOTA_DIR, TMP_PLACEHOLDER};
 
 const GOFER_TIMEOUT: Duration = Duration::from_secs(60);
 /// These decide the format of `upper`, so none is left to the kernel's default. With the first, a
-/// folder of the image can be renamed. With the last, a folder keeps its inode number.
-const OPTIONS: [(&str, &str); 4] =
-    [("redirect_dir", "on"), ("index", "off"), ("metacopy", "off"), ("xino", "on")];
+/// folder of the image can be renamed. With `xino`, a folder keeps its inode number. With `volatile`,
+/// a guest's fsync does nothing: the pool's commits are what makes files durable.
+const OPTIONS: &str = "redirect_dir=on,index=off,metacopy=off,xino=on,volatile";
 
 /// `is_reboot` says that a new guest is to start on files that another has left. Blocks.
 pub fn install(
     subvolume: &Subvolume,
     paths: &InstancePaths,
-    image: &Path,
+    image: &[PathBuf],
     is_reboot: bool,
 ) -> Result<()> {
     let pool = &subvolume.pool;
@@ -78,16 +76,16 @@ fn find_gofer(paths: &InstancePaths, empty_root: &Path) -> Result<(File, File)> 
 
 /// overlayfs takes only folders in its caller's namespace, so the pool is mounted in a throw-away
 /// one, on `scratch`.
-fn mount_overlay(device: &str, scratch: &Path, name: &str, image: &Path) -> Result<OwnedFd> {
+fn mount_overlay(device: &str, scratch: &Path, name: &str, image: &[PathBuf]) -> Result<OwnedFd> {
     let none = None::<&str>;
     unshare(CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
     mount(none, "/", none, MsFlags::MS_PRIVATE | MsFlags::MS_REC, none)?;
-    let (image, pool) = (File::open(image)?, btrfs::mount(device)?);
+    let pool = btrfs::mount(device)?;
     move_mount(&pool, "", CWD, scratch, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     fchdir(&pool)?;
     chdir(name)?;
     if !Path::new(UPPER).exists() {
-        let top = image.metadata()?;
+        let top = image.first().context("the image has no layer")?.metadata()?;
         fs::create_dir(UPPER)?;
         std::os::unix::fs::chown(UPPER, Some(top.uid()), Some(top.gid()))?;
         fs::set_permissions(UPPER, top.permissions())?;
@@ -96,18 +94,9 @@ fn mount_overlay(device: &str, scratch: &Path, name: &str, image: &Path) -> Resu
     ignore_missing(fs::remove_dir_all(WORK), WORK.as_ref())?;
     fs::create_dir(WORK)?;
 
-    let context =
-        fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC).context("this kernel has no overlayfs")?;
-    let lower = format!("/proc/self/fd/{}", image.as_raw_fd());
-    for (key, value) in
-        [("lowerdir", &*lower), ("upperdir", UPPER), ("workdir", WORK)].iter().chain(&OPTIONS)
-    {
-        fsconfig_set_string(&context, *key, *value)?;
-    }
-    // A guest's fsync then does nothing. The pool's commits are what makes files durable.
-    fsconfig_set_flag(&context, "volatile")?;
-    fsconfig_create(&context).context("overlayfs refuses the image or the disk")?;
-    Ok(btrfs::mount_harmlessly(&context)?)
+    layers::mount_overlay(image, Some((UPPER.as_ref(), WORK.as_ref(), OPTIONS)), scratch)
+        .context("overlayfs is missing, or refuses the image or the disk")?;
+    copy_mount(scratch)
 }
 
 /// See [`TMP_PLACEHOLDER`]. gVisor does not boot if `/tmp` leads to no folder, so whatever the

@@ -12,9 +12,11 @@ use crate::wire::{Note, Source};
 pub struct DownloadSandboxFiles {
     /// The sandbox's id or name.
     sandbox_id: String,
-    /// A file or folder, or a list of them. Relative paths and ~ mean /home/user.
+    /// A file or folder, or a list of them. Relative paths and ~ mean the workdir.
     #[schemars(with = "String")]
     path: Paths,
+    /// The user to read as. Default: the sandbox's.
+    user: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -77,7 +79,7 @@ impl Tool for DownloadSandboxFiles {
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Downloads> {
         let paths = self.path.into_list()?;
-        let lease = call.enter(&self.sandbox_id).await?;
+        let lease = call.enter(&self.sandbox_id).await?.with_user(self.user)?;
         let mut made = Vec::new();
         for path in paths {
             made.push(call.download(&lease, Source::Path(path)).await?);

@@ -14,12 +14,14 @@ const MAX_ENTRIES: usize = 1000;
 pub struct ListSandboxFiles {
     /// The sandbox's id or name.
     sandbox_id: String,
-    /// A file or folder, or a list of them. Relative paths and ~ mean /home/user.
+    /// A file or folder, or a list of them. Relative paths and ~ mean the workdir.
     #[schemars(with = "String")]
     path: Paths,
     /// How many levels of folders to list. Default 1.
     #[schemars(range(max = 64))]
     depth: Option<u32>,
+    /// The user to read as. Default: the sandbox's.
+    user: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -86,7 +88,7 @@ impl Tool for ListSandboxFiles {
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Listings> {
         let wanted = self.path.into_list()?;
-        let lease = call.enter(&self.sandbox_id).await?;
+        let lease = call.enter(&self.sandbox_id).await?.with_user(self.user)?;
         let (count, mut entries_left, mut paths) = (wanted.len(), MAX_ENTRIES, Vec::new());
         for (done, path) in wanted.into_iter().enumerate() {
             let listing = lease

@@ -61,6 +61,7 @@ pub fn all() -> &'static [ToolEntry] {
             ToolEntry::of::<snapshots::UpdateSnapshot>(),
             ToolEntry::of::<snapshots::DeleteSnapshot>(),
             ToolEntry::of::<network::ExposePort>(),
+            ToolEntry::of::<images::CreateImage>(),
         ]
     });
     &TABLE

@@ -38,6 +38,8 @@ pub fn language_named(name: Option<&str>) -> (Language, Option<Note>) {
 struct Options {
     /// Environment variables for this call only.
     envs: Envs,
+    /// The user to run as. Default: the sandbox's.
+    user: Option<String>,
     /// Seconds that the code may run before it is ended, with every process that it started.
     /// Default 300.
     #[schemars(range(min = 0, max = 2592000))]
@@ -62,7 +64,7 @@ impl Options {
         let options = RunOptions { envs: self.envs, timeout: timeout.map(Duration::from_secs_f64) };
         let mut view =
             self.view.view(if background && port.is_none() { 0.0 } else { DEFAULT_WAIT });
-        let lease = call.enter_to_wait(sandbox, &mut view).await?;
+        let lease = call.enter_to_wait(sandbox, &mut view).await?.with_user(self.user)?;
         let mut run = call.run(&lease, work, options, view).await?;
         run.report.notes.extend(note);
         Ok(Outcome::of(run, call, &lease).await)
@@ -116,7 +118,7 @@ pub struct RunCommand {
     sandbox_id: String,
     /// The command line, for `bash -c`. It may have several lines.
     cmd: String,
-    /// The folder to run in. Default /home/user.
+    /// The folder to run in. Default: the sandbox's workdir.
     cwd: Option<String>,
     /// Text for the command's standard input. Default: none.
     stdin: Option<String>,
@@ -135,7 +137,7 @@ impl Tool for RunCommand {
     const NAME: &str = "runCommand";
     const TITLE: &str = "Run a shell command in a sandbox";
     const DESCRIPTION: &str = "\
-        Run a command line in a fresh bash in a sandbox, as root. Use it for builds, tests, git, \
+        Run a command line in a fresh bash in a sandbox. Use it for builds, tests, git, \
         installs and servers; several can run at once. Files and background processes last, but \
         `cd` and variables do not: for those, use runCode with language \"bash\" instead. There \
         is no terminal, so nothing prompts or pages. Returns status, exit_code, stdout and \

@@ -21,6 +21,11 @@ pub struct Sandbox {
     state: State,
     /// The image that it started from.
     image: String,
+    /// Whom its calls act as, unless they give a user.
+    user: String,
+    /// The workdir that it was given, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workdir: Option<String>,
     /// What runCode can run in it.
     languages: Vec<String>,
     /// CPU limit, in cores.
@@ -116,6 +121,8 @@ impl From<Description> for Sandbox {
             sandbox_id: record.id,
             sandbox_name: record.name,
             image: record.config.image,
+            user: record.config.identity.user.unwrap_or("root".into()),
+            workdir: record.config.identity.workdir,
             languages: record.config.languages,
             cpus: record.config.cpus,
             memory_mb: record.config.memory_mb,

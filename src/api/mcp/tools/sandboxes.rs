@@ -11,7 +11,7 @@ use super::{Effect, Tool, ToolCall, worded};
 use crate::service::{
     Code, Creation, Filter, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, Result, Update,
 };
-use crate::wire::Envs;
+use crate::wire::{Envs, Identity};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -37,6 +37,14 @@ pub struct CreateSandbox {
     /// files, variables, processes, envs and limits. It draws its own random numbers, unless the
     /// code set a seed.
     from_snapshot: Option<String>,
+    /// Whom its calls act as: a name or an id, with an optional :group. Default: the image's USER,
+    /// or else root. cryobox's images also have "user".
+    user: Option<String>,
+    /// Where code starts, and what relative paths and ~ mean. Default: the image's WORKDIR, which
+    /// is /home/user in cryobox's images.
+    workdir: Option<String>,
+    /// Start the image's ENTRYPOINT and CMD as a background job.
+    run_image_command: bool,
     /// CPU limit, in cores. Default 2.
     #[schemars(range(min = MIN_RESOURCES.cpus))]
     cpus: Option<f64>,
@@ -60,6 +68,9 @@ pub struct Created {
     sandbox: Sandbox,
     /// False if reuse found an existing sandbox.
     created: bool,
+    /// With run_image_command: what readJob and controlJob take.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job_id: Option<String>,
     /// Things that you should know, such as limits that this host cannot enforce.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     notes: Vec<String>,
@@ -72,8 +83,9 @@ impl Tool for CreateSandbox {
         Create an isolated Linux sandbox whose files, variables and processes last between \
         calls. Use it once at the start of work that has several steps, then pass its sandbox_id \
         to runCode, runCommand and the file tools; for one snippet, use directRunCode instead. \
-        Code runs as root in /home/user, with internet access. An idle sandbox pauses and then \
-        hibernates by itself, and any call wakes it as it was. It lasts until killSandbox. Returns the \
+        By default, code runs as root in /home/user, with internet access. An idle sandbox pauses \
+        and then hibernates by itself, and any call wakes it as it was. It lasts until killSandbox. \
+        Returns the \
         sandbox, with its sandbox_id and languages.";
     const EFFECT: Effect = Effect::Adds;
     type Output = Created;
@@ -87,6 +99,8 @@ impl Tool for CreateSandbox {
             max_alive_time: self.max_alive_time,
             image: self.image,
             language: None,
+            build_step: None,
+            identity: Identity { user: self.user, workdir: self.workdir },
             from_snapshot: self.from_snapshot,
             access: NetworkRequest {
                 network: self.network.map(Into::into),
@@ -96,8 +110,9 @@ impl Tool for CreateSandbox {
             memory_mb: self.memory_mb,
             disk_mb: self.disk_mb,
         };
-        let Creation { sandbox, created, notes } = call.create(new).await?;
-        Ok(Created { sandbox: sandbox.into(), created, notes: worded(notes) })
+        let Creation { sandbox, created, job, notes } =
+            call.create(new, self.run_image_command).await?;
+        Ok(Created { sandbox: sandbox.into(), created, job_id: job, notes: worded(notes) })
     }
 }
 
@@ -154,6 +169,9 @@ pub struct UpdateSandbox {
     /// Labels to add or change. The others stay.
     #[serde(default)]
     metadata: BTreeMap<String, String>,
+    /// Environment variables to add or change, for what runs from now on. The others stay.
+    #[serde(default)]
+    envs: Envs,
     /// The new CPU limit, in cores.
     #[schemars(range(min = MIN_RESOURCES.cpus))]
     cpus: Option<f64>,
@@ -189,7 +207,7 @@ impl Tool for UpdateSandbox {
     const NAME: &str = "updateSandbox";
     const TITLE: &str = "Change a sandbox's limits or lifetime";
     const DESCRIPTION: &str = "\
-        Change a sandbox's lifetime, labels, CPUs, memory, disk or network, or hibernate it, \
+        Change a sandbox's lifetime, labels, envs, CPUs, memory, disk or network, or hibernate it, \
         keeping its files, variables and processes; or restart it on its files. Use it when a run \
         gave out_of_memory, the disk is full, a host was blocked, or the sandbox is about to \
         expire. What you leave out stays as it is. To keep a state that you can return to, use \
@@ -214,6 +232,7 @@ impl Tool for UpdateSandbox {
         let update = Update {
             max_alive_time,
             metadata,
+            envs: self.envs,
             access,
             cpus,
             memory_mb,

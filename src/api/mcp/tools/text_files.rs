@@ -15,12 +15,14 @@ const PAGE_BYTES: usize = 32 << 10;
 pub struct ReadSandboxFile {
     /// The sandbox's id or name.
     sandbox_id: String,
-    /// The file. Relative paths and ~ mean /home/user.
+    /// The file. Relative paths and ~ mean the workdir.
     path: String,
     /// The first line to return, counting from 1. Default 1.
     offset: Option<u64>,
     /// The most lines to return. Default 2000. A page also ends at 32 KiB.
     limit: Option<u64>,
+    /// The user to read as. Default: the sandbox's.
+    user: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -49,7 +51,7 @@ impl Tool for ReadSandboxFile {
     type Output = Page;
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Page> {
-        let lease = call.enter(&self.sandbox_id).await?;
+        let lease = call.enter(&self.sandbox_id).await?.with_user(self.user)?;
         let (offset, limit) = (self.offset.unwrap_or(1), self.limit.unwrap_or(DEFAULT_LINES));
         let range = LineRange { path: self.path.clone(), offset, limit, max_bytes: PAGE_BYTES };
         if let Some(Lines { content, next_offset, notes }) = lease.read_lines(range).await? {
@@ -69,7 +71,7 @@ impl Tool for ReadSandboxFile {
 pub struct EditSandboxFile {
     /// The sandbox's id or name.
     sandbox_id: String,
-    /// The file. Relative paths and ~ mean /home/user.
+    /// The file. Relative paths and ~ mean the workdir.
     path: String,
     /// The exact text to replace, with its spaces and tabs. It must occur once, unless replace_all
     /// is set.
@@ -79,6 +81,8 @@ pub struct EditSandboxFile {
     /// Replace every occurrence.
     #[serde(default)]
     replace_all: bool,
+    /// The user to write as. Default: the sandbox's.
+    user: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -101,6 +105,7 @@ impl Tool for EditSandboxFile {
     async fn run(self, call: &ToolCall<'_>) -> Result<Edited> {
         let edit =
             Edit { path: self.path, old: self.old_text, new: self.new_text, all: self.replace_all };
-        Ok(Edited { replacements: call.enter(&self.sandbox_id).await?.edit(edit).await? })
+        let lease = call.enter(&self.sandbox_id).await?.with_user(self.user)?;
+        Ok(Edited { replacements: lease.edit(edit).await? })
     }
 }

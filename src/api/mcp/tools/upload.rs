@@ -25,11 +25,13 @@ pub struct WriteSandboxFiles {
     /// When uploading a folder, also copy the files that git ignores.
     #[serde(default)]
     include_ignored: bool,
+    /// The user to write as, who then owns what is new. Default: the sandbox's.
+    user: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct Item {
-    /// Where to save it. Relative paths and ~ mean /home/user. Missing folders are created.
+    /// Where to save it. Relative paths and ~ mean the workdir. Missing folders are created.
     save_path: String,
     /// The file's text.
     content: Option<String>,
@@ -75,7 +77,7 @@ impl Tool for WriteSandboxFiles {
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Written> {
         check_count("file_list", self.file_list.len(), MAX_FILES)?;
-        let lease = call.enter(&self.sandbox_id).await?;
+        let lease = call.enter(&self.sandbox_id).await?.with_user(self.user)?;
         // Every source but a URL is read or opened first, so that a bad entry changes nothing.
         let (mut uploads, mut notes) = (Vec::new(), Vec::new());
         for (index, item) in self.file_list.into_iter().enumerate() {

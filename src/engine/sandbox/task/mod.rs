@@ -344,7 +344,13 @@ impl Task {
         let is_unresponsive = matches!(kind, LeaseKind::Full) && live.health.borrow().silent;
         let kind =
             if is_unresponsive { LeaseKind::Unresponsive(live.instance.rescuer()) } else { kind };
-        Ok(Lease { sandbox: self.sandbox.clone(), channel: live.channel.clone(), kind })
+        Ok(Lease {
+            sandbox: self.sandbox.clone(),
+            channel: live.channel.clone(),
+            kind,
+            identity: self.sandbox.record().config.identity.clone(),
+            exporter: live.instance.file_exporter(),
+        })
     }
 
     fn mark_used(&mut self) {

@@ -10,6 +10,7 @@ use super::{Exit, Task};
 use crate::engine::capacity::admission::Footprint;
 use crate::engine::pool::Start;
 use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::create::BUILD_STEP;
 use crate::engine::sandbox::lifecycle::{Lifecycle, Phase};
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::sandbox::{SandboxRequest, initial_envs, ports};
@@ -178,7 +179,12 @@ impl Task {
         let admit =
             || engine.capacity.admit(&self.sandbox.owner, Footprint::of_boot(boot_spec, true));
         admit().await?;
-        let template = match engine.pool.take(boot_spec, &self.sandbox.owner) {
+        // No other sandbox will have a build step's image.
+        let start = match boot_spec.config.image == BUILD_STEP {
+            true => Start::Cold,
+            false => engine.pool.take(boot_spec, &self.sandbox.owner),
+        };
+        let template = match start {
             Start::Ready(live) => return Ok((live, Phase::Paused)),
             Start::Template(template) => Some(template).filter(|_| for_python),
             Start::Cold => None,

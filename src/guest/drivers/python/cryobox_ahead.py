@@ -9,10 +9,9 @@ import importlib.machinery
 import io
 import os
 import re
-import site
 import sys
 
-from cryobox_imports import imported_by, stamp
+from cryobox_imports import imported_by, stamp, user_site
 from cryobox_random import reseed
 
 SETTINGS = ("/etc/matplotlibrc", os.environ.get("MPLCONFIGDIR", "/"))
@@ -42,7 +41,7 @@ class Preloaded:
         load()
         self.names = {name.partition(".")[0] for name in set(sys.modules) - before}
         self.names.add("matplotlibrc")
-        folders = [*filter(None, sys.path), site.getusersitepackages(), sys.executable, *SETTINGS]
+        folders = [*filter(None, sys.path), *user_site(), sys.executable, *SETTINGS]
         # Looking for what is not there is slow, so these are checked only with `check_files`.
         others = ["/etc/localtime", *(f"{folder}/python3" for folder in os.get_exec_path())]
         files = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
@@ -51,7 +50,7 @@ class Preloaded:
         self.home = stamp(".")
         # Or else each collection would go through all of it.
         gc.collect()
-        gc.freeze()
+        getattr(gc, "freeze", bool)()
 
     def is_stale(self, code: str, check_files: bool) -> bool:
         """Whether a new interpreter might run the first cell differently."""

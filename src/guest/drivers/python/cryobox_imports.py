@@ -27,6 +27,10 @@ def stamp(path: str) -> tuple[int, int] | None:
     return status.st_mtime_ns, status.st_size
 
 
+def user_site() -> list[str]:
+    return [site.USER_SITE] if site.USER_SITE and site.ENABLE_USER_SITE else []
+
+
 def imported_by(code: str) -> list[str]:
     return IMPORTED.findall(code) if "import" in code else []
 
@@ -62,8 +66,9 @@ class PathFiles:
     """Python reads .pth files only as it starts, and `pip install -e` works by writing one."""
 
     def __init__(self) -> None:
-        own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-        self.folders = {folder: stamp(folder) for folder in [*own, *site.getsitepackages()]}
+        # An old virtualenv has a `site` of its own, which lacks this.
+        shared = getattr(site, "getsitepackages", list)()
+        self.folders = {folder: stamp(folder) for folder in [*user_site(), *shared]}
         self.files = {path: stamp(path) for it in self.folders for path in self.files_in(it)}
 
     @staticmethod
@@ -108,7 +113,7 @@ class Edits:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if name not in sys.modules or target is not None:
-            self.times[name] = time.time_ns()
+            self.times[name] = int(time.time() * 1e9)
             self.recent.add(name)
 
     @staticmethod

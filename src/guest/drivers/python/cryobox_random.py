@@ -104,8 +104,7 @@ def reseed(seed: int) -> None:
     numpy: Any = sys.modules.get("numpy.random")
     for generator in list(UNSEEDED.values()):
         if generator is numpy:
-            mixed = numpy.SeedSequence([seed, int(numpy.randint(1 << 62))])
-            numpy.seed(mixed.generate_state(8))
+            numpy.seed([*divmod(seed, 1 << 32), *numpy.randint(1 << 31, size=4)])
         else:
             generator.seed(seed << 64 | generator.getrandbits(64))
         mark(generator, True)

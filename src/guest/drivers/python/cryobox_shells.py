@@ -17,6 +17,10 @@ from cryobox_cell import Cell
 from cryobox_display import publish, show_figure, text_formatter
 
 
+def ends_with_semicolon(code: str) -> bool:
+    return code.rstrip().endswith(";")
+
+
 class Sources:
     """Lets go of the oldest cells' text, which only tracebacks and `inspect` read."""
 
@@ -79,14 +83,14 @@ class Plain:
         tree.body.pop()
         self.evaluate(cell, tree, "exec")
         value = self.evaluate(cell, ast.Expression(last.value), "eval")
-        if value is not None and not code.rstrip().endswith(";"):
+        if value is not None and not ends_with_semicolon(code):
             vars(self.module)["_"] = value
             cell.value = repr(value)
 
     def evaluate(self, cell: Cell, tree: ast.Module | ast.Expression, mode: str) -> Any:
         import inspect
 
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        flags = getattr(ast, "PyCF_ALLOW_TOP_LEVEL_AWAIT", 0)
         compiled = compile(tree, cell.name, mode, flags, dont_inherit=True)
         result = eval(compiled, vars(self.module))
         return self.loop(result) if compiled.co_flags & inspect.CO_COROUTINE else result
@@ -102,6 +106,8 @@ class Rich:
         from IPython.core.interactiveshell import InteractiveShell
         from traitlets.config import Config
 
+        if not hasattr(CachingCompiler, "get_code_name"):
+            raise ImportError("this IPython is too old")
         rich, sources = self, Sources()
 
         class Compiler(CachingCompiler):
@@ -115,7 +121,8 @@ class Rich:
 
         class Hook(DisplayHook):
             def __call__(self, result: Any = None) -> None:
-                quiet = ";" in rich.code and self.semicolon_at_end_of_expression(rich.code)
+                is_quiet = getattr(self, "semicolon_at_end_of_expression", ends_with_semicolon)
+                quiet = ";" in rich.code and is_quiet(rich.code)
                 if result is not None and not quiet:
                     rich.shell.user_ns["_"] = result
                     rich.cell.value = rich.show(result)
@@ -169,11 +176,13 @@ class Rich:
             "displayhook_class": Hook,
             "display_pub_class": Publisher,
         }
+        spare = f"/dev/shm/.ipython-{os.getuid()}"
         try:
-            self.shell = Shell.instance(ipython_dir="/var/cache/ipython", **options)
+            folder = spare if os.getuid() else "/var/cache/ipython"
+            self.shell = Shell.instance(ipython_dir=folder, **options)
         except OSError:
             # IPython writes files as it starts, and the disk may be full.
-            self.shell = Shell.instance(ipython_dir="/dev/shm/.ipython", **options)
+            self.shell = Shell.instance(ipython_dir=spare, **options)
         self.shell.loop_runner = Loop()
         self.shell.register_magic_function(lambda line: None, "line", "matplotlib")
         display = self.shell.display_formatter

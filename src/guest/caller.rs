@@ -1,0 +1,105 @@
+//! The user and the working folder that a request is served with.
+//!
+//! The guest agent takes on a user's ids in one thread alone, so that the kernel checks what that
+//! thread opens, and what it makes or starts is the user's.
+
+use std::os::unix::fs::chown;
+use std::path::PathBuf;
+use std::{fs, io};
+
+use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use super::{Result, environment, refuse};
+use crate::wire::{
+    Account, AgentRequest, Edit, Identity, JobKind, LineRange, NewJob, Source, Target,
+};
+
+#[derive(Clone)]
+pub struct Caller {
+    pub account: Account,
+    /// Unless it is the image's.
+    workdir: Option<PathBuf>,
+}
+
+impl Caller {
+    pub fn root() -> Self {
+        Self { account: environment::root().clone(), workdir: None }
+    }
+
+    /// Takes the identity off a request, whose paths then no longer depend on it.
+    pub fn of(request: AgentRequest) -> Result<(Self, AgentRequest)> {
+        let AgentRequest::As(Identity { user, workdir }, mut request) = request else {
+            return Ok((Self::root(), request));
+        };
+        let account = user.map_or(Ok(Self::root().account), |it| environment::account(&it))?;
+        let workdir = workdir.as_deref().map(environment::resolve);
+        if let Some(folder) = &workdir {
+            if !folder.is_dir() {
+                fs::create_dir_all(folder)
+                    .and_then(|()| chown(folder, Some(account.uid), Some(account.gid)))
+                    .map_err(|error| refuse(format_args!("make the workdir {folder:?}"), error))?;
+            }
+            if let Some(path) = path_of(&mut request) {
+                let slash = if path.ends_with('/') { "/" } else { "" };
+                let absolute = Account::resolve(&folder.to_string_lossy(), path);
+                *path = format!("{}{slash}", absolute.display());
+            }
+        }
+        Ok((Self { account, workdir }, *request))
+    }
+
+    /// Whether what was started in advance suits it.
+    pub fn is_default(&self) -> bool {
+        self.account.is_root() && self.workdir.is_none()
+    }
+
+    pub fn workdir(&self) -> PathBuf {
+        self.workdir.clone().unwrap_or_else(environment::workdir)
+    }
+
+    /// Runs `work` with the user's ids.
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        if self.account.is_root() {
+            return Ok(work());
+        }
+        let _back_to_root = BackToRoot;
+        let Account { uid, gid, groups, .. } = &self.account;
+        let (uid, gid) = (Uid::from_raw(*uid), Gid::from_raw(*gid));
+        set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+        set_thread_res_gid(gid, gid, Gid::ROOT)?;
+        // The saved id is the way back. An exec replaces it, and so drops every capability.
+        set_thread_res_uid(uid, uid, Uid::ROOT)?;
+        Ok(work())
+    }
+
+    /// The same for work that may refuse.
+    pub fn serve<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.during(work).map_err(|error| refuse("act as that user", error))?
+    }
+}
+
+struct BackToRoot;
+
+impl Drop for BackToRoot {
+    fn drop(&mut self) {
+        let _ = set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT);
+        let _ = set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT);
+        let _ = set_thread_groups(&[]);
+    }
+}
+
+fn path_of(request: &mut AgentRequest) -> Option<&mut String> {
+    match request {
+        AgentRequest::Run { job: NewJob { work: JobKind::Command(command), .. }, .. } => {
+            Some(command.cwd.get_or_insert_default())
+        }
+        AgentRequest::ReadLines(LineRange { path, .. })
+        | AgentRequest::Edit(Edit { path, .. })
+        | AgentRequest::List { path, .. }
+        | AgentRequest::Put {
+            target: Target::File { path, .. } | Target::Folder { path }, ..
+        }
+        | AgentRequest::Get { source: Source::Path(path) } => Some(path),
+        _ => None,
+    }
+}
