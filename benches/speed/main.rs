@@ -13,6 +13,7 @@ mod crowd;
 mod disks;
 mod files;
 mod growth;
+mod images;
 mod network;
 mod peer;
 mod plain;
@@ -42,6 +43,7 @@ const PARTS: &[(&str, Part)] = &[
     ("packed", store::waking),
     ("bucket", store::bucket),
     ("records", store::records),
+    ("images", images::run),
     ("files", files::run),
     ("network", network::run),
     ("crowd", crowd::run),

@@ -61,6 +61,9 @@ async def main(program, mode):
         assert "expires_at" in await call("updateSnapshot", **snapshot, max_alive_time=600)
         await call("deleteSnapshot", **snapshot)
 
+        failed = await call("createImage", name="mine", dockerfile="FROM base\nEXPOSE web")
+        assert "line 2" in failed["error"]
+
         await call("killSandbox", **box)
         assert (await call("listSandboxes", **box))["sandboxes"][0]["end_reason"] == "killed"
         ended = await client.call_tool("runCode", {**box, "code": "1"})

@@ -1,7 +1,9 @@
 """Stands before a registry on port 5000, and does what that alone does not.
 
-On port 5001 it wants a token, which it gives for user:secret, and it spoils the first two answers
-for each blob. Usage: registry_front.py. It ends with its stdin.
+On port 5001 it wants a token, which it gives for user:secret. It spoils the first two answers for
+each blob and for a token, and the repository `limited` is over its limit of pulls.
+
+Usage: registry_front.py. It ends with its stdin.
 """
 
 import base64
@@ -28,7 +30,12 @@ class Front(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         given = self.headers["Authorization"]
+        if self.path.startswith("/v2/limited/"):
+            return self.answer(429)
         if self.path.startswith("/token"):
+            asked["token"] += 1
+            if asked["token"] <= 2:
+                return self.answer([429, 503][asked["token"] - 1])
             return self.answer(200, b'{"token": "t"}') if given == LOGIN else self.answer(401)
         if given != "Bearer t":
             challenge = 'Bearer realm="http://127.0.0.1:5001/token",service="test"'

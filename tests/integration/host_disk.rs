@@ -11,8 +11,16 @@ use crate::support::*;
 const WRITE: &str = "head -c 30M /dev/urandom | tee work | cksum";
 
 fn start() -> (Daemon, Sandbox) {
-    let daemon =
-        Daemon::with(Setup { disk_mb: Some(2500), storage: Some("overlay"), ..Setup::default() });
+    start_with("")
+}
+
+fn start_with(config: &str) -> (Daemon, Sandbox) {
+    let daemon = Daemon::with(Setup {
+        config,
+        disk_mb: Some(2500),
+        storage: Some("overlay"),
+        ..Setup::default()
+    });
     let sandbox = daemon.sandbox_with(json!({"image": "base"}));
     (daemon, sandbox)
 }
@@ -57,7 +65,8 @@ fn a_sandbox_that_would_fill_the_hosts_disk_is_stopped_short_and_no_file_is_dama
 
 #[test]
 fn what_is_on_its_way_to_a_disk_that_another_program_fills_is_saved_by_the_reserve() {
-    let (daemon, mut sandbox) = start();
+    // Packing an autosave would free more of the disk than the reserve does.
+    let (daemon, mut sandbox) = start_with("autosave = false");
     let mut attempts = 1..=3;
     // A busy kernel may happen to write back in the moment before the daemon notices.
     let (sum, filler) = loop {

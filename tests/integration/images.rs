@@ -101,7 +101,7 @@ fn a_bad_tarball_is_refused_with_the_cause_and_the_old_image_stays() {
         (&corrupt, "damaged"),
         (&tarball(&[(Regular, "manifest.json", r#"[{"Layers": []}]"#)]), "older format"),
         (&[b'x'; 2048], "not a tar file"),
-        (b"\xfd7zXZ\0", "xz format"),
+        (b"\xfd7zXZ\0", "truncated"),
         (
             &gzip(&tarball(&[(Regular, "big", &"0".repeat(2 << 20))])),
             "limit_exceeded: the image holds more than limits.image_mb",

@@ -3,9 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod accounts;
 mod autosave;
 mod bash;
 mod bounds;
+mod builds;
 mod checkpoint_store;
 mod cli;
 mod cli_sandboxes;

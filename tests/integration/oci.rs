@@ -1,9 +1,8 @@
 //! OCI images: from a layout, and from a registry on loopback.
 
 use std::fs;
-use std::net::TcpStream;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -106,39 +105,6 @@ impl Layout {
     }
 }
 
-struct Server(Child);
-
-impl Server {
-    fn start(command: &mut Command, port: u16) -> Self {
-        let child =
-            command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let server = Self(child.unwrap());
-        eventually("the server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-        server
-    }
-
-    fn registry(daemon: &Daemon) -> Self {
-        let config = daemon.scratch().join("registry.yml");
-        let storage = json!({"filesystem": {"rootdirectory": daemon.scratch().join("registry")}});
-        fs::write(
-            &config,
-            json!({"version": "0.1", "storage": storage, "http": {"addr": "127.0.0.1:5000"}})
-                .to_string(),
-        )
-        .unwrap();
-        Self::start(
-            Command::new(installed("debs/bin/docker-registry")).arg("serve").arg(config),
-            5000,
-        )
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
-    }
-}
-
 fn empty_daemon() -> Daemon {
     Daemon::with(Setup { own_images: true, ..Setup::default() })
 }
@@ -171,7 +137,12 @@ fn a_layout_is_imported_from_a_folder_or_a_tar_and_its_digests_are_checked() {
         CRYOBOX,
         folder,
     ]));
-    assert_eq!(daemon.stored("images/roots").len(), 1);
+    // Four layers, and the configuration.
+    assert_eq!(daemon.stored("images/roots").len(), 5);
+    check_image(&daemon, "tar");
+    for name in ["folder", "tar"] {
+        stdout_of(&mut daemon.command(&["image", "rm", name]));
+    }
 
     let refused = || stderr_of(&mut daemon.command(&["image", "import", "tar", folder]));
     let empty = layout.path(&layout.add(LAYER, &[0; 1024]));
@@ -185,8 +156,8 @@ fn a_layout_is_imported_from_a_folder_or_a_tar_and_its_digests_are_checked() {
     )
     .unwrap();
     has(refused(), "is not for linux/");
-    check_image(&daemon, "tar");
     assert_eq!(daemon.stored("images/staging"), [""; 0]);
+    eventually("no layer is left", || daemon.stored("images/roots").is_empty());
 }
 
 #[test]
@@ -206,7 +177,7 @@ fn a_layout_is_read_as_other_tools_write_it_and_held_to_its_limits() {
     let plain = image("application/octet-stream", json!({"config": {"WorkingDir": ""}}), 1);
     let platform = json!({"platform": {"os": "linux", "architecture": OWN}});
     for (manifests, refusal) in [
-        (json!([image(CONFIG, json!({}), 1001)]), "over 1000 layers"),
+        (json!([image(CONFIG, json!({}), 500)]), "over 499 layers"),
         (json!([image(CONFIG, json!({"a": "a".repeat(4 << 20)}), 1)]), "over 4 MiB"),
         (json!([image(CONFIG, json!({"os": "windows"}), 1)]), "is not for linux/"),
         (json!([image("application/vnd.example.chart+json", json!({}), 1)]), "no image"),
@@ -223,7 +194,7 @@ fn a_layout_is_read_as_other_tools_write_it_and_held_to_its_limits() {
     let listed = daemon
         .sandbox_with(json!({"image": "a"}))
         .call("listSandboxFiles", json!({"path": ["~", "/file"]}));
-    check(&listed["paths"][0], json!({"path": "/home/user"}));
+    check(&listed["paths"][0], json!({"path": "/"}));
     check(&listed["paths"][1]["file_list"][0], json!({"size": 4}));
 }
 
@@ -237,6 +208,7 @@ fn an_image_is_pulled_by_tag_or_digest_and_with_a_token_through_faults() {
     for reference in ["localhost:5000/team/tools:1", &by_digest] {
         stdout_of(&mut pull(&[reference]));
         check_image(&daemon, reference);
+        stdout_of(&mut daemon.command(&["image", "rm", reference]));
     }
     has(stderr_of(&mut pull(&["127.0.0.1:5000/team/tools:2"])), "check the name and the tag");
     has(stderr_of(&mut pull(&["127.0.0.1:5000/Team"])), "lower case");
@@ -254,6 +226,32 @@ fn an_image_is_pulled_by_tag_or_digest_and_with_a_token_through_faults() {
     fs::write(daemon.scratch().join("config.json"), saved.to_string()).unwrap();
     stdout_of(pull(&private).env("DOCKER_CONFIG", daemon.scratch()));
     check_image(&daemon, "private");
+    let limited =
+        stderr_of(pull(&["127.0.0.1:5001/limited"]).env("DOCKER_CONFIG", daemon.scratch()));
+    has(limited, "log in with `docker login`");
+}
+
+#[test]
+fn a_download_that_was_broken_off_goes_on_where_it_was() {
+    let daemon = empty_daemon();
+    let (layout, registry) = (Layout::new(&daemon), Server::registry(&daemon));
+    layout.push("team/tools", "1");
+    let (stored, temporary) = (daemon.scratch().join("registry"), daemon.scratch().join("tmp"));
+    let blob = shell(&format!("find {stored:?} -name data -size +100k")).trim().to_owned();
+    let mut bytes = fs::read(&blob).unwrap();
+    let mut pull = daemon.command(&["image", "pull", "127.0.0.1:5000/team/tools:1", "--name", "a"]);
+    pull.env("TMPDIR", &temporary);
+    fs::write(&blob, &bytes[..100_000]).unwrap();
+    has(stderr_of(&mut pull), "try again");
+
+    // Fetching the start again would now fail.
+    drop(registry);
+    bytes[..100_000].fill(0);
+    fs::write(&blob, bytes).unwrap();
+    let _registry = Server::registry(&daemon);
+    stdout_of(&mut pull);
+    check_image(&daemon, "a");
+    assert_eq!(fs::read_dir(temporary).unwrap().count(), 0);
 }
 
 #[test]
@@ -274,5 +272,6 @@ fn setup_pulls_a_substitute_where_it_cannot_build() {
         stdout_of(setup.env("PATH", path).env("CRYOBOX_REGISTRY", "127.0.0.1:5000/mirror")),
         "mcpServers",
     );
-    check_image(&daemon, "python");
+    let sandbox = daemon.sandbox_with(json!({"image": "python"}));
+    assert_eq!(sandbox.output("echo $PWD $HOME $GREETING"), "/home/user /home/user a=b\n");
 }

@@ -92,18 +92,9 @@ fn each_user_sees_only_their_own_sandboxes_snapshots_and_downloads() {
 }
 
 #[test]
-fn only_root_changes_images_or_stops_the_daemon() {
-    let daemon = Daemon::with(Setup {
-        config: "socket_group = \"61000\"",
-        own_images: true,
-        ..Setup::default()
-    });
-    for arguments in
-        [&["stop"][..], &["image", "rm", "x"], &["image", "import", "x", "/etc/passwd"]]
-    {
-        let output = daemon.command_as(ALICE, GROUP, arguments).output().unwrap();
-        has(String::from_utf8_lossy(&output.stderr), "forbidden: only root");
-    }
+fn only_root_stops_the_daemon() {
+    let daemon = Daemon::configured("socket_group = \"61000\"");
+    has(stderr_of(&mut daemon.command_as(ALICE, GROUP, &["stop"])), "forbidden: only root");
     assert!(daemon.command_as(ALICE, GROUP, &["image", "ls"]).output().unwrap().status.success());
 }
 

@@ -24,6 +24,7 @@ pub const ALL: &[Action] = &[
     ("hibernate", hibernate),
     ("snapshot", snapshot),
     ("restore", restore),
+    ("commit", |it| if it.random.random_ratio(1, 4) { commit(it) } else { None }),
     ("delete snapshot", |it| if it.random.random_ratio(1, 3) { delete_snapshot(it) } else { None }),
     ("kill", |it| it.random.random_ratio(1, 2).then(|| kill(it))),
 ];
@@ -190,6 +191,14 @@ fn snapshot(worker: &mut Worker) -> Option<()> {
     worker
         .attempt("updateSnapshot", json!({"snapshot_id": worker.name, "max_alive_time": -1}))
         .map(drop)
+}
+
+fn commit(worker: &mut Worker) -> Option<()> {
+    let made = worker.on("createImage", json!({"name": worker.name, "wait": 100}))?;
+    assert_ne!(made["status"], "failed", "{made}");
+    // Its layer must go again, or the disk would fill.
+    let empty = json!({"name": worker.name, "dockerfile": "FROM scratch", "wait": 100});
+    worker.attempt("createImage", empty).map(drop)
 }
 
 fn restore(worker: &mut Worker) -> Option<()> {

@@ -68,8 +68,14 @@ fn nothing_is_lost_leaked_or_starved_under_a_mix_of_everything() {
     let rounds = time.div_duration_f64(LONGEST_ROUND).ceil().max(2.0) as u32;
     let config =
         &format!("hibernate_after = 8\nsocket_group = '{}'\n{}", owner::GROUP, Web::CONFIG);
-    let daemon =
-        Daemon::with(Setup { config, warm: true, disk_mb: Some(DISK_MB), ..Setup::default() });
+    let daemon = Daemon::with(Setup {
+        config,
+        warm: true,
+        disk_mb: Some(DISK_MB),
+        own_images: true,
+        ..Setup::default()
+    });
+    ["base", "python"].into_iter().for_each(|image| daemon.link_image(image));
     daemon.expect_errors();
     let (owners, stats) = (Owner::all(&daemon), Stats::default());
     let mut history: Vec<Resources> = Vec::new();

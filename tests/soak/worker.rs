@@ -177,5 +177,6 @@ impl<'a> Worker<'a> {
 
 fn blames_the_disk(error: &str) -> bool {
     error.starts_with("unavailable: ") && error.contains("disk")
-        || error.starts_with("limit_exceeded: ") && is_about_a_full_disk(error)
+        || error.starts_with("limit_exceeded: ")
+            && (is_about_a_full_disk(error) || error.contains("left of the disk"))
 }
