@@ -5,10 +5,11 @@ set -euo pipefail
 
 root=$1
 libraries=$root/usr/lib/$(uname -m)-linux-gnu
+loader=("$libraries"/ld-linux-*.so.*)
 python=$(readlink "$root/usr/bin/python3")
 
 # The image's own pip, but from here, so that the host's mirror and certificates apply.
 PYTHONHOME=$root/usr PYTHONPATH=$root/usr/lib/python3/dist-packages \
-    "$libraries"/ld-linux-*.so.* --library-path "$libraries" "$root/usr/bin/$python" -B -m pip install \
+    "${loader[0]}" --library-path "$libraries" "$root/usr/bin/$python" -B -m pip install \
     --quiet --no-cache-dir --no-deps --only-binary :all: --root-user-action ignore \
     --target "$root/usr/local/lib/$python/dist-packages" 'fastparquet==2024.11.*' cramjam fsspec

@@ -67,7 +67,7 @@ class PathFiles:
 
     def __init__(self) -> None:
         # An old virtualenv has a `site` of its own, which lacks this.
-        shared = getattr(site, "getsitepackages", list)()
+        shared: list[str] = getattr(site, "getsitepackages", list)()
         self.folders = {folder: stamp(folder) for folder in [*user_site(), *shared]}
         self.files = {path: stamp(path) for it in self.folders for path in self.files_in(it)}
 

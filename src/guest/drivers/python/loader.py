@@ -3,6 +3,7 @@
 import os
 import sys
 
+
 def without_annotations(source: str) -> object:
     """Python 3.6 would evaluate them, and knows none of their newer forms."""
     import ast
