@@ -3,7 +3,7 @@
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
-use super::{ImageInfo, ImageTask};
+use super::{ImageInfo, ImageTask, certificates};
 use crate::engine::Result;
 use crate::engine::changes::Changes;
 use crate::engine::sandbox::boot::BootSpec;
@@ -87,9 +87,16 @@ impl ImageTask {
                 captured.apply(change, input, &exclusions)
             })?)
         })?;
-        let bundle = exclusions.bundle.map(|(path, _)| path);
-        captured
-            .remove_folders_made_for(&[exclusions.added, bundle.into_iter().collect()].concat())?;
+        let mut made_for = exclusions.added;
+        if let Some((bundle, _)) = exclusions.bundle {
+            let certificates = &self.engine.network.provisioning.certificates;
+            match certificates::remove(&mut captured.layer, &bundle, certificates)? {
+                // Their folder is now the package's.
+                true => made_for.retain(|path| !path.ends_with(certificates::file_name())),
+                false => made_for.push(bundle),
+            }
+        }
+        captured.remove_folders_made_for(&made_for)?;
         Ok(captured)
     }
 

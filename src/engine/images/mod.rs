@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `task` | What all work that makes an image has in common |
 //! | `commit` | Making a layer of what a sandbox has changed |
+//! | `certificates` | Keeping the operator's certificates out of such a layer |
 //! | `pull` | Pulling for a caller, under the network policy |
 //! | `build` | Building a Dockerfile |
 //! | `background` | Commits and builds that outlive the call that began them |
@@ -11,6 +12,7 @@
 
 mod background;
 mod build;
+mod certificates;
 mod commit;
 mod pull;
 mod task;

@@ -10,7 +10,10 @@ fn a_commit_has_the_files_as_they_are_and_neither_envs_nor_an_effect_on_the_sand
         let daemon =
             Daemon::with(Setup { own_images: true, storage: Some(storage), ..Setup::default() });
         daemon.link_image("python");
-        let sandbox = daemon.sandbox_with(json!({"image": "python", "envs": {"KEY": "secret"}}));
+        // A current gVisor takes no root whose path has a link, as that image's has.
+        log_of(&mut daemon.build("stacked", "FROM python"));
+        let image = if storage == "overlay" { "stacked" } else { "python" };
+        let sandbox = daemon.sandbox_with(json!({"image": image, "envs": {"KEY": "secret"}}));
         sandbox.output(
             "mkdir d; echo text >d/f; ln d/f hard; chown 12:34 d/f; chmod 2750 d/f; ln -s d/f soft
             touch -d @1000 d/f; echo >/tmp/kept; rm -r /usr/share/doc /etc/debian_version",

@@ -150,6 +150,21 @@ fn a_files_capabilities_hold_where_runsc_has_them() {
 }
 
 #[test]
+fn a_step_that_rebuilds_the_bundle_trusts_the_operators_certificate_and_its_image_does_not() {
+    let (daemon, _host) = TestHost::with(Setup { own_images: true, ..Setup::default() });
+    daemon.link_image("base");
+    let dockerfile = "FROM base\nRUN update-ca-certificates && curl -fsS https://a.test/hello";
+    log_of(&mut daemon.build("app", dockerfile));
+    let removal = "RUN rm /etc/ssl/certs/ca-certificates.crt";
+    let anew = format!("FROM base\n{removal}\nRUN update-ca-certificates");
+    log_of(&mut daemon.build("anew", anew));
+    daemon.reconfigure("");
+    let look = "cksum /etc/ssl/certs/ca-certificates.crt; ls /etc/ssl/certs /usr/local/share/ca-certificates";
+    let [app, anew, base] = ["app", "anew", "base"].map(|image| output_in(&daemon, image, look));
+    assert_eq!([app, anew], [&*base; 2]);
+}
+
+#[test]
 fn a_dockerfile_as_windows_saves_it_builds_the_same() {
     let daemon = with_busybox(Setup::default());
     let plain =
