@@ -59,7 +59,7 @@ pub enum Command {
     Exec(exec::Arguments),
     /// Open a shell in a sandbox
     Shell(exec::Target),
-    /// Copy a file or folder into or out of a sandbox
+    /// Copy a file or folder into, out of or between sandboxes
     Cp(copy::Arguments),
     /// Destroy sandboxes, with their files
     #[command(alias = "rm")]

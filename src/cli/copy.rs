@@ -1,4 +1,4 @@
-//! `cryobox cp`: files and folders between the host and a sandbox.
+//! `cryobox cp`: files and folders between the host and a sandbox, or between two sandboxes.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -30,9 +30,10 @@ pub async fn copy(client: &Client, Arguments { source, destination, .. }: Argume
         (Some((sandbox, path)), None) => {
             super::until_interrupted(copy_out(client, sandbox, path, &destination)).await
         }
-        _ => bail!(
-            "one side must be SANDBOX:PATH and the other local; write ./ before a local name with a colon"
-        ),
+        (Some(from), Some(to)) => super::until_interrupted(copy_between(client, from, to)).await,
+        (None, None) => {
+            bail!("one side must be SANDBOX:PATH; write ./ before a local name with a colon")
+        }
     }
 }
 
@@ -44,6 +45,16 @@ fn in_a_sandbox(text: &str) -> Option<(&str, &str)> {
 /// What the copy is called if it goes into a folder. None if only its contents do.
 fn own_name(path: &str) -> Option<&Path> {
     Path::new(path).file_name().map(Path::new).filter(|_| !path.ends_with("/."))
+}
+
+/// By way of the host, where the copy has the name that it has in the first sandbox.
+async fn copy_between(client: &Client, from: (&str, &str), to: (&str, &str)) -> Result<()> {
+    let staging = super::private_folder(super::temporary_folder())?;
+    let folder = staging.path().display().to_string();
+    copy_out(client, from.0, from.1, &folder).await?;
+    let name = own_name(from.1).filter(|name| *name != Path::new("~"));
+    let copy = format!("{folder}/{}", name.unwrap_or(Path::new(".")).display());
+    copy_in(client, &copy, to.0, to.1).await
 }
 
 async fn copy_in(client: &Client, from: &str, sandbox: &str, to: &str) -> Result<()> {

@@ -200,6 +200,11 @@ async fn until_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T
     }
 }
 
+/// For large files. `/tmp` is often in memory.
+fn temporary_folder() -> PathBuf {
+    std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()).into()
+}
+
 /// A temporary folder that other users cannot enter.
 fn private_folder(parent: impl AsRef<Path>) -> std::io::Result<tempfile::TempDir> {
     let mode = std::os::unix::fs::PermissionsExt::from_mode(0o700);

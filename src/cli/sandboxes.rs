@@ -58,6 +58,9 @@ pub struct Create {
     /// Reach only this host; may be repeated
     #[arg(long = "allow-host", value_name = "HOST")]
     allow_hosts: Option<Vec<String>>,
+    /// Never reach this host; may be repeated
+    #[arg(long = "deny-host", value_name = "HOST")]
+    deny_hosts: Option<Vec<String>>,
     /// Set a variable, or pass on one of ours; may be repeated
     #[arg(short, long = "env", value_name = "NAME[=VALUE]", value_parser = variable)]
     #[serde(serialize_with = "as_map")]

@@ -97,11 +97,14 @@ impl Gateway {
             let client = Client::builder()
                 .no_proxy()
                 .redirect(redirect::Policy::none())
-                .dns_resolver(host.clone())
                 .connect_timeout(ANSWER_TIMEOUT)
                 .read_timeout(TOTAL_TIMEOUT)
                 .tls_backend_preconfigured(tls.clone())
                 .user_agent(concat!("cryobox/", env!("CARGO_PKG_VERSION")));
+            let client = match self.network.proxy_for(host.addresses[0], &host.names) {
+                Some(proxy) => client.proxy(proxy.for_client().map_err(explain)?),
+                None => client.dns_resolver(host.clone()),
+            };
             if url.origin() != origin {
                 headers.remove(header::AUTHORIZATION);
             }
@@ -167,7 +170,8 @@ impl Fetched {
         let chunk = self.runtime.block_on(within(self.deadline, self.response.chunk()))?;
         self.bytes += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
         // The policy may have changed since the last one.
-        let peer = self.response.remote_addr().unwrap_or(self.host.addresses[0]);
+        let peer = self.response.remote_addr().filter(|peer| self.host.addresses.contains(peer));
+        let peer = peer.unwrap_or(self.host.addresses[0]);
         self.gateway.check_fetch(peer, &self.host.names)?;
         check_size(self.bytes, self.max_bytes)?;
         Ok(chunk.map(Vec::from))

@@ -51,9 +51,12 @@ pub fn rules(data: &[u8]) {
     let (written, host) = text.split_once('\n').unwrap_or((&text, ""));
     let Ok(rule) = written.parse::<Rule>() else { return };
     assert_eq!(rule.to_string().parse().as_ref(), Ok(&rule));
-    let ceiling = Policy { mode: NetworkMode::Public, rules: Vec::new() };
+    let ceiling = Policy { mode: NetworkMode::Public, ..Policy::default() };
     let check = PolicyCheck {
-        policies: [&ceiling, &Policy { mode: NetworkMode::Allowlist, rules: vec![rule] }],
+        policies: [
+            &ceiling,
+            &Policy { mode: NetworkMode::Allowlist, rules: vec![rule], denied: Vec::new() },
+        ],
         allow_private: &[],
         own_addresses: Some(&[]),
         own_ports: &HashSet::new(),

@@ -18,6 +18,7 @@ mod origin;
 mod outbound;
 mod peer;
 mod policy;
+mod proxy;
 mod redirect;
 mod relay;
 mod rule;
@@ -53,6 +54,7 @@ const MAX_OWNER_LOOKUPS: usize = 256;
 pub struct Network {
     pub settings: Settings,
     pub provisioning: Provisioning,
+    proxy: Option<proxy::Proxy>,
     ceiling: Policy,
     own_addresses: Mutex<Option<(Instant, Arc<[IpAddr]>)>>,
     own_ports: Mutex<HashSet<u16>>,
@@ -69,7 +71,8 @@ impl Network {
     pub fn new(settings: Settings) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             provisioning: settings.read_provisioning()?,
-            ceiling: Policy { mode: settings.ceiling, rules: settings.allow_hosts.clone() },
+            proxy: settings.read_proxy()?,
+            ceiling: Policy { denied: settings.deny_hosts.clone(), ..settings.default_policy() },
             settings,
             own_addresses: Mutex::default(),
             own_ports: Mutex::default(),

@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::gateway::ConnectionGuard;
 use super::handshake::{Handshake, Handshakes};
+use super::proxy::{HTTP_PORT, Proxy};
 use super::sniff::Sniffer;
 use super::{Gateway, Tunnel, dns, origin};
 use crate::wire::{GATEWAY, TUNNEL_PORT, TUNNEL_TIMEOUT};
@@ -105,18 +106,33 @@ async fn read_token(mut guest: TcpStream) -> Option<(u64, TcpStream)> {
 /// reports it.
 async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     let (gateway, to) = (&guard.gateway, handshake.destination.into());
-    let label = guard.authorize(to).await?;
-    let dialled =
-        timeout(DIAL_TIMEOUT, dial(to, gateway.connection_count() > MAX_LARGE_BUFFERS)).await;
-    let note = |error: io::Error| {
-        gateway.note(format!("the host could not connect to {label}: {}", error.kind()));
-    };
-    let mut server = dialled.unwrap_or(Err(ErrorKind::TimedOut.into())).map_err(note).ok()?;
+    let route = guard.authorize(to).await?;
+    let proxy = gateway.network.proxy_for(to, &route.names);
+    let route = if proxy.is_some() { guard.narrow_to_name(route)? } else { route };
+    let small_buffers = gateway.connection_count() > MAX_LARGE_BUFFERS;
+    let dialled = timeout(DIAL_TIMEOUT, async {
+        let Some(proxy) = proxy else { return dial(to, small_buffers).await };
+        let stream = dial_proxy(proxy, small_buffers).await.map_err(|error| {
+            io::Error::other(format!("the operator's proxy cannot be reached ({})", error.kind()))
+        })?;
+        match to.port() {
+            HTTP_PORT => Ok(stream),
+            _ => proxy.tunnel(stream, &route.authority()).await,
+        }
+    });
+    let note = |error| route.note_failure(gateway, &error);
+    let mut server = dialled.await.unwrap_or(Err(ErrorKind::TimedOut.into())).map_err(note).ok()?;
     prepare(&server);
     // The guest may send and exit before its connection has been accepted.
     drop(gateway.outbound.begin());
     let mut guest = handshake.complete().await?;
     drop(gateway.outbound.begin());
+    if let Some(proxy) = proxy.filter(|_| to.port() == HTTP_PORT) {
+        proxy.forward((&mut guest, server), &route, guard).await.ok()?;
+        flush(&guest).await;
+        reset_on_close(&guest, false);
+        return Some(());
+    }
     let mut sniffer = Sniffer::default();
     let inspect = |bytes: &[u8]| {
         let hosts = sniffer.feed(bytes);
@@ -126,8 +142,19 @@ async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     Some(())
 }
 
+async fn dial_proxy(proxy: &Proxy, small_buffers: bool) -> io::Result<TcpStream> {
+    let mut dialled = Err(ErrorKind::NotFound.into());
+    for address in proxy.addresses().await? {
+        dialled = dial(address, small_buffers).await;
+        if dialled.is_ok() {
+            break;
+        }
+    }
+    dialled
+}
+
 async fn dial(to: SocketAddr, small_buffers: bool) -> io::Result<TcpStream> {
-    let socket = TcpSocket::new_v4()?;
+    let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     if small_buffers {
         socket.set_recv_buffer_size(SMALL_BUFFER_BYTES)?;
         socket.set_send_buffer_size(SMALL_BUFFER_BYTES)?;

@@ -1,7 +1,7 @@
-//! One entry of an allow list.
+//! One entry of a list of hosts.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -45,6 +45,16 @@ impl Rule {
         self.port.is_none_or(|only| only == port)
     }
 
+    /// `name` is the one that the address was looked up by, if any.
+    pub fn covers(&self, to: SocketAddr, name: Option<&String>) -> bool {
+        let is_named = name.is_some_and(|name| self.covers_name(name));
+        self.covers_port(to.port()) && (is_named || self.covers_address(to.ip()))
+    }
+
+    pub fn has_port(&self) -> bool {
+        self.port.is_some()
+    }
+
     pub fn exact_name(&self) -> Option<&str> {
         if let Target::Name(name) = &self.target { Some(name) } else { None }
     }
@@ -81,7 +91,7 @@ impl TryFrom<String> for Rule {
         let text = text.trim();
         if text.trim_matches(['*', '.']).is_empty() {
             return Err(format!(
-                "{shown} names no host; for all hosts, use the network \"public\""
+                "{shown} names no host; for all hosts or none, set the network instead"
             ));
         }
         let rule = if text.contains("://") { from_url(text) } else { from_host_and_port(text) };

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::Rule;
+use super::proxy::Proxy;
+use super::{Policy, Rule};
 use crate::wire::NetworkMode;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -20,6 +21,13 @@ pub struct Settings {
     pub ceiling: NetworkMode,
     /// For a ceiling of `Allowlist`.
     pub allow_hosts: Vec<Rule>,
+    /// No sandbox may reach these.
+    pub(super) deny_hosts: Vec<Rule>,
+    proxy: Option<String>,
+    /// A file that holds its user and password.
+    proxy_login: Option<PathBuf>,
+    /// Reached without the proxy.
+    pub(super) no_proxy: Vec<Rule>,
     /// May be reached although they are not public.
     pub allow_private: Vec<IpNet>,
     pub expose_to: Audience,
@@ -54,6 +62,10 @@ impl Default for Settings {
         Self {
             ceiling: NetworkMode::Public,
             allow_hosts: Vec::new(),
+            deny_hosts: Vec::new(),
+            proxy: None,
+            proxy_login: None,
+            no_proxy: Vec::new(),
             allow_private: Vec::new(),
             expose_to: Audience::Owner,
             expose_hosts: Vec::new(),
@@ -65,6 +77,15 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Of a sandbox that asks for none.
+    pub fn default_policy(&self) -> Policy {
+        Policy { mode: self.ceiling, rules: self.allow_hosts.clone(), denied: Vec::new() }
+    }
+
+    pub(super) fn read_proxy(&self) -> Result<Option<Proxy>> {
+        self.proxy.as_deref().map(|url| Proxy::new(url, self.proxy_login.as_deref())).transpose()
+    }
+
     pub(super) fn read_provisioning(&self) -> Result<Provisioning> {
         let certificates = self.ca_certificates.iter().map(|path| {
             let text = read(path).context("network.ca_certificates")?;

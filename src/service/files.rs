@@ -34,6 +34,16 @@ impl Call {
             .ok_or_else(|| Code::Ended.because("this download has expired; ask for the file again"))
     }
 
+    /// The owner's own download, if this is its URL or its path.
+    pub fn download_as_upload(&self, place: &str) -> Option<Upload> {
+        let path = place.split('?').next()?;
+        let (folder, name) = path.rsplit_once("/downloads/")?.1.split_once('/')?;
+        let name = percent_encoding::percent_decode_str(name).decode_utf8().ok()?;
+        let (file, _) = self.service.downloads.open_file(&self.owner, folder, &name)?;
+        let kind = super::UploadKind::File { name: name.into(), executable: false };
+        Some(Upload { kind, data: Box::new(file) })
+    }
+
     /// The file as a valid PNG or JPEG of a modest size. The file itself is not changed.
     pub async fn picture(&self, lease: &Lease, path: &str) -> Result<Picture> {
         self.service.pictures.read(&self.owner, lease, path, &self.cancel).await

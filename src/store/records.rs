@@ -74,6 +74,8 @@ pub struct SandboxConfig {
     pub network: NetworkMode,
     #[serde(default)]
     pub allow_hosts: Vec<String>,
+    #[serde(default)]
+    pub deny_hosts: Vec<String>,
     /// Whether it has a network link. This is fixed at creation, and without one it has no network.
     #[serde(default)]
     pub linked: bool,

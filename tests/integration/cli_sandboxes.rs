@@ -93,3 +93,32 @@ fn cp_copies_files_and_folders_both_ways_as_docker_does() {
     has(stderr_of(&mut daemon.command(&["cp", "a", "b"])), "SANDBOX:PATH");
     has(stderr_of(&mut daemon.command(&["cp", "missing", "box:"])), "cannot read");
 }
+
+#[test]
+fn cp_and_a_downloads_url_take_files_from_one_sandbox_to_another() {
+    let daemon = Daemon::configured(Web::CONFIG);
+    let new = |name| {
+        daemon.sandbox_with(json!({"sandbox_name": name, "image": "base", "network": "none"}))
+    };
+    let (from, to) = (new("from"), new("to"));
+    from.output("mkdir -p d/sub; echo 'echo ran' >d/é; chmod +x d/é; ln -s ../é d/sub/link");
+    for (source, target) in [("d", "/tmp"), ("d", "renamed"), ("d/.", "/srv"), ("d/é", "one")] {
+        stdout_of(&mut daemon.command(&["cp", &format!("from:{source}"), &format!("to:{target}")]));
+    }
+    assert_eq!(to.output("/tmp/d/sub/link; renamed/é; /srv/é; ./one"), "ran\n".repeat(4));
+
+    let download = from.call("downloadSandboxFiles", json!({"path": "d/é"}))["files"][0].take();
+    let upload = |id: &str, file| json!({"sandbox_id": id, "file_list": [{"save_path": "/opt/", "file": file}]});
+    for place in [&download["url"], &download["host_path"]] {
+        let written = to.call("writeSandboxFiles", upload(&to.id, place));
+        check(&written["files"][0], json!({"path": "/opt/é", "sha256": download["sha256"]}));
+    }
+    let web = Web::new(&daemon, "other");
+    let theirs = web.call("createSandbox", json!({"image": "base", "network": "none"})).unwrap();
+    let id = text(&theirs["sandbox_id"]);
+    has(web.call("writeSandboxFiles", upload(id, &download["url"])).unwrap_err(), "forbidden");
+    let own =
+        web.call("downloadSandboxFiles", json!({"sandbox_id": id, "path": "/etc/passwd"})).unwrap();
+    web.call("writeSandboxFiles", upload(id, &own["files"][0]["url"])).unwrap();
+    web.call("killSandbox", json!({"sandbox_id": id})).unwrap();
+}

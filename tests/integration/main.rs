@@ -43,6 +43,7 @@ mod pictures;
 mod pool;
 mod ports;
 mod protocol;
+mod proxies;
 mod python;
 mod rootless;
 mod sharing;

@@ -267,3 +267,30 @@ fn what_a_run_has_sent_arrives_although_its_sandbox_pauses_or_ends() {
         eventually("all of it has arrived", || host.log().contains(size));
     }
 }
+
+#[test]
+fn a_deny_list_wins_cuts_what_it_forbids_and_lasts() {
+    let (daemon, _host) = TestHost::start("deny_hosts = ['*.wild.test']");
+    let sandbox = daemon.sandbox_with(json!({"deny_hosts": ["twin.test", "b.test:443"]}));
+    reaches(&sandbox, "https://a.test");
+    reaches(&sandbox, "http://b.test");
+    for curl in ["twin.test", "https://b.test", "--connect-to ::a.test: https://twin.test"] {
+        has(blocked(&sandbox, curl), "it is in deny_hosts");
+    }
+    has(blocked(&sandbox, "x.wild.test"), "operator");
+    sandbox.refused("writeSandboxFiles", upload("https://b.test/hello"), "forbidden");
+
+    let before = sandbox.snapshot();
+    sandbox.python(HOLD);
+    sandbox.call("updateSandbox", json!({"deny_hosts": ["a.test"], "allow_hosts": ["*.test"]}));
+    check(&sandbox.python("ask(held)"), json!({"value": "False"}));
+    sandbox.call("restoreSnapshot", json!({"snapshot_id": before}));
+    daemon.restart(Signal::SIGTERM);
+    let copy = daemon.sandbox_with(json!({"from_snapshot": sandbox.snapshot()}));
+    for sandbox in [&sandbox, &copy] {
+        check(&sandbox.describe(), json!({"deny_hosts": ["a.test"]}));
+        has(blocked(sandbox, "a.test"), "it is in deny_hosts");
+    }
+    sandbox.call("updateSandbox", json!({"deny_hosts": []}));
+    reaches(&sandbox, "http://a.test");
+}

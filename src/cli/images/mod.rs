@@ -17,7 +17,7 @@ use walkdir::WalkDir;
 
 use super::client::Client;
 use super::table::table;
-use super::{print, progress, until_interrupted};
+use super::{print, progress, temporary_folder, until_interrupted};
 use crate::api::control::{ControlRequest, ImageInfo};
 use crate::image::layout;
 use registry::Access;
@@ -142,11 +142,6 @@ fn pack_folder(folder: &Path, output: impl Write) -> std::io::Result<()> {
         tar.append_path_with_name(&path, path.strip_prefix(folder).unwrap_or(&path))?;
     }
     tar.into_inner()?.flush()
-}
-
-/// For large files. `/tmp` is often in memory.
-fn temporary_folder() -> PathBuf {
-    std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()).into()
 }
 
 fn show(images: Vec<ImageInfo>) -> Result<()> {

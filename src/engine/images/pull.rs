@@ -11,7 +11,7 @@ use crate::engine::{NetworkRequest, Result};
 use crate::image::registry::{self, Failure, Http, Repository};
 use crate::image::{self, layout};
 use crate::layers::View;
-use crate::network::{self, Gateway, Policy};
+use crate::network::{self, Gateway};
 
 struct UnderPolicy(Arc<Gateway>);
 
@@ -49,8 +49,7 @@ impl ImageTask {
 
     pub(super) fn gateway(&self, access: &NetworkRequest) -> Result<Arc<Gateway>> {
         let network = &self.engine.network;
-        let (mode, rules) = (network.settings.ceiling, network.settings.allow_hosts.clone());
-        let policy = access.apply(Policy { mode, rules }, mode)?;
+        let policy = access.apply(network.settings.default_policy(), network.settings.ceiling)?;
         Ok(Gateway::new(network.clone(), self.owner.to_string(), policy))
     }
 }

@@ -278,6 +278,7 @@ impl Shape {
         let fixed = |config: &SandboxConfig| SandboxConfig {
             network: NetworkMode::None,
             allow_hosts: Vec::new(),
+            deny_hosts: Vec::new(),
             image: String::new(),
             identity: Default::default(),
             ..config.clone()

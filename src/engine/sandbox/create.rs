@@ -265,6 +265,7 @@ impl Engine {
             disk_mb: DEFAULT_DISK_MB.min(most.disk_mb),
             network: policy.mode,
             allow_hosts: policy.entries(),
+            deny_hosts: policy.denied_entries(),
             linked,
             identity,
             provisioned: self.network.provisioning.files.keys().cloned().collect(),
@@ -311,8 +312,12 @@ impl Engine {
             limits::check_fits(memory_mb, checkpoint.memory_bytes)?;
         }
         let policy = new.access.next_policy(config, &self.network)?;
-        let config =
-            SandboxConfig { network: policy.mode, allow_hosts: policy.entries(), ..config.clone() };
+        let config = SandboxConfig {
+            network: policy.mode,
+            allow_hosts: policy.entries(),
+            deny_hosts: policy.denied_entries(),
+            ..config.clone()
+        };
         Ok((config, Some(checkpoint.clone()), snapshot.artifacts.clone()))
     }
 

@@ -12,27 +12,42 @@ const MAX_RULES: usize = 256;
 pub struct NetworkRequest {
     pub network: Option<NetworkMode>,
     pub allow_hosts: Option<Vec<String>>,
+    pub deny_hosts: Option<Vec<String>>,
 }
 
 /// A stored entry that cannot be read allows nothing.
 pub fn policy(config: &SandboxConfig) -> Policy {
-    let rules = config.allow_hosts.iter().filter_map(|entry| entry.clone().try_into().ok());
-    Policy { mode: config.network, rules: rules.collect() }
+    let read =
+        |entries: &[String]| entries.iter().filter_map(|it| it.clone().try_into().ok()).collect();
+    Policy {
+        mode: config.network,
+        rules: read(&config.allow_hosts),
+        denied: read(&config.deny_hosts),
+    }
 }
 
 impl NetworkRequest {
     /// The policy that results, for a sandbox that has `present`.
-    pub(in crate::engine) fn apply(&self, present: Policy, ceiling: NetworkMode) -> Result<Policy> {
+    pub(in crate::engine) fn apply(
+        &self,
+        mut present: Policy,
+        ceiling: NetworkMode,
+    ) -> Result<Policy> {
+        if let Some(hosts) = &self.deny_hosts {
+            present.denied = rules("deny_hosts", hosts)?;
+        }
         let hosts = self.allow_hosts.as_deref();
         let policy = match (self.network, hosts) {
             (None, None) => return Ok(present),
             (Some(NetworkMode::Allowlist), None) => {
                 Policy { mode: NetworkMode::Allowlist, ..present }
             }
-            (None | Some(NetworkMode::Allowlist), Some(hosts)) => {
-                Policy { mode: NetworkMode::Allowlist, rules: rules(hosts)? }
-            }
-            (Some(mode), None | Some([])) => Policy { mode, rules: Vec::new() },
+            (None | Some(NetworkMode::Allowlist), Some(hosts)) => Policy {
+                mode: NetworkMode::Allowlist,
+                rules: rules("allow_hosts", hosts)?,
+                ..present
+            },
+            (Some(mode), None | Some([])) => Policy { mode, rules: Vec::new(), ..present },
             (Some(_), Some(_)) => {
                 return Err(Code::InvalidArgument.because(
                     "allow_hosts goes with the network \"allowlist\"; leave one of the two out",
@@ -52,15 +67,15 @@ impl NetworkRequest {
     }
 }
 
-fn rules(hosts: &[String]) -> Result<Vec<Rule>> {
+fn rules(argument: &str, hosts: &[String]) -> Result<Vec<Rule>> {
     if hosts.len() > MAX_RULES {
         return Err(Code::LimitExceeded.because(format!(
-            "allow_hosts has {} entries, and the limit is {MAX_RULES}; use wildcards or ranges",
+            "{argument} has {} entries, and the limit is {MAX_RULES}; use wildcards or ranges",
             hosts.len()
         )));
     }
     let rules = hosts.iter().map(|host| host.parse()).collect::<Result<_, String>>();
-    rules.map_err(|reason| Code::InvalidArgument.because(format!("allow_hosts: {reason}")))
+    rules.map_err(|reason| Code::InvalidArgument.because(format!("{argument}: {reason}")))
 }
 
 /// Why a sandbox that was created without a network link can have no network.
@@ -79,8 +94,7 @@ impl NetworkRequest {
         network: &Network,
     ) -> Result<(Policy, bool)> {
         let settings = &network.settings;
-        let widest = Policy { mode: settings.ceiling, rules: settings.allow_hosts.clone() };
-        let policy = self.apply(widest, settings.ceiling)?;
+        let policy = self.apply(settings.default_policy(), settings.ceiling)?;
         if settings.ceiling == NetworkMode::None {
             return Ok((policy, false));
         }

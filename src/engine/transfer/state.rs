@@ -79,7 +79,8 @@ impl Import<'_> {
             NetworkMode::Allowlist => theirs.allow_hosts.clone(),
             _ => engine.network.settings.allow_hosts.iter().map(ToString::to_string).collect(),
         });
-        let policy = NetworkRequest { network: Some(network), allow_hosts }
+        let deny_hosts = Some(theirs.deny_hosts.clone());
+        let policy = NetworkRequest { network: Some(network), allow_hosts, deny_hosts }
             .apply(Default::default(), ceiling)?;
         let config = SandboxConfig {
             cpus: theirs.cpus.min(most.cpus).max(least.cpus),
@@ -87,6 +88,7 @@ impl Import<'_> {
             disk_mb: theirs.disk_mb.max(base.disk_mb).min(most.disk_mb).max(least.disk_mb),
             network,
             allow_hosts: policy.entries(),
+            deny_hosts: policy.denied_entries(),
             ..base.clone()
         };
         let changes = [

@@ -5,6 +5,7 @@ mod checkpoint;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::handshake::Handshakes;
 use super::outbound::OutboundActivity;
 use super::policy::{Denial, PolicyCheck};
-use super::{Network, Policy};
+use super::{Network, Policy, proxy};
 use crate::wire::Note;
 
 pub const MAX_CONNECTIONS: usize = 512;
@@ -30,6 +31,8 @@ const MAX_ADDRESSES: usize = 16;
 const MAX_LOOKUPS: usize = 16;
 const MAX_NOTES: usize = 10;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
+/// A host behind a proxy may have no name server that answers.
+const PROXIED_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 const RESOLVE_LISTED_TIMEOUT: Duration = Duration::from_secs(2);
 /// For how long a guest may keep an answer.
 pub const TTL: Duration = Duration::from_secs(30);
@@ -84,6 +87,28 @@ impl Destination {
         let check_host =
             |host: &String| check.check_claim(host, self.to).map_err(|why| (host.clone(), why));
         self.claims.iter().try_for_each(check_host)
+    }
+}
+
+/// Where a connection that the policy allows is going.
+pub struct Route {
+    pub to: SocketAddr,
+    /// Those that are known to resolve to the address, with the latest last.
+    pub names: Vec<String>,
+}
+
+impl Route {
+    pub fn host(&self) -> String {
+        self.names.last().cloned().unwrap_or(self.to.ip().to_string())
+    }
+
+    pub fn authority(&self) -> String {
+        format!("{}:{}", self.host(), self.to.port())
+    }
+
+    pub fn note_failure(&self, gateway: &Gateway, error: &io::Error) {
+        let cause = error.get_ref().map_or(error.kind().to_string(), ToString::to_string);
+        gateway.note(format!("the host could not connect to {}: {cause}", self.authority()));
     }
 }
 
@@ -173,9 +198,21 @@ impl Gateway {
     pub(super) async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Unresolved> {
         let denied = |denial| Unresolved::Denied(blocked(name, denial));
         self.check(|it| it.lookup(name)).map_err(denied)?;
-        let found = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(name.into())).await;
-        let mut found = found.unwrap_or(Err(Unresolved::TryAgain))?;
-        found.retain(|&address| self.check(|it| it.address(address)).is_ok());
+        let placeholder = self.network.proxy_resolves(name).then(|| proxy::placeholder(name));
+        let is_known = |it: &&IpAddr| self.state().names.contains(&(**it, name.into()));
+        let found = match placeholder.as_ref().filter(is_known) {
+            Some(_) => Err(Unresolved::NoSuchName),
+            None => {
+                // A guest can make a lookup wait for its turn, so that gives no placeholder.
+                let lookup = tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(name.into()));
+                lookup.await.map_err(|_| Unresolved::TryAgain)?
+            }
+        };
+        let is_allowed = |&address: &IpAddr| self.check(|it| it.address(address)).is_ok();
+        let mut found = match (found, placeholder) {
+            (Err(_), Some(placeholder)) => vec![placeholder],
+            (found, _) => found?.into_iter().filter(is_allowed).collect(),
+        };
         if found.is_empty() {
             return Err(denied(Denial::NotPublic));
         }
@@ -235,6 +272,7 @@ impl Gateway {
         for semaphore in &self.lookups {
             permits.push(semaphore.clone().acquire_owned().await);
         }
+        let is_proxied = self.network.proxy_resolves(&name);
         let lookup = tokio::task::spawn_blocking(move || {
             let _permits = permits;
             dns_lookup::lookup_host(&name).map(Iterator::collect).map_err(|error| {
@@ -244,7 +282,9 @@ impl Gateway {
                 }
             })
         });
-        lookup.await.unwrap_or(Err(Unresolved::TryAgain))
+        let limit = if is_proxied { PROXIED_LOOKUP_TIMEOUT } else { Duration::MAX };
+        let found = tokio::time::timeout(limit, lookup).await.ok().and_then(Result::ok);
+        found.unwrap_or(Err(Unresolved::TryAgain))
     }
 
     async fn cut(&self, unwanted: impl Fn(&Connection) -> bool) {
@@ -265,9 +305,8 @@ impl Gateway {
 }
 
 impl ConnectionGuard {
-    /// Checks that the policy allows `to`. Returns its label for messages, or else notes the
-    /// denial.
-    pub(super) async fn authorize(&self, to: SocketAddr) -> Option<String> {
+    /// Checks that the policy allows `to`, and notes any denial.
+    pub(super) async fn authorize(&self, to: SocketAddr) -> Option<Route> {
         let attempt = || {
             let state = self.gateway.state();
             let known = state.names.iter().filter(|(address, _)| *address == to.ip());
@@ -275,16 +314,27 @@ impl ConnectionGuard {
                 known.rev().take(MAX_ALIASES).map(|(_, name)| name.clone()).collect();
             names.reverse();
             drop(state);
-            let label = format!("{}:{}", names.last().unwrap_or(&to.ip().to_string()), to.port());
+            let route = Route { to, names: names.clone() };
             self.update(|destination| {
                 *destination = Some(Destination { to, names, claims: Vec::new() })
             })
-            .map(|()| label)
+            .map(|()| route)
         };
         if attempt().is_err() {
             self.gateway.resolve_listed_names().await;
         }
         attempt().map_err(|note| self.gateway.note(note)).ok()
+    }
+
+    /// A proxy is given one name, which must be allowed by itself, now and after any change.
+    pub(super) fn narrow_to_name(&self, Route { to, mut names }: Route) -> Option<Route> {
+        names.retain(|name| {
+            let alone = std::slice::from_ref(name);
+            self.gateway.check(|it| it.lookup(name).and(it.connection(to, alone))).is_ok()
+        });
+        let names = Vec::from_iter(names.pop());
+        let narrowed = self.update(|it| it.iter_mut().for_each(|it| it.names = names.clone()));
+        narrowed.map(|()| Route { to, names }).map_err(|note| self.gateway.note(note)).ok()
     }
 
     /// Checks the hosts that the connection has named in TLS or HTTP, and notes any denial.

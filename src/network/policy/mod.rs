@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::address::{destination, is_public};
+use super::proxy::{is_placeholder, placeholder};
 use super::rule::{Rule, normal_name};
 use crate::wire::{NetworkMode, Note, Remedy};
 
@@ -14,6 +15,8 @@ pub struct Policy {
     pub mode: NetworkMode,
     /// For `Allowlist`.
     pub rules: Vec<Rule>,
+    /// These win over the mode and the rules.
+    pub denied: Vec<Rule>,
 }
 
 impl Policy {
@@ -21,12 +24,17 @@ impl Policy {
     pub fn entries(&self) -> Vec<String> {
         self.rules.iter().map(Rule::to_string).collect()
     }
+
+    pub fn denied_entries(&self) -> Vec<String> {
+        self.denied.iter().map(Rule::to_string).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Denial {
     NoNetwork,
     NotListed,
+    Denied,
     AboveCeiling,
     NotPublic,
     OwnListener,
@@ -39,6 +47,7 @@ impl Denial {
                 Note::new("the sandbox's network is \"none\"", Remedy::EnableNetwork)
             }
             Self::NotListed => Note::new("it is not in allow_hosts", Remedy::AllowHost),
+            Self::Denied => "it is in deny_hosts".into(),
             Self::AboveCeiling => "this host's operator does not allow it".into(),
             Self::NotPublic => Note::from(
                 "it is not a public address, or is this host's own; the operator can list it in \
@@ -64,7 +73,7 @@ pub struct PolicyCheck<'a> {
 impl PolicyCheck<'_> {
     /// Whether a name may be looked up at all.
     pub fn lookup(&self, name: &str) -> Verdict {
-        self.listed(|rule| rule.covers_name(name))
+        self.listed(|rule| rule.covers_name(name), |it| it.covers_name(name) && !it.has_port())
     }
 
     /// Whether the address is of a kind that any policy could allow.
@@ -75,12 +84,16 @@ impl PolicyCheck<'_> {
         fine.then_some(()).ok_or(Denial::NotPublic)
     }
 
-    /// `names` are those that are known to resolve to the address.
+    /// `names` are those that are known to resolve to the address, with the latest last. Only that
+    /// one is held against it, since a denied host may share its address with many others.
     pub fn connection(&self, to: SocketAddr, names: &[String]) -> Verdict {
-        self.listed(|rule| {
-            let named = names.iter().any(|name| rule.covers_name(name));
-            rule.covers_port(to.port()) && (named || rule.covers_address(to.ip()))
-        })?;
+        let allows = |rule: &Rule| {
+            rule.covers(to, None) || names.iter().any(|name| rule.covers(to, Some(name)))
+        };
+        self.listed(allows, |rule| rule.covers(to, names.last()))?;
+        if names.iter().any(|name| is_placeholder(to.ip()) && placeholder(name) == to.ip()) {
+            return Ok(());
+        }
         if self.own_ports.contains(&to.port()) && self.is_own(to.ip()) {
             return Err(Denial::OwnListener);
         }
@@ -91,16 +104,18 @@ impl PolicyCheck<'_> {
     pub fn check_claim(&self, host: &str, to: SocketAddr) -> Verdict {
         let address = host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
         let name = normal_name(host).filter(|_| address.is_none());
-        self.listed(|rule| {
+        let allows = |rule: &Rule| {
             let named = name.as_ref().is_some_and(|name| rule.covers_name(name));
             let addressed = address.is_some_and(|it| it == to.ip() || rule.covers_address(it));
             rule.covers_port(to.port()) && (named || addressed)
-        })
+        };
+        self.listed(allows, |rule| rule.covers(to, name.as_ref()))
     }
 
-    fn listed(&self, allows: impl Fn(&Rule) -> bool) -> Verdict {
+    fn listed(&self, allows: impl Fn(&Rule) -> bool, denies: impl Fn(&Rule) -> bool) -> Verdict {
         let check = |policy: &Policy| match policy.mode {
             NetworkMode::None => Err(Denial::NoNetwork),
+            _ if policy.denied.iter().any(&denies) => Err(Denial::Denied),
             NetworkMode::Allowlist if !policy.rules.iter().any(&allows) => Err(Denial::NotListed),
             NetworkMode::Allowlist | NetworkMode::Public => Ok(()),
         };

@@ -11,14 +11,52 @@ const OWN: &str = "93.0.0.1";
 const OWN_PORT: u16 = 20_000;
 
 fn public() -> Policy {
-    Policy { mode: NetworkMode::Public, rules: Vec::new() }
+    Policy { mode: NetworkMode::Public, ..Policy::default() }
 }
 
 fn list(rules: &[&str]) -> Policy {
     Policy {
         mode: NetworkMode::Allowlist,
         rules: rules.iter().map(|rule| rule.parse().unwrap()).collect(),
+        denied: Vec::new(),
     }
+}
+
+#[test]
+fn a_denial_wins_by_name_address_and_port_and_spares_a_host_at_the_same_address() {
+    let denied = list(&["bad.example", "*.ads.example:443", "93.1.0.0/16"]).rules;
+    for base in [public(), list(&["*.example", "93.0.0.0/8"])] {
+        let policy = Policy { denied: denied.clone(), ..base };
+        for (policies, denial) in
+            [([&public(), &policy], Denial::Denied), ([&policy, &public()], Denial::AboveCeiling)]
+        {
+            check(policies, &[], |check| {
+                let connect = |to: &str, names: &[&str]| {
+                    let names: Vec<_> = names.iter().map(|it| it.to_string()).collect();
+                    check.connection(to.parse().unwrap(), &names)
+                };
+                assert_eq!(check.lookup("bad.example"), Err(denial));
+                assert_eq!(check.lookup("a.ads.example"), Ok(()));
+                assert_eq!(connect("93.2.0.1:443", &["a.ads.example"]), Err(denial));
+                assert_eq!(connect("93.2.0.1:80", &["a.ads.example"]), Ok(()));
+                assert_eq!(connect("93.2.0.1:443", &["a.ads.example", "good.example"]), Ok(()));
+                assert_eq!(connect("93.1.0.1:80", &["good.example"]), Err(denial));
+                let to = "93.2.0.1:443".parse().unwrap();
+                assert_eq!(check.check_claim("Bad.Example.", to), Err(denial));
+                assert_eq!(check.check_claim("good.example", to), Ok(()));
+            });
+        }
+    }
+}
+
+#[test]
+fn a_placeholder_is_reached_only_by_its_own_name() {
+    let to = SocketAddr::new(placeholder("a.example"), 443);
+    check([&public(), &public()], &[], |check| {
+        assert_eq!(check.connection(to, &["a.example".into()]), Ok(()));
+        assert_eq!(check.connection(to, &["b.example".into()]), Err(Denial::NotPublic));
+        assert_eq!(check.connection(to, &[]), Err(Denial::NotPublic));
+    });
 }
 
 fn check<T>(

@@ -211,7 +211,7 @@ impl Tool for DirectRunCode {
             envs: self.envs,
             image: self.image,
             language: Some(language),
-            access: NetworkRequest { network: self.network.map(Into::into), allow_hosts: None },
+            access: NetworkRequest { network: self.network.map(Into::into), ..Default::default() },
             ..NewSandbox::default()
         };
         let work = JobKind::Cell(Cell { language, code: self.code, reset: false });

@@ -46,6 +46,9 @@ pub struct Sandbox {
     /// With "allowlist": the hosts that it may reach.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     allow_hosts: Vec<String>,
+    /// The hosts that it may not reach.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    deny_hosts: Vec<String>,
     /// The ports that exposePort forwards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ports: Vec<Exposed>,
@@ -132,6 +135,7 @@ impl From<Description> for Sandbox {
             cpu_seconds: usage.map(|usage| (usage.cpu_seconds * 100.0).round() / 100.0),
             network: record.config.network.into(),
             allow_hosts: record.config.allow_hosts,
+            deny_hosts: record.config.deny_hosts,
             ports: record
                 .ports
                 .into_iter()

@@ -60,6 +60,8 @@ pub struct CreateSandbox {
     /// The only hosts to reach: names, *.wildcards, addresses or CIDR ranges, each with an optional
     /// :port. Implies "allowlist".
     allow_hosts: Option<Vec<String>>,
+    /// Hosts not to reach, written in the same way. These win over the rest.
+    deny_hosts: Option<Vec<String>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -105,6 +107,7 @@ impl Tool for CreateSandbox {
             access: NetworkRequest {
                 network: self.network.map(Into::into),
                 allow_hosts: self.allow_hosts,
+                deny_hosts: self.deny_hosts,
             },
             cpus: self.cpus,
             memory_mb: self.memory_mb,
@@ -185,6 +188,8 @@ pub struct UpdateSandbox {
     network: Option<Network>,
     /// The new list of hosts, as for createSandbox. It replaces the old one.
     allow_hosts: Option<Vec<String>>,
+    /// The new list of hosts not to reach. It replaces the old one.
+    deny_hosts: Option<Vec<String>>,
     /// Save the sandbox to disk now and free its memory. Its jobs wait until a call wakes it.
     #[serde(default)]
     hibernate: bool,
@@ -227,8 +232,11 @@ impl Tool for UpdateSandbox {
             restart,
             ..
         } = self;
-        let access =
-            NetworkRequest { network: self.network.map(Into::into), allow_hosts: self.allow_hosts };
+        let access = NetworkRequest {
+            network: self.network.map(Into::into),
+            allow_hosts: self.allow_hosts,
+            deny_hosts: self.deny_hosts,
+        };
         let update = Update {
             max_alive_time,
             metadata,

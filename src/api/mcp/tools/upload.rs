@@ -35,8 +35,9 @@ struct Item {
     save_path: String,
     /// The file's text.
     content: Option<String>,
-    /// Instead of content: an http(s) URL, a data: URI, bare base64, or the file:// URL of a file
-    /// or folder that the user shares with `cryobox mcp --share`.
+    /// Instead of content: an http(s) URL, a data: URI, bare base64, the url of a download of
+    /// yours, or the file:// URL of a file or folder that the user shares with
+    /// `cryobox mcp --share`.
     file: Option<String>,
 }
 
@@ -120,6 +121,9 @@ async fn open(
         (content, Some(file)) if content.as_ref().is_none_or(String::is_empty) => file,
         _ => return Err(Code::InvalidArgument.because("give either content or file, and not both")),
     };
+    if let Some(upload) = call.download_as_upload(file.trim()) {
+        return Ok(upload);
+    }
     let (scheme, rest) = file.trim().split_once(':').unwrap_or_default();
     match scheme.to_lowercase().as_str() {
         "data" => decode_data_uri(rest).map(inline),

@@ -128,7 +128,7 @@ impl Builder<'_> {
     }
 
     fn access(&self) -> NetworkRequest {
-        NetworkRequest { network: self.build.network, allow_hosts: None }
+        NetworkRequest { network: self.build.network, ..NetworkRequest::default() }
     }
 
     /// The layer that has been made for `key` on top of `parent`, or else a new one from `make`.

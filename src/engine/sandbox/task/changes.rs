@@ -57,6 +57,7 @@ impl Task {
                 (record.config.disk_mb, record.deadline) = (disk_mb, deadline);
                 (record.config.network, record.config.allow_hosts) =
                     (policy.mode, policy.entries());
+                record.config.deny_hosts = policy.denied_entries();
                 record.metadata = metadata.clone();
             });
             result = committed.await;
@@ -110,6 +111,7 @@ impl Task {
             disk_mb: then.disk_mb.max(if then.runsc.sized_overlay { 0 } else { now.disk_mb }),
             network: if then.linked { now.network } else { NetworkMode::None },
             allow_hosts: if then.linked { now.allow_hosts } else { Vec::new() },
+            deny_hosts: now.deny_hosts,
             ..then.clone()
         };
         let checkpoint = Some(snapshot.record.checkpoint.clone());
