@@ -344,7 +344,7 @@ os.system('cp /bin/sh suid; chmod 6777 suid; mkdir d; ln -s {0} link; ln -s ../.
     has(run.to_string(), "quota exceeded");
     neighbour.output("yes | head -c 50M > f");
     let used = daemon.pool_used();
-    assert!(used < 200 << 20, "the pool holds {used} bytes");
+    assert!(used < 100 << 20, "the pool holds {used} bytes");
     sandbox.call("killSandbox", json!({}));
     assert_eq!(fs::read_dir(&outside).unwrap().count(), 1);
     assert_eq!(fs::read_to_string(outside.join("secret")).unwrap(), "host-only");

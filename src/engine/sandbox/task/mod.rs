@@ -221,6 +221,11 @@ impl Task {
 
     async fn take_step(&mut self, step: Step) -> Result<(), Exit> {
         let result = match (step, &mut self.live) {
+            // A call that comes just after a crash can wait for the recovery, and need not fail.
+            (Step::Serve, Some(live)) if live.instance.has_exited() => {
+                let cause = live.exit_cause();
+                return Box::pin(self.on_crash(cause)).await;
+            }
             (Step::Serve, _) => return self.serve().await,
             (Step::Pause, Some(live)) => live.pause().await,
             (Step::Resume, Some(live)) => live.resume().await,
