@@ -238,6 +238,8 @@ impl Engine {
             None => self.images.choose(owner, new.image.as_deref(), new.language)?,
         };
         let ImageConfig { user, is_build_step, .. } = image.config();
+        // An imported image can claim to be one.
+        let is_build_step = is_build_step && new.build_step.is_some();
         let (cpus, memory_mb) = match is_build_step {
             true => (f64::MAX, BUILD_MEMORY_MB),
             false => (DEFAULT_CPUS, DEFAULT_MEMORY_MB),
