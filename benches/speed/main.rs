@@ -14,6 +14,7 @@ mod disks;
 mod files;
 mod growth;
 mod images;
+mod mounts;
 mod network;
 mod peer;
 mod plain;
@@ -46,6 +47,8 @@ const PARTS: &[(&str, Part)] = &[
     ("images", images::run),
     ("files", files::run),
     ("network", network::run),
+    ("mounts", mounts::mounts),
+    ("secrets", mounts::secrets),
     ("crowd", crowd::run),
     ("growth", growth::run),
 ];

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::{copy, exec, images, prune, run, sandboxes, setup, tokens, transfer};
+use super::{
+    copy, exec, images, project, prune, run, sandboxes, secrets, setup, tokens, transfer, volumes,
+};
+use crate::api::control::{self, Access, Shares};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -61,6 +64,16 @@ pub enum Command {
     Shell(exec::Target),
     /// Copy a file or folder into, out of or between sandboxes
     Cp(copy::Arguments),
+    /// Show what a sandbox has changed in a folder that was copied into it
+    Diff(project::Folders),
+    /// Make those changes in the host's folder
+    Apply {
+        #[command(flatten)]
+        folders: project::Folders,
+        /// Also overwrite files that have changed on the host
+        #[arg(short, long)]
+        force: bool,
+    },
     /// Destroy sandboxes, with their files
     #[command(alias = "rm")]
     Kill {
@@ -70,7 +83,7 @@ pub enum Command {
     },
     /// Destroy your sandboxes and snapshots that are no longer used
     Prune(prune::Arguments),
-    /// Write a sandbox or a snapshot, with its secrets and all that it needs, to a file or a bucket
+    /// Write a sandbox or a snapshot, with its envs and all that it needs, to a file or a bucket
     Export {
         /// Its id or name
         #[arg(value_name = "SANDBOX_OR_SNAPSHOT")]
@@ -80,13 +93,19 @@ pub enum Command {
     },
     /// Add what `export` wrote, and print its id
     Import(transfer::Import),
-    /// Write all sandboxes, snapshots, images and tokens, with their secrets, to a file or a bucket
+    /// Write all sandboxes, snapshots, volumes, images and tokens, with their envs, to a file or a bucket
     Backup(transfer::Target),
     /// Add whatever this host lacks of a backup
     Restore(transfer::Source),
     /// Build, commit, pull, push and remove images
     #[command(subcommand)]
     Image(images::Command),
+    /// Make, list and remove volumes
+    #[command(subcommand)]
+    Volume(volumes::Command),
+    /// Set, list and remove secrets, which sandboxes can use and cannot read
+    #[command(subcommand)]
+    Secret(secrets::Command),
     /// Make, list and revoke the tokens for HTTP
     #[command(subcommand)]
     Token(tokens::Command),
@@ -114,6 +133,12 @@ pub enum Command {
     /// Build the link of the sandbox whose kernel is this process
     #[command(hide = true)]
     Link { sentry: Option<i32> },
+    /// Put host folders and volumes in a sandbox's reach
+    #[command(hide = true)]
+    Mount {
+        #[arg(long)]
+        as_service: bool,
+    },
     /// Be the guest agent inside a sandbox
     #[command(hide = true)]
     Guest,
@@ -126,9 +151,23 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Share {
-    /// Let writeSandboxFiles read file:// URLs under this folder; may be repeated
+    /// Let tools list, copy and mount what is under this folder, read-only; may be repeated
     #[arg(long, value_name = "DIR")]
-    pub share: Vec<PathBuf>,
+    share: Vec<PathBuf>,
+    /// The same, and let sandboxes write to it
+    #[arg(long, value_name = "DIR")]
+    share_rw: Vec<PathBuf>,
+}
+
+impl From<Share> for Shares {
+    fn from(Share { share, share_rw }: Share) -> Self {
+        let with = |access| move |folder| control::Share { folder, access };
+        let read_only = share.into_iter().map(with(Access::ReadOnly));
+        Self::new(
+            read_only.chain(share_rw.into_iter().map(with(Access::ReadWrite))).collect(),
+            false,
+        )
+    }
 }
 
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {

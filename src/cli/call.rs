@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
-use super::share::Shares;
+use crate::api::control::Shares;
 use crate::api::mcp::tools;
 
 pub async fn call(client: &Client, tool: &str, json: String, shares: Shares) -> Result<()> {

@@ -9,10 +9,9 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::launch;
-use super::share::Shares;
+use super::{launch, share};
 use crate::api::control::{ClientMessage, Connection, ControlRequest, Event, Received};
-use crate::api::control::{Code, Error, Result};
+use crate::api::control::{Code, Error, Result, Shares};
 use crate::api::mcp::tools::{Answer, Object};
 use crate::daemon::{Layout, Options};
 
@@ -63,9 +62,17 @@ impl Client {
 
     /// For a command of ours that stands for a tool.
     pub async fn tool(&self, name: &str, arguments: Value) -> Result<Value> {
+        self.tool_sharing(name, arguments, &Shares::default()).await
+    }
+
+    pub async fn tool_sharing(
+        &self,
+        name: &str,
+        arguments: Value,
+        shares: &Shares,
+    ) -> Result<Value> {
         let arguments = serde_json::from_value(arguments).map_err(Error::internal)?;
-        let (shares, cancel) = (Shares::new(Vec::new()), CancellationToken::new());
-        Ok(self.call(name, arguments, &shares, &cancel).await?.value)
+        Ok(self.call(name, arguments, shares, &CancellationToken::new()).await?.value)
     }
 
     pub async fn call(
@@ -105,17 +112,13 @@ impl Client {
                 let _ = connection.send(&ClientMessage::Cancel, &[], None).await;
                 return Err(Error::cancelled());
             };
-            let (url, include_ignored) = match event?.message {
-                Event::Open { url, include_ignored } => (url, include_ignored),
-                other => return result(other),
-            };
-            let shares = shares.clone();
-            let opened = tokio::task::spawn_blocking(move || shares.open(&url, include_ignored))
-                .await
-                .map_err(Error::internal)?;
-            let (source, file) = opened
-                .map_or_else(|error| (Err(error), None), |(source, file)| (Ok(source), Some(file)));
-            let _ = connection.send(&ClientMessage::Opened(source), &[], file.as_ref()).await;
+            let (question, shares) = (event?.message, shares.clone());
+            if let Event::Done(_) = question {
+                return result(question);
+            }
+            let answered = tokio::task::spawn_blocking(move || answer(question, &shares)).await;
+            let (message, file) = answered.map_err(Error::internal)?;
+            let _ = connection.send(&message, &[], file.as_ref()).await;
             latest = cancel.run_until_cancelled(next(connection)).await;
         }
     }
@@ -123,6 +126,24 @@ impl Client {
     pub fn layout(&self) -> Result<&Layout> {
         self.layout.as_ref().map_err(Error::clone)
     }
+}
+
+/// To one of the daemon's questions about the shared folders.
+fn answer(question: Event, shares: &Shares) -> (ClientMessage, Option<File>) {
+    let answer = match question {
+        Event::Open { url, include_ignored } => {
+            return match share::open_shared(shares, &url, include_ignored) {
+                Ok((source, file)) => (ClientMessage::Opened(Ok(source)), Some(file)),
+                Err(error) => (ClientMessage::Opened(Err(error)), None),
+            };
+        }
+        Event::Grant(path) => shares.grant(&path).map(serde_json::to_value),
+        Event::List { path, depth, limit } => {
+            shares.list(&path, depth, limit).map(serde_json::to_value)
+        }
+        other => result(other).map(Ok),
+    };
+    (ClientMessage::Answer(answer.and_then(|value| value.map_err(Error::internal))), None)
 }
 
 pub async fn connect(layout: &Layout) -> Result<Option<Connection>> {

@@ -37,7 +37,7 @@ pub async fn copy(client: &Client, Arguments { source, destination, .. }: Argume
     }
 }
 
-fn in_a_sandbox(text: &str) -> Option<(&str, &str)> {
+pub fn in_a_sandbox(text: &str) -> Option<(&str, &str)> {
     let (sandbox, path) = text.split_once(':').filter(|_| !text.starts_with(['/', '.']))?;
     Some((sandbox, if path.is_empty() { "." } else { path }))
 }
@@ -81,7 +81,8 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
     let staging =
         super::private_folder(beside).with_context(|| format!("cannot write in {beside:?}"))?;
     let received = staging.path().join("received");
-    let exported = receive(client, sandbox, from, File::create(&received)?).await?;
+    let request = ControlRequest::CopyOut { sandbox: sandbox.into(), path: from.into() };
+    let exported = receive(client, &request, File::create(&received)?).await?;
     exported.notes.iter().for_each(|note| warn(&note.text));
     ensure!(
         exported.zipped || is_folder || !to.ends_with('/'),
@@ -103,10 +104,12 @@ async fn copy_out(client: &Client, sandbox: &str, from: &str, to: &str) -> Resul
     tokio::task::spawn_blocking(install).await?.context(failure)
 }
 
-async fn receive(client: &Client, sandbox: &str, path: &str, mut file: File) -> Result<Exported> {
-    let connection = client
-        .send(&ControlRequest::CopyOut { sandbox: sandbox.into(), path: path.into() }, None)
-        .await?;
+pub async fn receive(
+    client: &Client,
+    request: &ControlRequest,
+    mut file: File,
+) -> Result<Exported> {
+    let connection = client.send(request, None).await?;
     let bar = progress::bar("copying", None);
     loop {
         let received = client::next(&connection).await?;

@@ -9,16 +9,19 @@ mod exec;
 mod images;
 mod launch;
 mod progress;
+mod project;
 mod prune;
 mod relay;
 mod run;
 mod sandboxes;
+mod secrets;
 mod setup;
 mod share;
 mod systemd;
 mod table;
 mod tokens;
 mod transfer;
+mod volumes;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
@@ -35,7 +38,6 @@ use crate::daemon::{self, AlreadyRunning, Options};
 use crate::guest;
 use arguments::{Cli, Command, pair, variable};
 use client::Client;
-use share::Shares;
 
 /// What `serve` exits with when another daemon has the state folder.
 const EXIT_ALREADY_RUNNING: u8 = 3;
@@ -71,6 +73,9 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             return Err(daemon::confine_helper(&confinement, program, arguments));
         }
         Command::Link { sentry } => return daemon::link_helper(sentry).map(|()| ExitCode::SUCCESS),
+        Command::Mount { as_service } => {
+            return daemon::mount_helper(as_service).map(|()| ExitCode::SUCCESS);
+        }
         _ => {}
     }
     start_logging();
@@ -93,18 +98,20 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
     let client = Client::new(options.clone());
     match command {
         Command::Serve { http } => daemon::serve(options, http).await?,
-        Command::Mcp { share, plain } => {
-            relay::serve(client, Shares::new(share.share), plain).await
-        }
+        Command::Mcp { share, plain } => relay::serve(client, share.into(), plain).await,
         Command::Run(arguments) => return run::run(&client, arguments).await,
         Command::Call { tool, json, share } => {
-            call::call(&client, &tool, json, Shares::new(share.share)).await?
+            call::call(&client, &tool, json, share.into()).await?
         }
         Command::Create(new) => sandboxes::create(&client, *new).await?,
         Command::Ls(arguments) => sandboxes::list(&client, arguments).await?,
         Command::Exec(arguments) => return exec::exec(&client, arguments).await,
         Command::Shell(target) => return exec::shell(&client, target).await,
         Command::Cp(arguments) => copy::copy(&client, arguments).await?,
+        Command::Diff(folders) => until_interrupted(project::diff(&client, folders)).await?,
+        Command::Apply { folders, force } => project::apply(&client, folders, force).await?,
+        Command::Volume(command) => volumes::run(&client, command).await?,
+        Command::Secret(command) => secrets::run(&client, command).await?,
         Command::Kill { sandboxes } => return sandboxes::kill(&client, sandboxes).await,
         Command::Prune(arguments) => prune::prune(&client, arguments).await?,
         Command::Export { subject, target } => {
@@ -125,6 +132,7 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         | Command::Rescue
         | Command::Helper(_)
         | Command::Confine { .. }
+        | Command::Mount { .. }
         | Command::Link { .. } => {
             unreachable!("these start before the async runtime")
         }

@@ -18,8 +18,7 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
-use super::share::Shares;
-use crate::api::control::Result;
+use crate::api::control::{Result, Shares};
 use crate::api::mcp::tools::{Answer, Object, ToolEntry};
 use crate::api::mcp::{self, Backend};
 use crate::util::quota::ByteBudget;
@@ -34,6 +33,9 @@ struct Relay {
 }
 
 impl Backend for Relay {
+    fn shares(&self) -> Shares {
+        self.shares.clone()
+    }
     async fn call(
         &self,
         tool: &'static ToolEntry,

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::client::Client;
 use super::table::{span, table};
 use super::{pair, print, variable, warn};
+use crate::api::control::{Access, Share, Shares};
 
 /// The fields are the tool's arguments.
 #[derive(clap::Args, Serialize)]
@@ -65,6 +66,17 @@ pub struct Create {
     #[arg(short, long = "env", value_name = "NAME[=VALUE]", value_parser = variable)]
     #[serde(serialize_with = "as_map")]
     envs: Vec<(String, String)>,
+    /// Mount a folder of the host. MODE is ro, or unprotected to let it change .git/hooks and the
+    /// like; may be repeated
+    #[arg(long = "mount", value_name = "HOST:GUEST[:MODE]", value_parser = mount)]
+    mounts: Vec<String>,
+    /// Attach a volume, which is made if need be; may be repeated
+    #[arg(short, long = "volume", value_name = "NAME:GUEST[:ro]", value_parser = volume)]
+    #[serde(serialize_with = "as_map")]
+    volumes: Vec<(String, String)>,
+    /// Let it use a secret; may be repeated
+    #[arg(long = "secret", value_name = "NAME")]
+    secrets: Vec<String>,
     /// Give it a label; may be repeated
     #[arg(short = 'l', long = "label", value_name = "KEY=VALUE", value_parser = pair)]
     #[serde(serialize_with = "as_map")]
@@ -86,7 +98,15 @@ pub struct List {
 
 pub async fn create(client: &Client, mut new: Create) -> Result<()> {
     new.image = new.image.or(new.positional_image.take());
-    let sandbox = client.tool("createSandbox", json!(new)).await?;
+    // As with Docker, a volume that is a path means a mount.
+    for (guest, source) in new.volumes.extract_if(.., |(_, name)| name.starts_with(['/', '.', '~']))
+    {
+        let (host, mode) = source.split_at(source.rfind(':').unwrap_or(source.len()));
+        new.mounts.push(mount(&format!("{host}:{guest}{mode}")).map_err(anyhow::Error::msg)?);
+    }
+    // The user has typed these paths.
+    let all = Shares::new(vec![Share { folder: "/".into(), access: Access::Unprotected }], false);
+    let sandbox = client.tool_sharing("createSandbox", json!(new), &all).await?;
     super::print_notes(&sandbox);
     print(&format!("{}\n", text(&sandbox["sandbox_id"])))
 }
@@ -148,6 +168,23 @@ fn text(value: &Value) -> String {
 
 fn as_map<S: serde::Serializer>(pairs: &[(String, String)], to: S) -> Result<S::Ok, S::Error> {
     to.collect_map(pairs.iter().cloned())
+}
+
+/// Makes the host's path absolute.
+fn mount(text: &str) -> Result<String, &'static str> {
+    let (host, guest) = text.rsplit_once(":/").ok_or("write HOST_FOLDER:/PATH, such as .:/work")?;
+    let in_home = host.strip_prefix("~/").or((host == "~").then_some(""));
+    let host =
+        in_home.and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(host.into());
+    let host = std::path::absolute(host).map_err(|_| "the host's folder is missing")?;
+    Ok(format!("{}:/{guest}", host.display()))
+}
+
+/// Gives the path, and the name with any mode.
+fn volume(text: &str) -> Result<(String, String), &'static str> {
+    let (name, rest) = text.rsplit_once(":/").ok_or("write NAME:/PATH, such as cache:/data")?;
+    let (path, mode) = rest.split_at(rest.rfind(':').unwrap_or(rest.len()));
+    Ok((format!("/{path}"), format!("{name}{mode}")))
 }
 
 pub fn mebibytes(text: &str) -> Result<u64, &'static str> {

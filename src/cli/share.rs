@@ -1,123 +1,71 @@
-//! Opens `file://` URLs under the `--share` folders, with the rights of the user who runs us.
+//! Opens the host's files for an upload, with the rights of the user who runs us.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufWriter, Seek};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 
-use url::Url;
-use walkdir::WalkDir;
+use crate::api::control::{Code, Result, Shares};
+use crate::api::mcp::tools::{LocalSource, local_path};
+use crate::util::folder::{self, Found, Next, Packer};
 
-use crate::api::control::{Code, Error, Result};
-use crate::api::mcp::tools::LocalSource;
-
-#[derive(Clone)]
-pub struct Shares(Arc<[PathBuf]>);
-
-impl Shares {
-    pub fn new(folders: Vec<PathBuf>) -> Self {
-        for missing in folders.iter().filter(|folder| !folder.is_dir()) {
-            tracing::warn!("the shared folder {missing:?} does not exist");
-        }
-        Self(folders.into())
-    }
-
-    pub fn open(&self, url: &str, include_ignored: bool) -> Result<(LocalSource, File)> {
-        let path =
-            Url::parse(url).ok().and_then(|url| url.to_file_path().ok()).ok_or_else(|| {
-                Code::InvalidArgument.because(
-                    "file is not the URL of a local file; write it as file:///absolute/path",
-                )
-            })?;
-        open_as(&self.admit(&path)?, &path, include_ignored)
-    }
-
-    /// Resolves links first, and says nothing of whether a path outside the shares exists.
-    fn admit(&self, path: &Path) -> Result<PathBuf> {
-        let nearest =
-            path.ancestors().find_map(|ancestor| ancestor.canonicalize().ok()).unwrap_or_default();
-        if !self
-            .0
-            .iter()
-            .filter_map(|folder| folder.canonicalize().ok())
-            .any(|folder| nearest.starts_with(folder))
-        {
-            return Err(Code::Forbidden.because(format!(
-                "{path:?} is not under a shared folder (those are {:?}); start cryobox with \
-                 --share DIR, or send the data as base64",
-                self.0
-            )));
-        }
-        path.canonicalize().map_err(|error| unreadable(path, &error))
-    }
+pub fn open_shared(
+    shares: &Shares,
+    url: &str,
+    include_ignored: bool,
+) -> Result<(LocalSource, File)> {
+    let path = local_path(url)?;
+    open_as(&shares.grant(&path)?.path, &path, include_ignored)
 }
 
 /// For a path that the user has typed.
 pub fn open(path: &Path, include_ignored: bool) -> Result<(LocalSource, File)> {
-    open_as(&path.canonicalize().map_err(|error| unreadable(path, &error))?, path, include_ignored)
+    let real = path.canonicalize().map_err(|error| Shares::unreadable(path, &error))?;
+    open_as(&real, path, include_ignored)
 }
 
+/// A sandbox that has the folder mounted can put a link anywhere in it at any moment.
 fn open_as(real: &Path, path: &Path, include_ignored: bool) -> Result<(LocalSource, File)> {
-    let failed = |error| unreadable(path, &error);
-    if real.is_dir() {
-        return pack(real, include_ignored).map_err(failed);
+    let failed = |error| Shares::unreadable(path, &error);
+    let found = File::open("/").and_then(|root| Found::at(root, real.into())).map_err(failed)?;
+    if found.meta.is_dir() {
+        return found.open().and_then(|it| pack(&it, real, include_ignored)).map_err(failed);
     }
-    let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
-    let file = File::options().read(true).custom_flags(flags).open(real).map_err(failed)?;
-    let meta = file.metadata().map_err(failed)?;
-    if !meta.is_file() {
+    if !found.meta.is_file() {
         return Err(Code::InvalidArgument
             .because(format!("{path:?} is a pipe or a device; give a file or a folder")));
     }
     let name = path.file_name().unwrap_or_default().to_string_lossy().into();
-    Ok((LocalSource::File { name, executable: meta.permissions().mode() & 0o100 != 0 }, file))
-}
-
-fn unreadable(path: &Path, error: &io::Error) -> Error {
-    let code = match error.kind() {
-        io::ErrorKind::NotFound => Code::NotFound,
-        io::ErrorKind::PermissionDenied => Code::Forbidden,
-        _ => Code::InvalidArgument,
-    };
-    code.because(format!(
-        "cannot read {path:?} on the host: {error}; check the path and its permissions"
-    ))
+    let executable = found.meta.permissions().mode() & 0o100 != 0;
+    Ok((LocalSource::File { name, executable }, found.open().map_err(failed)?))
 }
 
 /// Writes a folder to a temporary tar file. Links are stored as links, and never followed.
-fn pack(folder: &Path, include_ignored: bool) -> io::Result<(LocalSource, File)> {
+fn pack(opened: &File, folder: &Path, include_ignored: bool) -> io::Result<(LocalSource, File)> {
     let wanted = (!include_ignored).then(|| not_ignored(folder));
-    let mut tar = tar::Builder::new(BufWriter::new(tempfile::tempfile()?));
-    tar.follow_symlinks(false);
-    tar.sparse(false);
-    let (mut ignored, mut special) = (0, 0);
-    for entry in WalkDir::new(folder).min_depth(1) {
-        let path = entry
-            .as_ref()
-            .map_or_else(|error| error.path().unwrap_or(folder), |entry| entry.path());
-        let name = path.strip_prefix(folder).unwrap_or(path).to_owned();
+    let is_wanted = |name: &Path| {
         // A `.git` goes whole, along with the folder that holds it.
         let git = name.ancestors().filter(|path| path.ends_with(".git")).last();
-        let decided_by = git.and_then(Path::parent).unwrap_or(&name);
-        if wanted.as_ref().is_some_and(|wanted| !wanted.contains(decided_by)) {
-            ignored += u64::from(entry.is_ok_and(|entry| !entry.file_type().is_dir()));
-            continue;
+        wanted.as_ref().is_none_or(|it| it.contains(git.and_then(Path::parent).unwrap_or(name)))
+    };
+    let mut packer = Packer::new(BufWriter::new(tempfile::tempfile()?), false);
+    let (mut ignored, mut special) = (0, 0);
+    let visit = |found: &Found| {
+        match is_wanted(&found.path) {
+            true => special += u64::from(!packer.add(found)?),
+            false => ignored += u64::from(!found.meta.is_dir()),
         }
-        let entry = entry?;
-        let kind = entry.file_type();
-        if kind.is_file() || kind.is_dir() || kind.is_symlink() {
-            tar.append_path_with_name(entry.path(), &name)
-                .map_err(|error| io::Error::new(error.kind(), format!("{name:?}: {error}")))?;
-        } else {
-            special += 1;
-        }
-    }
-    let mut file = tar.into_inner()?.into_inner()?;
+        Ok(Next::Enter)
+    };
+    folder::walk(opened, visit, |name, error| match is_wanted(name) {
+        true => Err(io::Error::new(error.kind(), format!("{name:?}: {error}"))),
+        false => Ok(()),
+    })?;
+    let mut file = packer.finish()?.into_inner()?;
     file.rewind()?;
     Ok((LocalSource::Folder { ignored, special }, file))
 }

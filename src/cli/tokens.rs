@@ -28,7 +28,7 @@ pub enum Command {
     /// Revoke a token, and the URLs of its downloads
     Rm {
         name: String,
-        /// Also destroy its sandboxes, snapshots and downloads, which otherwise stay
+        /// Also destroy its sandboxes, snapshots, volumes, secrets and downloads, which otherwise stay
         #[arg(long)]
         kill: bool,
     },

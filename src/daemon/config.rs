@@ -1,5 +1,6 @@
 //! The configuration file. Every setting has a default, so none is needed.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use toml::de::DeTable;
 
 use crate::api::http;
 use crate::engine::{
-    Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, StorageSetting, check_envs,
+    Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, Share, StorageSetting, check_envs,
 };
 use crate::util::text_file;
 use crate::wire::NetworkMode;
@@ -36,6 +37,8 @@ pub struct Config {
     pub limits: Limits,
     pub network: NetworkSettings,
     pub http: http::Settings,
+    /// By a token's name, the host's folders that it may mount.
+    pub shares: BTreeMap<String, Vec<Share>>,
 }
 
 impl Default for Config {
@@ -55,6 +58,7 @@ impl Default for Config {
             limits: Limits::default(),
             network: NetworkSettings::default(),
             http: Default::default(),
+            shares: BTreeMap::new(),
         }
     }
 }

@@ -21,12 +21,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{HttpEndpoint, control, http, mcp};
-use crate::engine::{self, Engine, RuntimeSettings};
+use crate::engine::{self, Engine, RuntimeSettings, Shares};
 use crate::service::{self, Service};
 use config::Config;
 use listener::Listener;
 
-pub use crate::engine::{confine_helper, link_helper};
+pub use crate::engine::{confine_helper, link_helper, mount_helper};
 pub use layout::Layout;
 
 /// How long calls that the shutdown has ended get to deliver their answers.
@@ -147,12 +147,19 @@ fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<e
     // runsc refuses paths that pass through a symlink.
     let (state, run_dir) =
         (layout.private().canonicalize()?, layout.instances_dir().canonicalize()?);
+    let is_service = layout.is_service();
+    let shares = config
+        .shares
+        .iter()
+        .map(|(token, it)| (token.clone(), Shares::new(it.clone(), is_service)));
     Ok(engine::Settings {
+        shares: shares.collect(),
         runtime: RuntimeSettings {
             state,
             run_dir,
             runsc,
             directfs: config.directfs,
+            is_service,
             storage: config.storage,
             unpacked_mb: config.unpacked_mb,
         },

@@ -9,6 +9,7 @@
 //! | `capacity` | Limits, and the host's memory and disk |
 //! | `pool` | Instances that are started in advance |
 //! | `images` | Choosing, managing and building images |
+//! | `mounts` | Host folders and volumes |
 //! | `transfer` | Exports, imports, backups and restores |
 
 mod agent;
@@ -19,10 +20,12 @@ mod host;
 mod ids;
 mod images;
 mod maintenance;
+mod mounts;
 mod page;
 mod pool;
 mod prune;
 mod sandbox;
+mod secrets;
 mod snapshots;
 mod startup;
 mod storage;
@@ -30,6 +33,7 @@ mod teardown;
 mod transfer;
 mod verification;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::thread::available_parallelism;
 use std::time::Duration;
@@ -49,11 +53,14 @@ use snapshots::{Snapshots, autosave, wake_probe};
 use storage::Storage;
 use teardown::Teardown;
 
-pub use crate::network::{PortReservation, Settings as NetworkSettings, helper as link_helper};
+pub use crate::network::{
+    PortReservation, SecretUse, Settings as NetworkSettings, helper as link_helper,
+};
+pub use crate::runtime::mounts::helper as mount_helper;
 pub use crate::runtime::{
     HostDisk, Settings as RuntimeSettings, StorageSetting, confine as confine_helper,
 };
-pub use crate::store::{EndReason, Store, Token};
+pub use crate::store::{EndReason, Mount, MountSource, Store, Token};
 pub use agent::fetch::Fetches;
 pub use agent::files::{Upload, UploadKind};
 pub use agent::input::Input;
@@ -66,6 +73,7 @@ pub use error::{Code, Error, Result};
 pub use host::{HostReport, Totals};
 pub use ids::Owner;
 pub use images::{Build, BuildReport, ImageInfo, ImageName, ImageTask, Progress, Recipe, Versions};
+pub use mounts::{Access, Grant, NewMount, Share, Shares, VolumeInfo};
 pub use page::Page;
 pub use pool::Settings as PoolSettings;
 pub use prune::{Prune, Pruned};
@@ -76,6 +84,7 @@ pub use sandbox::notices::{NoticeReader, Notices};
 pub use sandbox::registry::Filter;
 pub use sandbox::update::Update;
 pub use sandbox::{Description, Sandbox, State};
+pub use secrets::{MAX_VALUE_BYTES as MAX_SECRET_BYTES, NewSecret, SecretInfo};
 pub use snapshots::{NewSnapshot, SnapshotInfo};
 pub use transfer::{Export, Import, ImportOptions, Transfer, TransferReport};
 pub use verification::Verification;
@@ -90,6 +99,8 @@ pub struct Settings {
     pub min_free_memory_mb: Option<u64>,
     pub limits: Limits,
     pub pool: PoolSettings,
+    /// By a token's name.
+    pub shares: BTreeMap<String, Shares>,
 }
 
 /// Holds the parts together. Its own methods are those that need most of them: opening and
@@ -103,6 +114,8 @@ pub struct Engine {
     pub storage: Arc<Storage>,
     pub capacity: Arc<Capacity>,
     pub limits: Limits,
+    pub volumes: Arc<mounts::Volumes>,
+    shares: BTreeMap<String, Shares>,
     runtime: Arc<Runtime>,
     pool: Arc<Pool>,
     teardown: Arc<Teardown>,

@@ -11,6 +11,7 @@ use super::images::Images;
 use super::pool::{Pool, refill};
 use super::sandbox::registry::Registry;
 
+use super::mounts::Volumes;
 use super::sandbox::{Sandbox, TaskCommand};
 use super::snapshots::Snapshots;
 use super::snapshots::table::{Snapshot, SnapshotTable};
@@ -19,7 +20,7 @@ use super::storage::Storage;
 use super::teardown::Teardown;
 use super::transfer::MAX_TRANSFERS;
 use super::{Code, Engine, Fetches, Owner, Result, Settings, host_cpus, maintenance};
-use crate::network::Network;
+use crate::network::{Network, Secrets};
 use crate::runtime::{MemoryInfo, Runtime};
 use crate::store::{Record, Store};
 use crate::util::quota::{FairSemaphore, KeyedSemaphore};
@@ -33,13 +34,14 @@ impl Engine {
     pub async fn open(settings: Settings) -> anyhow::Result<Arc<Self>> {
         let Settings { limits, hibernate_after, .. } = settings;
         let state = settings.runtime.state.clone();
-        let network = Network::new(settings.network)?;
+        let network = Network::new(settings.network, Secrets::open(state.join("secrets"))?)?;
         let store = Arc::new(Store::open(&state.join("records.db"))?);
-        let (records, snapshots) = (store.live()?, store.snapshots()?);
+        let (records, snapshots, volumes) = (store.live()?, store.snapshots()?, store.volumes()?);
         let owners = records.iter().map(|it| it.owner.parse()).collect::<Result<Vec<_>, _>>()?;
         let instances = records.iter().filter_map(|record| record.instance.as_deref()).collect();
 
         let runtime = Arc::new(Runtime::open(settings.runtime, &instances).await?);
+        let volumes = Arc::new(Volumes::load(volumes, &runtime));
         let storage = Arc::new(Storage::open(&state, store.clone(), runtime.clone())?);
         let teardown = Arc::new(Teardown::new(runtime.clone(), storage.clone()));
         let pool = Arc::new(Pool::new(settings.pool, teardown.clone()));
@@ -55,7 +57,7 @@ impl Engine {
             runtime.clone(),
             storage.clone(),
             sandboxes.clone(),
-            table.clone(),
+            (table.clone(), volumes.clone()),
             pool.clone(),
         );
         let (capacity, tasks) = (Arc::new(capacity), TaskTracker::new());
@@ -68,6 +70,8 @@ impl Engine {
             storage,
             capacity,
             limits,
+            volumes,
+            shares: settings.shares,
             runtime,
             pool,
             teardown,

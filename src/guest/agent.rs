@@ -11,10 +11,11 @@ use super::cgroup::CgroupRoot;
 use super::channel::{Inbox, Incoming, Outbox, ReplyTo};
 use super::files::{self, Files};
 use super::jobs::{Jobs, WaitFor, Waiters};
+use super::mounts::Mounts;
 use super::namespace::Namespace;
 use super::spawn::next_exit;
 use super::workers::Workers;
-use super::{Result, clock, provisioning, tunnel};
+use super::{Result, clock, provisioning, trust, tunnel};
 use crate::wire::{AgentRequest, Hello};
 
 pub struct GuestAgent {
@@ -23,6 +24,7 @@ pub struct GuestAgent {
     waiters: Waiters,
     files: Files,
     workers: Workers,
+    mounts: Mounts,
     /// While frozen: the requests that have been put off.
     frozen: Option<Vec<Incoming>>,
     /// The `Freeze` request, which is answered once every prestarted process has exited.
@@ -33,8 +35,17 @@ impl GuestAgent {
     pub fn new(cgroups: CgroupRoot, outbox: Outbox) -> io::Result<Self> {
         let workers = Workers::start(outbox.clone())?;
         let files = Files::new(outbox.clone(), workers.clone());
-        let (jobs, waiters) = (Jobs::new(cgroups), Waiters::default());
-        Ok(Self { outbox, jobs, waiters, files, workers, frozen: None, freeze_reply_to: None })
+        let (jobs, waiters, mounts) = (Jobs::new(cgroups), Waiters::default(), Mounts::default());
+        Ok(Self {
+            outbox,
+            jobs,
+            waiters,
+            files,
+            workers,
+            mounts,
+            frozen: None,
+            freeze_reply_to: None,
+        })
     }
 
     /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
@@ -142,6 +153,15 @@ impl GuestAgent {
             }
             AgentRequest::Provision { certificates, files } => {
                 provisioning::install(&certificates, &files)?;
+                self.outbox.answer(reply_to, Ok(()));
+            }
+            AgentRequest::Trust { certificate } => {
+                self.outbox.answer(reply_to, trust::add(&certificate))
+            }
+            AgentRequest::Mount { paths } => {
+                if self.mounts.bind(&paths)? {
+                    self.jobs.discard_prestarted();
+                }
                 self.outbox.answer(reply_to, Ok(()));
             }
             AgentRequest::Tunnel { port, token } => {

@@ -78,6 +78,15 @@ impl Caller {
     }
 }
 
+/// Runs `work` as root, in a thread that may be acting as a user.
+pub fn as_root<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let user = rustix::process::geteuid();
+    set_thread_res_uid(None, Uid::ROOT, None)?;
+    let result = work();
+    set_thread_res_uid(None, user, None)?;
+    result
+}
+
 struct BackToRoot;
 
 impl Drop for BackToRoot {
@@ -97,9 +106,10 @@ fn path_of(request: &mut AgentRequest) -> Option<&mut String> {
         | AgentRequest::Edit(Edit { path, .. })
         | AgentRequest::List { path, .. }
         | AgentRequest::Put {
-            target: Target::File { path, .. } | Target::Folder { path }, ..
+            target: Target::File { path, .. } | Target::Folder { path } | Target::Baseline { path },
+            ..
         }
-        | AgentRequest::Get { source: Source::Path(path) } => Some(path),
+        | AgentRequest::Get { source: Source::Path(path) | Source::Changes(path) } => Some(path),
         _ => None,
     }
 }

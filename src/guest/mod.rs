@@ -15,10 +15,12 @@ mod environment;
 mod files;
 mod helpers;
 mod jobs;
+mod mounts;
 mod namespace;
 mod pipe;
 mod provisioning;
 mod spawn;
+mod trust;
 mod tunnel;
 mod workers;
 

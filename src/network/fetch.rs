@@ -12,9 +12,6 @@ use std::{error, fmt};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{self, HeaderMap};
 use reqwest::{Client, Response, redirect};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 use url::Url;
@@ -22,7 +19,6 @@ use url::Url;
 use super::Gateway;
 use super::gateway::{Unresolved, blocked};
 use super::rule::normal_name;
-use crate::util::tls;
 use crate::wire::Note;
 
 const MAX_REDIRECTS: u32 = 10;
@@ -91,7 +87,7 @@ impl Gateway {
         mut url: Url,
         mut headers: HeaderMap,
     ) -> Result<(Response, AllowedHost), Failure> {
-        let (tls, origin) = (tls_config(&self.network.provisioning.certificates), url.origin());
+        let (tls, origin) = (self.network.tls_config(), url.origin());
         for _ in 0..=MAX_REDIRECTS {
             let host = self.allowed_host(&url).await?;
             let client = Client::builder()
@@ -192,14 +188,6 @@ impl Failure {
     pub fn within(error: &io::Error) -> Option<&Self> {
         (error.get_ref()? as &dyn error::Error).downcast_ref()
     }
-}
-
-/// Trusts what the host does, and the operator's own certificates.
-fn tls_config(extra: &str) -> ClientConfig {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(extra.as_bytes()).flatten());
-    tls::client_config(roots)
 }
 
 async fn within<T>(

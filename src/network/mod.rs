@@ -22,6 +22,7 @@ mod proxy;
 mod redirect;
 mod relay;
 mod rule;
+mod secrets;
 mod settings;
 mod sniff;
 mod syn;
@@ -29,10 +30,13 @@ mod veth;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
 use tokio::sync::{OnceCell, Semaphore};
 
 use crate::util::quota::KeyedSemaphore;
@@ -43,6 +47,7 @@ pub use link::{Link, helper};
 pub use peer::uid_of_peer;
 pub use policy::Policy;
 pub use rule::Rule;
+pub use secrets::{Secret, Secrets, Use as SecretUse, placeholder};
 pub use settings::{Audience, Provisioning, Settings};
 
 /// How long the list of the host's own addresses is trusted.
@@ -54,6 +59,9 @@ const MAX_OWNER_LOOKUPS: usize = 256;
 pub struct Network {
     pub settings: Settings,
     pub provisioning: Provisioning,
+    pub secrets: Secrets,
+    /// Loaded when it is first needed.
+    tls_config: OnceLock<ClientConfig>,
     proxy: Option<proxy::Proxy>,
     ceiling: Policy,
     own_addresses: Mutex<Option<(Instant, Arc<[IpAddr]>)>>,
@@ -68,8 +76,10 @@ pub struct Network {
 pub struct PortReservation(Arc<Network>, u16);
 
 impl Network {
-    pub fn new(settings: Settings) -> anyhow::Result<Arc<Self>> {
+    pub fn new(settings: Settings, secrets: Secrets) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
+            secrets,
+            tls_config: OnceLock::new(),
             provisioning: settings.read_provisioning()?,
             proxy: settings.read_proxy()?,
             ceiling: Policy { denied: settings.deny_hosts.clone(), ..settings.default_policy() },
@@ -94,6 +104,21 @@ impl Network {
 
     pub fn is_reserved(&self, port: u16) -> bool {
         self.own_ports.lock().contains(&port)
+    }
+
+    /// Trusts what the host does, and the operator's own certificates.
+    fn tls_config(&self) -> ClientConfig {
+        let load = || {
+            let (mut roots, extra) =
+                (RootCertStore::empty(), self.provisioning.certificates.as_bytes());
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(extra).flatten());
+            let mut config = crate::util::tls::client_config(roots);
+            // A session would tell a server that two owners' sandboxes are on one host.
+            config.resumption = rustls::client::Resumption::disabled();
+            config
+        };
+        self.tls_config.get_or_init(load).clone()
     }
 
     /// Runs a check against a sandbox's policy, the operator's ceiling, and the host's current

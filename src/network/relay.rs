@@ -23,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 use super::gateway::ConnectionGuard;
 use super::handshake::{Handshake, Handshakes};
 use super::proxy::{HTTP_PORT, Proxy};
+use super::secrets::intercept;
 use super::sniff::Sniffer;
 use super::{Gateway, Tunnel, dns, origin};
 use crate::wire::{GATEWAY, TUNNEL_PORT, TUNNEL_TIMEOUT};
@@ -109,16 +110,14 @@ async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     let route = guard.authorize(to).await?;
     let proxy = gateway.network.proxy_for(to, &route.names);
     let route = if proxy.is_some() { guard.narrow_to_name(route)? } else { route };
+    let is_forwarded = to.port() == HTTP_PORT && !gateway.has_plain_secret(&route);
     let small_buffers = gateway.connection_count() > MAX_LARGE_BUFFERS;
     let dialled = timeout(DIAL_TIMEOUT, async {
         let Some(proxy) = proxy else { return dial(to, small_buffers).await };
         let stream = dial_proxy(proxy, small_buffers).await.map_err(|error| {
             io::Error::other(format!("the operator's proxy cannot be reached ({})", error.kind()))
         })?;
-        match to.port() {
-            HTTP_PORT => Ok(stream),
-            _ => proxy.tunnel(stream, &route.authority()).await,
-        }
+        if is_forwarded { Ok(stream) } else { proxy.tunnel(stream, &route.authority()).await }
     });
     let note = |error| route.note_failure(gateway, &error);
     let mut server = dialled.await.unwrap_or(Err(ErrorKind::TimedOut.into())).map_err(note).ok()?;
@@ -127,17 +126,28 @@ async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     drop(gateway.outbound.begin());
     let mut guest = handshake.complete().await?;
     drop(gateway.outbound.begin());
-    if let Some(proxy) = proxy.filter(|_| to.port() == HTTP_PORT) {
+    if let Some(proxy) = proxy.filter(|_| is_forwarded) {
         proxy.forward((&mut guest, server), &route, guard).await.ok()?;
         flush(&guest).await;
         reset_on_close(&guest, false);
         return Some(());
     }
+    let (read, target) = intercept::identify(gateway, &route, (&mut guest, &server)).await.ok()?;
+    if let Some(target) = target {
+        // A second descriptor keeps the connection open until it is known how it should end.
+        let kept = SockRef::from(&guest).try_clone().ok()?;
+        Box::pin(intercept::serve(guard, (&route, target), (read, guest), server)).await.ok()?;
+        let guest = TcpStream::from_std(kept.into()).ok()?;
+        flush(&guest).await;
+        reset_on_close(&guest, false);
+        return Some(());
+    }
     let mut sniffer = Sniffer::default();
-    let inspect = |bytes: &[u8]| {
+    let mut inspect = |bytes: &[u8]| {
         let hosts = sniffer.feed(bytes);
         (hosts.is_empty() || guard.check_claim(hosts)).then(|| gateway.outbound.begin())
     };
+    drop((inspect(&read)?, server.write_all(&read).await));
     splice(guard, &mut guest, &mut server, inspect, |_| Some(())).await;
     Some(())
 }

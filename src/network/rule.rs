@@ -5,15 +5,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
 use super::address::destination;
 
 const MAX_NAME_BYTES: usize = 253;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Rule {
     target: Target,
     /// Without one, any.
@@ -129,6 +129,12 @@ fn target(text: &str) -> Option<Target> {
     let Host::Domain(name) = Host::parse(below.unwrap_or(text)).ok()? else { return None };
     let name = normal_name(&name)?;
     Some(if below.is_some() { Target::Below(format!(".{name}")) } else { Target::Name(name) })
+}
+
+impl From<Rule> for String {
+    fn from(rule: Rule) -> Self {
+        rule.to_string()
+    }
 }
 
 impl fmt::Display for Rule {

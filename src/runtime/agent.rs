@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use crate::artifacts::{ArtifactRef, ArtifactStore};
-use crate::wire::{AGENT_DIR, AGENT_LOADER, AGENT_PROGRAM, QUOTA_DIR, agent_command};
+use crate::wire::{AGENT_DIR, AGENT_LOADER, AGENT_PROGRAM, MOUNTS_DIR, QUOTA_DIR, agent_command};
 
 pub fn install(store: &ArtifactStore) -> Result<ArtifactRef> {
     install_files(store, sources())
@@ -34,7 +34,9 @@ pub fn install_files(
     }
     let installed = store.install(&hex::encode(hasher.finalize()), |folder| {
         fs::set_permissions(folder, Permissions::from_mode(0o755))?;
-        fs::create_dir(folder.join(&QUOTA_DIR[AGENT_DIR.len() + 1..]))?;
+        for mount_point in [QUOTA_DIR, MOUNTS_DIR] {
+            fs::create_dir(folder.join(&mount_point[AGENT_DIR.len() + 1..]))?;
+        }
         contents.iter().try_for_each(|(name, bytes)| {
             fs::write(folder.join(name), bytes)?;
             fs::set_permissions(folder.join(name), Permissions::from_mode(0o755))

@@ -51,10 +51,11 @@ impl InstanceSpec {
             true => (runtime.disk_pool.empty_root(), 0),
             false => (image_layers[0].clone(), checkpoint.map_or(0, |it| it.disk_bytes)),
         };
+        let folders = spec::Folders { root, slots: runtime.slots_folder() };
         Ok(Self {
             spec: match checkpoint.filter(|it| !it.files_only) {
-                Some(it) => spec::relocated(runtime.checkpoints.spec(it)?, &root, binaries)?,
-                None => spec::new(&root, binaries, resources)?,
+                Some(it) => spec::relocated(runtime.checkpoints.spec(it)?, &folders, binaries)?,
+                None => spec::new(&folders, binaries, resources)?,
             },
             binaries: binaries.clone(),
             resources,
@@ -77,10 +78,17 @@ impl InstanceSpec {
         verb: &str,
     ) -> Result<Self> {
         let image_layers = vec![runtime.disk_pool.empty_root()];
-        let mut spec = spec::new(&image_layers[0], binaries, resources)?;
+        let folders =
+            spec::Folders { root: image_layers[0].clone(), slots: runtime.slots_folder() };
+        let mut spec = spec::new(&folders, binaries, resources)?;
         spec["process"]["args"] = agent::command(&binaries.agent, verb).into();
         let binaries = binaries.clone();
         Ok(Self { spec, binaries, resources, disk_slack_bytes: 0, image_layers, image: None })
+    }
+
+    /// A checkpoint of an earlier cryobox may have none.
+    pub fn has_slots(&self) -> bool {
+        spec::position_of(&self.spec, crate::wire::MOUNTS_DIR).is_some()
     }
 
     pub fn is_linked(&self) -> bool {
@@ -120,17 +128,24 @@ impl CreatedContainer {
         Ok(self.sentry.signal(Signal::SIGSTOP)?)
     }
 
-    /// Leaves the instance running. A checkpoint must be unpacked, and `instance_spec` must
-    /// equal the one that it was created with.
+    /// Gives it its files. `instance_spec` must equal the one that it was created with.
+    pub async fn prepare(
+        &mut self,
+        instance_spec: &InstanceSpec,
+        checkpoint: Option<&CheckpointFiles>,
+    ) -> Result<()> {
+        self.sentry.signal(Signal::SIGCONT).context("gVisor has died")?;
+        self.disk.before_start(&self.runsc.paths, instance_spec, checkpoint).await
+    }
+
+    /// Follows `prepare`, and leaves the instance running. A checkpoint must be unpacked.
     pub async fn start(
         self,
         instance_spec: &InstanceSpec,
         checkpoint: Option<&CheckpointFiles>,
     ) -> Result<(Instance, Pipes)> {
-        let Self { pid, sentry, runsc, mut disk } = self;
+        let Self { pid, runsc, disk, .. } = self;
         let memory_mb = instance_spec.resources.memory_mb;
-        sentry.signal(Signal::SIGCONT).context("gVisor has died")?;
-        disk.before_start(&runsc.paths, instance_spec, checkpoint).await?;
         let checkpoint = checkpoint.filter(|it| !it.files_only);
         let extra_mb = checkpoint.map_or(0, |it| extra_to_restore_mb(it.memory_bytes));
         if let Some(cgroup) = (extra_mb > 0).then(|| runsc.paths.cgroup()).flatten() {
@@ -215,6 +230,7 @@ impl Runtime {
         priority: Priority,
     ) -> impl Future<Output = Result<Confinement>> {
         let (tree, resources) = (self.cgroups.clone(), instance_spec.resources);
+        let slots = Some(self.slots_folder());
         let read_only_null = !instance_spec.binaries.options.directfs;
         let layers = match instance_spec.binaries.options.host_storage {
             true => Vec::new(),
@@ -238,6 +254,7 @@ impl Runtime {
                 log,
                 read_only_null,
                 layers,
+                slots,
                 netns_pid: None,
             })
         })

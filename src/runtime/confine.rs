@@ -40,6 +40,8 @@ pub struct Confinement {
     pub read_only_null: bool,
     /// An image's layers, which are mounted as one over the first and topmost.
     pub layers: Vec<PathBuf>,
+    /// The folder on which to put the slots for mounts.
+    pub slots: Option<PathBuf>,
     /// runsc's log. Without one, errors go to stderr.
     pub log: Option<PathBuf>,
 }
@@ -80,6 +82,10 @@ impl Confinement {
                 .context("mounting the image's layers, which needs overlayfs and Linux 5.11")?;
             std::env::set_current_dir(folder)?;
         }
+        self.slots
+            .iter()
+            .try_for_each(|it| super::mounts::make_slots(it))
+            .context("making slots")?;
         let cover = |folder| mount(Some(folder), "/sys/fs/cgroup", none, MsFlags::MS_BIND, none);
         self.fake_cgroup.iter().try_for_each(cover).context("covering /sys/fs/cgroup")
     }

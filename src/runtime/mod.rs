@@ -20,6 +20,7 @@ mod host_disk;
 mod instance;
 mod memory;
 mod meter;
+pub mod mounts;
 mod overhead;
 mod panic;
 mod paths;
@@ -54,7 +55,7 @@ pub use cgroup::{Priority, Resources, version as cgroup_version};
 pub use checkpoint::{CheckpointFiles, Damaged, Unsealed, parts as checkpoint_parts};
 pub use checkpoint_store::CheckpointStore;
 pub use confine::confine;
-pub use disk::{Storage, StorageSetting};
+pub use disk::{Storage, StorageSetting, VolumeDisk};
 pub use file_copy::FileExporter;
 pub use host_disk::{HostDisk, is_disk_full};
 pub use instance::{Instance, Rescuer};
@@ -64,6 +65,7 @@ pub use paths::Pipes;
 pub use runsc::RunscFailure;
 
 const CHECKPOINTS: &str = "checkpoints";
+const SLOTS: &str = "slots";
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Settings {
@@ -74,6 +76,8 @@ pub struct Settings {
     /// The `runsc` to use, if not the one on the path.
     pub runsc: Option<PathBuf>,
     pub directfs: bool,
+    /// systemd runs the daemon, in a mount namespace that is not the host's.
+    pub is_service: bool,
     pub storage: StorageSetting,
     /// The budget for checkpoints that are kept unpacked.
     pub unpacked_mb: Option<u64>,
@@ -91,6 +95,8 @@ pub struct Runtime {
     version_flags: VersionFlags,
     agents: ArtifactStore,
     runscs: ArtifactStore,
+    /// Those that are not in the disk pool.
+    volumes: ArtifactStore,
     pub checkpoints: Arc<CheckpointStore>,
     /// Shared by collections, so that the disk pool is not closed in the middle of one.
     collecting: RwLock<()>,
@@ -102,7 +108,8 @@ impl Runtime {
     /// Destroys the instances that an earlier daemon left, but for those that are `wanted`. The
     /// caller holds the state folder's lock.
     pub async fn open(settings: Settings, wanted: &HashSet<&str>) -> Result<Self> {
-        for folder in [settings.state.join("sandboxes"), settings.run_dir.join("runsc")] {
+        let in_state = ["sandboxes", SLOTS].map(|name| settings.state.join(name));
+        for folder in in_state.into_iter().chain([settings.run_dir.join("runsc")]) {
             fs::create_dir_all(&folder).with_context(|| format!("creating {folder:?}"))?;
         }
         let store = |name| ArtifactStore::open(&settings.state.join(name));
@@ -116,6 +123,7 @@ impl Runtime {
             reaper: Reaper::start()?,
             agents: store("agents")?,
             runscs: store("runscs")?,
+            volumes: store("volumes")?,
             disk_pool: DiskPool::new(&settings.state, disk.clone(), checkpoints.clone())?,
             checkpoints: Arc::new(CheckpointStore::open(
                 checkpoints,
@@ -187,6 +195,7 @@ impl Runtime {
 
     /// Removes the checkpoints that nothing refers to. Every record must have been read by now.
     pub fn sweep(&self) -> Result<()> {
+        self.volumes.release_all()?;
         self.checkpoints.sweep().and(self.disk_pool.sweep()).and(self.collect())
     }
 
@@ -197,10 +206,11 @@ impl Runtime {
             names.borrow_mut().push(name.into());
             false
         });
-        let [agents, runscs] = [&self.agents, &self.runscs].map(|store| store.collect(|_| false));
+        let [agents, runscs, volumes] =
+            [&self.agents, &self.runscs, &self.volumes].map(|store| store.collect(|_| false));
         self.checkpoints.release(&names.borrow());
         self.disk_pool.delete(&names.into_inner())?;
-        Ok(checkpoints.and(agents).and(runscs)?)
+        Ok(checkpoints.and(agents).and(runscs).and(volumes)?)
     }
 
     /// The disk of a destroyed instance with host storage, as a checkpoint of files alone. None if

@@ -66,7 +66,9 @@ impl InstancePaths {
 
     /// gVisor's file proxy.
     pub fn gofer(&self) -> Option<Pid> {
-        self.members().into_iter().find(|&member| process::has_argument(member, "gofer"))
+        self.members()
+            .into_iter()
+            .find(|&member| process::has_argument(member, |word| word == "gofer"))
     }
 
     pub fn pause_state(&self) -> PathBuf {

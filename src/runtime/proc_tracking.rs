@@ -41,7 +41,8 @@ pub fn kill(paths: &InstancePaths) -> Result<()> {
 
 fn is_member(pid: Pid, paths: &InstancePaths) -> bool {
     let identity = |file: fs::Metadata| (file.dev(), file.ino());
-    process::has_argument(pid, &paths.name)
+    // The gofer of older versions has it only at the end of the bundle's path.
+    process::has_argument(pid, |word| word.ends_with(&paths.name))
         && fs::metadata(paths.log()).map(identity).is_ok_and(|log| {
             process::open_files(pid)
                 .any(|(link, _)| fs::metadata(link).map(identity).ok() == Some(log))

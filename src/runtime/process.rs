@@ -83,9 +83,9 @@ impl Reaper {
     }
 }
 
-pub fn has_argument(pid: Pid, argument: &str) -> bool {
+pub fn has_argument(pid: Pid, is_it: impl Fn(&str) -> bool) -> bool {
     let words = Process::new(pid.as_raw()).and_then(|process| process.cmdline());
-    words.is_ok_and(|words| words.iter().any(|word| word == argument))
+    words.is_ok_and(|words| words.iter().any(|word| is_it(word)))
 }
 
 /// For each descriptor of a process, its link in `/proc` and the name of its file.

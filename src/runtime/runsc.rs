@@ -45,6 +45,8 @@ pub struct RunscFailure {
     cause: String,
     /// The checkpoint was made on a CPU with features that this one lacks.
     pub is_for_other_cpu: bool,
+    /// A save has failed because this host file is open, and has been deleted or replaced.
+    pub stale_file: Option<String>,
 }
 
 /// runsc, as applied to one instance.
@@ -207,11 +209,18 @@ impl Runsc {
             true => anyhow!(io::Error::new(ErrorKind::StorageFull, cause)),
             false => anyhow!(RunscFailure {
                 is_for_other_cpu: cause.contains("incompatible FeatureSet"),
+                stale_file: stale_file(&cause),
                 cause
             }),
         };
         Err(error.context(format!("runsc {verb} failed")))
     }
+}
+
+fn stale_file(cause: &str) -> Option<String> {
+    let signs = ["invalidated dentries", "dead dentry", "only deleted dentries"];
+    let path = cause.split_once("gofer.dentry(\"")?.1.split_once("\").")?.0;
+    signs.iter().any(|sign| cause.contains(sign)).then(|| format!("{path:.300}"))
 }
 
 /// Older versions reset a guest's outside connections as they save it, even if it runs on.

@@ -1,7 +1,7 @@
 //! The OCI spec of a sandbox. Nothing in it comes from a caller but the amounts of CPU and memory.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use caps::Capability;
@@ -13,7 +13,7 @@ use oci_spec::runtime::{
 use serde_json::{Value, json};
 
 use super::{Resources, RuntimeBinaries, agent, seccomp};
-use crate::wire::{AGENT_DIR, HOSTNAME};
+use crate::wire::{AGENT_DIR, HOSTNAME, MOUNTS_DIR};
 
 /// How many processes and threads a guest may have. gVisor has no priorities, so the guest agent's
 /// share of a saturated sandbox falls with this number.
@@ -41,8 +41,15 @@ const USER_CAPABILITIES: &[Capability] = &[
 const GUEST_AGENT_CAPABILITIES: &[Capability] =
     &[Capability::CAP_SYS_ADMIN, Capability::CAP_SYS_PTRACE];
 
-pub fn new(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Result<Value> {
-    let mut spec = serde_json::to_value(build(root, binaries, resources)?)?;
+/// The host's folders that a spec names, beside the guest agent's.
+#[derive(Default)]
+pub struct Folders {
+    pub root: PathBuf,
+    pub slots: PathBuf,
+}
+
+pub fn new(folders: &Folders, binaries: &RuntimeBinaries, resources: Resources) -> Result<Value> {
+    let mut spec = serde_json::to_value(build(folders, binaries, resources)?)?;
     // These come in any order, and specs are compared.
     let sets = spec["process"]["capabilities"].as_object_mut().into_iter().flatten();
     sets.filter_map(|(_, set)| set.as_array_mut())
@@ -52,17 +59,20 @@ pub fn new(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Res
 
 /// A restored instance keeps the spec that it was created with, since newer versions of runsc
 /// refuse any change but to the host's own paths.
-pub fn relocated(mut spec: Value, root: &Path, binaries: &RuntimeBinaries) -> Result<Value> {
-    let mut mounts = spec["mounts"].as_array().into_iter().flatten();
-    let agent = mounts.position(|mount| mount["destination"] == AGENT_DIR);
-    for (pointer, path) in [
-        ("/root/path", root),
-        (&format!("/mounts/{}/source", agent.unwrap_or(usize::MAX)), &binaries.agent.path),
-    ] {
-        *spec.pointer_mut(pointer).with_context(|| format!("the spec has no {pointer}"))? =
+pub fn relocated(mut spec: Value, folders: &Folders, binaries: &RuntimeBinaries) -> Result<Value> {
+    let source = |position: usize| format!("/mounts/{position}/source");
+    let agent = position_of(&spec, AGENT_DIR).unwrap_or(usize::MAX);
+    let slots = position_of(&spec, MOUNTS_DIR).map(|position| (source(position), &folders.slots));
+    let others = [("/root/path".into(), &folders.root), (source(agent), &binaries.agent.path)];
+    for (pointer, path) in others.into_iter().chain(slots) {
+        *spec.pointer_mut(&pointer).with_context(|| format!("the spec has no {pointer}"))? =
             json!(path);
     }
     Ok(spec)
+}
+
+pub fn position_of(spec: &Value, destination: &str) -> Option<usize> {
+    spec["mounts"].as_array()?.iter().position(|mount| mount["destination"] == destination)
 }
 
 /// A spec can name hooks to run and folders to mount. So one from another host may differ from ours
@@ -76,24 +86,28 @@ pub fn check_foreign(spec: Value, binaries: &RuntimeBinaries, resources: Resourc
         "/process/rlimits",
         "/linux/seccomp/syscalls",
     ];
-    let root = Path::new("/");
-    let [theirs, ours] =
-        [relocated(spec, root, binaries)?, new(root, binaries, resources)?].map(|mut spec| {
-            GUESTS.iter().for_each(|pointer| drop(spec.pointer_mut(pointer).map(Value::take)));
-            let mounts = spec.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten();
-            for options in mounts.filter_map(|mount| mount.get_mut("options")?.as_array_mut()) {
-                let size = |it: &Value| {
-                    it.as_str()?.strip_prefix("size=")?.strip_suffix('m')?.parse::<u64>().ok()
-                };
-                options.retain(|option| size(option).is_none());
-            }
-            spec
-        });
+    let folders = Folders::default();
+    let (theirs, mut ours) =
+        (relocated(spec, &folders, binaries)?, new(&folders, binaries, resources)?);
+    if position_of(&theirs, MOUNTS_DIR).is_none() {
+        ours["mounts"].as_array_mut().map(Vec::pop);
+    }
+    let [theirs, ours] = [theirs, ours].map(|mut spec| {
+        GUESTS.iter().for_each(|pointer| drop(spec.pointer_mut(pointer).map(Value::take)));
+        let mounts = spec.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten();
+        for options in mounts.filter_map(|mount| mount.get_mut("options")?.as_array_mut()) {
+            let size = |it: &Value| {
+                it.as_str()?.strip_prefix("size=")?.strip_suffix('m')?.parse::<u64>().ok()
+            };
+            options.retain(|option| size(option).is_none());
+        }
+        spec
+    });
     ensure!(theirs == ours, "its OCI spec is not one that cryobox writes");
     Ok(())
 }
 
-fn build(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Result<Spec> {
+fn build(folders: &Folders, binaries: &RuntimeBinaries, resources: Resources) -> Result<Spec> {
     use LinuxNamespaceType::{Ipc, Mount, Network, Pid, Uts};
     let namespaces = [Pid, Network, Ipc, Uts, Mount]
         .map(|kind| LinuxNamespaceBuilder::default().typ(kind).build());
@@ -108,9 +122,9 @@ fn build(root: &Path, binaries: &RuntimeBinaries, resources: Resources) -> Resul
     Ok(SpecBuilder::default()
         .hostname(HOSTNAME)
         // Writable, but writes go to the overlay: runsc serves the image itself read-only.
-        .root(RootBuilder::default().path(root).readonly(false).build()?)
+        .root(RootBuilder::default().path(&folders.root).readonly(false).build()?)
         .process(process(binaries)?)
-        .mounts(mounts(binaries, resources)?)
+        .mounts(mounts(folders, binaries, resources)?)
         .linux(linux)
         .build()?)
 }
@@ -145,7 +159,11 @@ fn process(binaries: &RuntimeBinaries) -> Result<oci::Process> {
         .build()?)
 }
 
-fn mounts(binaries: &RuntimeBinaries, resources: Resources) -> Result<Vec<Mount>> {
+fn mounts(
+    folders: &Folders,
+    binaries: &RuntimeBinaries,
+    resources: Resources,
+) -> Result<Vec<Mount>> {
     let mount = |at: &str, kind: &str, source: PathBuf, options: &[&str]| {
         let options: Vec<String> = options.iter().map(|&option| option.into()).collect();
         MountBuilder::default().destination(at).typ(kind).source(source).options(options).build()
@@ -157,5 +175,7 @@ fn mounts(binaries: &RuntimeBinaries, resources: Resources) -> Result<Vec<Mount>
         mount("/sys", "sysfs", "sysfs".into(), &["ro", "nosuid", "noexec"])?,
         mount("/dev/shm", "tmpfs", "shm".into(), &["nosuid", "mode=1777", &shm_size])?,
         mount(AGENT_DIR, "bind", binaries.agent.path.clone(), &["bind", "ro"])?,
+        // The folder itself is read-only on the host. Each mount below it may not be.
+        mount(MOUNTS_DIR, "bind", folders.slots.clone(), &["bind", "rw"])?,
     ])
 }

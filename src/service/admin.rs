@@ -97,6 +97,14 @@ impl Call {
         }
         engine.snapshots.delete_all_of(&owner).await?;
         engine.images.remove_all_of(&owner).await?;
+        for volume in
+            engine.volumes.owned_by(&owner).into_iter().map(|it| it.record()).collect::<Vec<_>>()
+        {
+            engine.remove_volume(&owner, &volume.name).await?;
+        }
+        for secret in engine.list_secrets(&owner) {
+            engine.remove_secret(&owner, secret.name).await?;
+        }
         let downloads = self.service.downloads.clone();
         blocking(move || {
             downloads.remove_all_of(&owner);

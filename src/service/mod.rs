@@ -14,9 +14,11 @@ mod jobs;
 mod metrics;
 mod pictures;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod tokens;
 mod transfers;
+mod volumes;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,6 +30,10 @@ use metrics::Metrics;
 use pictures::Pictures;
 use tokens::Tokens;
 
+pub use crate::engine::{
+    Access, Grant, MAX_SECRET_BYTES, Mount, MountSource, NewMount, NewSecret, SecretInfo, Share,
+    Shares, VolumeInfo,
+};
 pub use crate::engine::{
     Build, BuildReport, Code, Description, EndReason, Error, Filter, ImageInfo, ImportOptions,
     Input, Lease, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot,
@@ -52,7 +58,7 @@ pub struct Service {
     tokens: Tokens,
     downloads: Arc<Downloads>,
     pictures: Pictures,
-    audit: AuditLog,
+    audit: Arc<AuditLog>,
     metrics: Metrics,
 }
 
@@ -60,11 +66,13 @@ impl Service {
     pub fn open(engine: Arc<Engine>, settings: Settings) -> anyhow::Result<Arc<Self>> {
         let downloads = Arc::new(Downloads::open(settings.downloads, &engine)?);
         tokio::spawn(downloads.clone().expire());
+        let audit = Arc::new(AuditLog::new(settings.audit_log));
+        secrets::audit_uses(&engine, audit.clone());
         Ok(Arc::new(Self {
             tokens: Tokens::load(engine.storage.store.clone())?,
             downloads,
             pictures: Pictures::default(),
-            audit: AuditLog::new(settings.audit_log),
+            audit,
             metrics: Metrics::new(),
             engine,
         }))
@@ -83,6 +91,11 @@ impl Service {
         signature: &str,
     ) -> Option<Bearer> {
         self.tokens.named(name).await.filter(|bearer| bearer.has_signed(text, signature))
+    }
+
+    /// The host's folders that the operator has shared with this owner.
+    pub fn shares_of(&self, owner: &Owner) -> Shares {
+        self.engine.shares_of(owner)
     }
 
     /// In the OpenMetrics text format.

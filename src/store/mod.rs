@@ -115,6 +115,23 @@ impl Store {
         self.read_all("SELECT record FROM tokens")
     }
 
+    pub fn save_volume(&self, volume: &VolumeRecord) -> Result<()> {
+        let insert = "INSERT OR REPLACE INTO volumes (id, record) VALUES (?, ?)";
+        let values = params![volume.id, serde_json::to_string(volume)?];
+        self.connection().execute(insert, values).context("saving the volume's record")?;
+        self.written(Durability::Synced)
+    }
+
+    pub fn remove_volume(&self, id: &str) -> Result<()> {
+        let removed = self.connection().execute("DELETE FROM volumes WHERE id = ?", [id]);
+        removed.context("removing the volume's record")?;
+        self.written(Durability::Synced)
+    }
+
+    pub fn volumes(&self) -> Result<Vec<VolumeRecord>> {
+        self.read_all("SELECT record FROM volumes")
+    }
+
     pub fn is_synced(&self) -> bool {
         !self.unsynced.load(Ordering::SeqCst)
     }

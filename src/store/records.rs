@@ -1,6 +1,7 @@
 //! What is stored of sandboxes and snapshots. A field that is added needs a default.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -85,6 +86,44 @@ pub struct SandboxConfig {
     /// The paths of the operator's files that it was given, which stay out of any image of it.
     #[serde(default)]
     pub provisioned: Vec<String>,
+    /// Each one's place in the list is its slot.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    /// The names of its owner's secrets that it may use.
+    #[serde(default)]
+    pub secrets: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    /// In the guest.
+    pub path: String,
+    pub source: MountSource,
+    pub read_only: bool,
+    /// The paths in a host folder that are read-only even so.
+    pub protected: Vec<PathBuf>,
+    /// The guest's user and group that stand for the host's.
+    pub guest_ids: (u32, u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MountSource {
+    Host(PathBuf),
+    Volume(String),
+    /// The sandbox has been imported, and what it had stayed behind.
+    Detached,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VolumeRecord {
+    /// The name of its subvolume or folder.
+    pub id: String,
+    pub owner: String,
+    pub name: String,
+    pub size_mb: u64,
+    pub created_at: Timestamp,
+    pub in_pool: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

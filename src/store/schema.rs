@@ -42,6 +42,12 @@ const STEPS: &[&str] = &[
     ",
     // Records may name host storage and packed checkpoints, which an earlier cryobox would lose.
     "",
+    "
+    CREATE TABLE volumes (
+        id     TEXT PRIMARY KEY,
+        record TEXT NOT NULL
+    ) STRICT;
+",
 ];
 
 pub fn migrate(connection: &mut Connection) -> Result<()> {

@@ -1,9 +1,12 @@
 //! Small tools that know nothing of sandboxes. Any module may use them.
 
 pub mod allocator;
+pub mod authority;
 pub mod clock;
 pub mod descriptors;
+pub mod folder;
 pub mod json_limits;
+pub mod mount;
 pub mod namespace;
 pub mod pidfd;
 pub mod proc;

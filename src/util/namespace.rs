@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -29,11 +30,36 @@ pub fn become_root_over(pid: Pid) -> Result<()> {
     if geteuid().is_root() {
         return Ok(());
     }
-    // SAFETY: this request takes no argument.
-    let owner = unsafe { libc::ioctl(network_of(pid)?.as_raw_fd(), libc::NS_GET_USERNS) };
+    join_user_namespace(related(&network_of(pid)?, libc::NS_GET_USERNS)?)
+}
+
+/// Makes an ordinary user root over this namespace of an instance's, and over all its others.
+pub fn become_root_around(namespace: &File) -> Result<()> {
+    if geteuid().is_root() {
+        return Ok(());
+    }
+    let (own, mut outermost) =
+        (fs::metadata("/proc/self/ns/user")?, related(namespace, libc::NS_GET_USERNS)?);
+    loop {
+        match related(&outermost, libc::NS_GET_PARENT)? {
+            parent if parent.metadata()?.ino() == own.ino() => {
+                return join_user_namespace(outermost);
+            }
+            parent => outermost = parent,
+        }
+    }
+}
+
+/// The namespace's owner or parent, as `request` says.
+fn related(namespace: &File, request: libc::Ioctl) -> Result<File> {
+    // SAFETY: these requests take no argument.
+    let related = unsafe { libc::ioctl(namespace.as_raw_fd(), request) };
     // SAFETY: the call has just made this descriptor, and nothing else owns it.
-    let owner = unsafe { File::from_raw_fd(Errno::result(owner)?) };
-    setns(owner, CloneFlags::CLONE_NEWUSER).context("joining the sandbox's user namespace")
+    Ok(unsafe { File::from_raw_fd(Errno::result(related)?) })
+}
+
+fn join_user_namespace(namespace: File) -> Result<()> {
+    setns(namespace, CloneFlags::CLONE_NEWUSER).context("joining the sandbox's user namespace")
 }
 
 pub fn join_network_of(pid: Pid) -> Result<()> {

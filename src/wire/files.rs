@@ -1,5 +1,8 @@
 //! Messages about files.
 
+use std::fs::Metadata;
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::Note;
@@ -33,6 +36,28 @@ pub struct Entry {
     pub size: u64,
 }
 
+impl FileKind {
+    pub fn of(meta: &Metadata) -> Self {
+        match meta.file_type() {
+            kind if kind.is_file() => Self::File,
+            kind if kind.is_dir() => Self::Directory,
+            kind if kind.is_symlink() => Self::Symlink,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Entry {
+    pub fn of(path: &Path, meta: &Metadata) -> Self {
+        Self {
+            name: path.file_name().unwrap_or_default().to_string_lossy().into(),
+            path: path.display().to_string(),
+            kind: FileKind::of(meta),
+            size: if meta.is_dir() { 0 } else { meta.len() },
+        }
+    }
+}
+
 /// Where an upload goes.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,6 +66,8 @@ pub enum Target {
     File { path: String, name: String, executable: bool },
     /// A tar stream, merged into a folder.
     Folder { path: String },
+    /// What the host now has of the files in a folder, as a [`Baseline`](super::project::Baseline).
+    Baseline { path: String },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,6 +84,8 @@ pub enum Source {
     Path(String),
     /// What was written under the home folder since the sandbox started.
     Created,
+    /// What has changed in a folder since it was uploaded. See [`project`](super::project).
+    Changes(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

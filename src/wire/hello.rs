@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::AgentRequest;
+use super::{AgentRequest, Source, Target};
 
 /// Rises only if the frames or `Hello` itself change.
 pub const VERSION: u32 = 2;
@@ -27,6 +27,10 @@ pub enum Feature {
     /// Reports have their `signal` set.
     ExitSignal,
     Identity,
+    Mounts,
+    Trust,
+    /// It keeps a baseline of uploaded folders, and lists what has changed of them.
+    ProjectChanges,
     /// A feature of a later cryobox, whose checkpoint this daemon has been given.
     #[serde(other)]
     Unknown,
@@ -35,8 +39,9 @@ pub enum Feature {
 impl Hello {
     /// What this program's guest agent sends.
     pub fn ours() -> Self {
+        use Feature::*;
         let features =
-            vec![Feature::Reseed, Feature::FileMemory, Feature::ExitSignal, Feature::Identity];
+            vec![Reseed, FileMemory, ExitSignal, Identity, Mounts, Trust, ProjectChanges];
         Self { version: VERSION, features }
     }
 }
@@ -49,6 +54,9 @@ impl Feature {
             Self::FileMemory => "measure the memory that files take",
             Self::ExitSignal => "report the signal that ended a job",
             Self::Identity => "act as another user or in another workdir",
+            Self::Mounts => "have mounts or volumes",
+            Self::Trust => "have secrets",
+            Self::ProjectChanges => "tell what has changed of an upload",
             Self::Unknown => "do this",
         }
     }
@@ -60,7 +68,11 @@ impl AgentRequest {
         match self {
             Self::Reseed => Some(Feature::Reseed),
             Self::FileMemory => Some(Feature::FileMemory),
-            Self::As(..) => Some(Feature::Identity),
+            Self::Trust { .. } => Some(Feature::Trust),
+            Self::Mount { .. } => Some(Feature::Mounts),
+            Self::Get { source: Source::Changes(_) }
+            | Self::Put { target: Target::Baseline { .. }, .. } => Some(Feature::ProjectChanges),
+            Self::As(_, request) => request.required_feature().or(Some(Feature::Identity)),
             _ => None,
         }
     }

@@ -19,6 +19,7 @@ mod jobs;
 mod language;
 pub mod message;
 mod network;
+pub mod project;
 mod remedy;
 
 use std::collections::BTreeMap;
@@ -39,6 +40,11 @@ pub const AGENT_DIR: &str = "/.cryobox";
 
 /// With host storage, btrfs's figures for the sandbox's quota are mounted here.
 pub const QUOTA_DIR: &str = "/.cryobox/quota";
+
+/// Each of a sandbox's mounts is at its number in this folder, as well as at its own path.
+pub const MOUNTS_DIR: &str = "/.cryobox/mounts";
+/// Host folders and volumes together.
+pub const MAX_MOUNTS: usize = 16;
 
 /// `max_exclusive` there is the sandbox's disk limit plus this. The daemon has no other way to tell
 /// a program in the guest, and `max_referenced` says only how much is left.
@@ -162,6 +168,11 @@ pub enum AgentRequest {
     Reseed,
     /// Answered by a [`FileMemory`].
     FileMemory,
+    /// Binds each numbered folder of `MOUNTS_DIR` to its path, unless that has been done. Answered
+    /// by `()`.
+    Mount { paths: Vec<String> },
+    /// Has programs trust this PEM certificate, which is the gateway's. Answered by `()`.
+    Trust { certificate: String },
     /// Has a request that starts a job or touches files done for this identity.
     As(Identity, Box<AgentRequest>),
 }

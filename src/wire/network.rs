@@ -35,6 +35,9 @@ pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// From here, `update-ca-certificates` keeps them in the bundle.
 pub const OPERATORS_CERTIFICATES: &str = "/usr/local/share/ca-certificates/cryobox.crt";
 
+/// The name of the file in Java's own folder that has the gateway's certificate.
+pub const JAVA_TRUST_STORE: &str = "jssecacerts";
+
 /// What leads programs with bundles of their own to the operator's certificates, if there are any.
 pub fn certificate_variables(certificates: &str) -> Envs {
     let variables = [

@@ -30,6 +30,31 @@ fn with_image(daemon: Daemon) -> Daemon {
 }
 
 #[test]
+fn an_ordinary_user_has_mounts_and_volumes_too() {
+    let daemon = with_image(own_daemon(""));
+    let folder = daemon.scratch().display().to_string();
+    shell(&format!(
+        "cd {folder}; git init -q; touch held roots; chown -R {USER}:{USER} .; chown 0 roots; chmod 600 roots"
+    ));
+    let id = stdout_of(&mut daemon.command(&[
+        "create",
+        "--mount",
+        &format!("{folder}:/p"),
+        "-v",
+        "v:/v",
+    ]));
+    let sandbox = Sandbox { client: daemon.client(), id: id.trim().into() };
+    sandbox.bash("exec 7< /p/held; echo 1 | tee /p/new /v/new");
+    sandbox.hibernate();
+    shell(&format!("rm {folder}/held"));
+    assert_eq!(
+        sandbox.output("cat /p/new /v/new; ! cat /p/roots && ! touch /p/.git/hooks/x"),
+        "1\n1\n"
+    );
+    assert_eq!(fs::metadata(format!("{folder}/new")).unwrap().uid(), USER);
+}
+
+#[test]
 fn sandboxes_run_hibernate_fork_restart_and_are_adopted() {
     let daemon = with_image(own_daemon(""));
     let sandbox = daemon.sandbox();

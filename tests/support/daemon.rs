@@ -363,6 +363,16 @@ impl Daemon {
         fs::read_to_string(file).ok()?.trim().parse().ok()
     }
 
+    /// The file proxy of a sandbox that is awake.
+    pub fn gofer(&self, id: &str) -> i32 {
+        let instance = self.instance(id);
+        let is_it = |pid: &i32| {
+            let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+            line.contains("\0gofer\0") && line.contains(&instance)
+        };
+        host::pids().find(is_it).unwrap()
+    }
+
     /// The name of a sandbox's instance, which starts with its id unless it was made ahead of need.
     pub fn instance(&self, id: &str) -> String {
         self.instance_of(id).unwrap()

@@ -29,7 +29,9 @@ impl Daemon {
             let claims = "SELECT count(*) FROM (
                 SELECT record FROM sandboxes WHERE ended_at IS NULL UNION SELECT record FROM snapshots
             ) WHERE record ->> '$.checkpoint.id' = ?";
-            records.unwrap().query_row(claims, [id], |row| row.get::<_, i64>(0)).unwrap() == 0
+            let volumes = "SELECT count(*) FROM volumes WHERE id = ?";
+            let query = if id.starts_with("vol-") { volumes } else { claims };
+            records.unwrap().query_row(query, [id], |row| row.get::<_, i64>(0)).unwrap() == 0
         });
         stored
     }

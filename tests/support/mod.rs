@@ -1,5 +1,6 @@
 //! Drives the real daemon on real runsc, for tests and benchmarks.
 
+mod api_host;
 mod archives;
 mod chunks;
 mod client;
@@ -19,6 +20,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use api_host::ApiHost;
 pub use archives::{gzip, tarball};
 pub use client::Client;
 pub use daemon::{CRYOBOX, Daemon, Setup, has_current_runsc, shared_root};

@@ -11,6 +11,8 @@ mod images;
 mod session;
 mod streams;
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -18,6 +20,9 @@ use super::mcp::tools::Object;
 use crate::wire::{Command, Envs, TerminalSize};
 
 pub use crate::api::mcp::tools::LocalSource;
+pub use crate::service::{
+    Access, MAX_SECRET_BYTES, NewSecret, SecretInfo, Share, Shares, VolumeInfo,
+};
 pub use crate::service::{
     Build, BuildReport, Check, Code, Error, ImageInfo, ImportOptions, Prune, Pruned, Result,
     TokenInfo, TransferReport,
@@ -84,6 +89,31 @@ pub enum ControlRequest {
         sandbox: String,
         path: String,
     },
+    /// Sends what has changed in an uploaded folder as stdout, and gives an `Exported`.
+    Changes {
+        sandbox: String,
+        path: String,
+    },
+    /// Comes with the descriptor of a `Baseline`.
+    Applied {
+        sandbox: String,
+        path: String,
+    },
+    /// These give a `VolumeInfo`, a list of them, and nothing.
+    CreateVolume {
+        name: String,
+        size_mb: Option<u64>,
+    },
+    ListVolumes,
+    RemoveVolume {
+        name: String,
+    },
+    /// These give a `SecretInfo`, a list of them, and nothing.
+    SetSecret(NewSecret),
+    ListSecrets,
+    RemoveSecret {
+        name: String,
+    },
     /// These send `Archive`, and give a `TransferReport`. The first names a sandbox or a snapshot.
     Export(String),
     Backup,
@@ -127,6 +157,14 @@ pub enum Event {
         url: String,
         include_ignored: bool,
     },
+    /// Asks what may be done with a host folder. [`ClientMessage::Answer`] has a `Grant`.
+    Grant(PathBuf),
+    /// Asks what is at a shared path. [`ClientMessage::Answer`] has a `Listing`.
+    List {
+        path: PathBuf,
+        depth: u32,
+        limit: usize,
+    },
     /// Comes with the socket from which to read the archive, or to which to write it.
     Archive,
     /// The body is output.
@@ -144,6 +182,7 @@ pub enum ClientMessage {
     Cancel,
     /// Comes with a descriptor, unless it is an error.
     Opened(Result<LocalSource>),
+    Answer(Result<Value>),
     /// The body is written to stdin. An empty body closes stdin.
     Input,
     Resize(TerminalSize),

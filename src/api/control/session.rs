@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::panic::AssertUnwindSafe;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, mpsc};
@@ -17,11 +19,14 @@ use super::{ClientMessage, Connection, ControlRequest, Event, Received};
 use crate::api::mcp::tools::{self, LocalFiles, LocalSource, ToolClient};
 use crate::api::{Wording, notices};
 use crate::service::{
-    Call, Caller, Check, Code, Error, Input, NoticeReader, Owner, Reply, Result, Service,
+    Call, Caller, Check, Code, Error, Grant, Input, NoticeReader, Owner, Reply, Result, Service,
+    Upload, UploadKind,
 };
 use crate::util::quota::ByteBudget;
+use crate::wire::{Listing, Source};
 
-type Opened = Result<(LocalSource, File)>;
+/// What a client says to a question about its files.
+type Answer = (Result<Value>, Option<File>);
 
 pub async fn serve(
     stream: UnixStream,
@@ -75,18 +80,18 @@ pub(super) struct Session<'a> {
     stop: CancellationToken,
     pub cancel: CancellationToken,
     pub input: Mutex<mpsc::Receiver<Input>>,
-    opened: Mutex<mpsc::Receiver<Opened>>,
+    opened: Mutex<mpsc::Receiver<Answer>>,
 }
 
 impl Session<'_> {
     async fn listen(
         &self,
-        opened: mpsc::Sender<Opened>,
+        opened: mpsc::Sender<Answer>,
         input_sender: mpsc::Sender<Input>,
         ends_with_connection: bool,
     ) -> std::convert::Infallible {
         // A separate budget, so that the user's other calls cannot exhaust it and cut this one off.
-        let budget = ByteBudget::of_mib(1);
+        let budget = ByteBudget::of_mib(16);
         while let Ok(Received { message, file, body, .. }) =
             self.connection.receive_within(Some(&budget)).await
         {
@@ -96,9 +101,10 @@ impl Session<'_> {
                     drop(input_sender.try_send(Input::TerminalSize(size)))
                 }
                 ClientMessage::Cancel => self.cancel.cancel(),
-                ClientMessage::Opened(source) => drop(
-                    opened.try_send(source.and_then(|source| Ok((source, regular_file(file)?)))),
-                ),
+                ClientMessage::Opened(source) => {
+                    drop(opened.try_send((source.and_then(json), file)))
+                }
+                ClientMessage::Answer(answer) => drop(opened.try_send((answer, None))),
             }
         }
         drop(opened);
@@ -111,7 +117,7 @@ impl Session<'_> {
     async fn handle(&self, request: ControlRequest, file: Option<File>) -> Result<Value> {
         let (Self { service, owner, .. }, cancel) = (self, self.cancel.clone());
         if let ControlRequest::Call { tool, arguments } = request {
-            let client = ToolClient { service, owner, files: Some(self), download_url: None };
+            let client = ToolClient { service, owner, files: self, download_url: None };
             return json(tools::find(&tool)?.call(arguments, &client, cancel).await?);
         }
         let caller = Caller { owner: owner.clone(), reader: NoticeReader::Terminal, cancel };
@@ -137,8 +143,24 @@ impl Session<'_> {
                 json(self.copy_in(call, &sandbox, (path, name), source, regular_file(file)?).await?)
             }
             ControlRequest::CopyOut { sandbox, path } => {
-                json(self.copy_out(call, &sandbox, path).await?)
+                json(self.copy_out(call, &sandbox, Source::Path(path)).await?)
             }
+            ControlRequest::Changes { sandbox, path } => {
+                json(self.copy_out(call, &sandbox, Source::Changes(path)).await?)
+            }
+            ControlRequest::Applied { sandbox, path } => {
+                let upload =
+                    Upload { kind: UploadKind::Baseline, data: Box::new(regular_file(file)?) };
+                json(call.enter(&sandbox).await?.upload(path, upload, &self.cancel).await?.0)
+            }
+            ControlRequest::CreateVolume { name, size_mb } => {
+                json(call.create_volume(&name, size_mb).await?)
+            }
+            ControlRequest::ListVolumes => json(call.list_volumes().await?),
+            ControlRequest::RemoveVolume { name } => json(call.remove_volume(&name).await?),
+            ControlRequest::SetSecret(new) => json(call.set_secret(new).await?),
+            ControlRequest::ListSecrets => json(call.list_secrets()),
+            ControlRequest::RemoveSecret { name } => json(call.remove_secret(name).await?),
             ControlRequest::Export(subject) => {
                 json(self.transfer(|it| call.export(&subject, it)).await?)
             }
@@ -193,6 +215,14 @@ fn action(request: &ControlRequest) -> &'static str {
         ControlRequest::CopyOut { .. } => "cp out",
         ControlRequest::Prune(prune) if prune.dry_run => "prune --dry-run",
         ControlRequest::Prune(_) => "prune",
+        ControlRequest::Changes { .. } => "diff",
+        ControlRequest::Applied { .. } => "apply",
+        ControlRequest::CreateVolume { .. } => "volume create",
+        ControlRequest::ListVolumes => "volume ls",
+        ControlRequest::RemoveVolume { .. } => "volume rm",
+        ControlRequest::SetSecret(_) => "secret set",
+        ControlRequest::ListSecrets => "secret ls",
+        ControlRequest::RemoveSecret { .. } => "secret rm",
         ControlRequest::Export(_) => "export",
         ControlRequest::Backup => "backup",
         ControlRequest::Import(options) if options.is_restore => "restore",
@@ -214,16 +244,33 @@ fn action(request: &ControlRequest) -> &'static str {
     }
 }
 
+impl Session<'_> {
+    async fn ask_client<T: DeserializeOwned>(&self, question: Event) -> Result<(T, Option<File>)> {
+        let mut answers = self.opened.lock().await;
+        self.send(question, &[]).await?;
+        let (answer, file) = answers.recv().await.ok_or_else(gone)?;
+        Ok((serde_json::from_value(answer?).map_err(Error::internal)?, file))
+    }
+}
+
 impl LocalFiles for Session<'_> {
-    fn open(&self, url: String, include_ignored: bool) -> BoxFuture<'_, Opened> {
+    fn open(
+        &self,
+        url: String,
+        include_ignored: bool,
+    ) -> BoxFuture<'_, Result<(LocalSource, File)>> {
         Box::pin(async move {
-            let mut answers = self.opened.lock().await;
-            self.connection
-                .send(&Event::Open { url, include_ignored }, &[], None)
-                .await
-                .map_err(|_| gone())?;
-            answers.recv().await.ok_or_else(gone)?
+            let (source, file) = self.ask_client(Event::Open { url, include_ignored }).await?;
+            Ok((source, regular_file(file)?))
         })
+    }
+
+    fn grant(&self, path: PathBuf) -> BoxFuture<'_, Result<Grant>> {
+        Box::pin(async move { Ok(self.ask_client(Event::Grant(path)).await?.0) })
+    }
+
+    fn list(&self, path: PathBuf, depth: u32, limit: usize) -> BoxFuture<'_, Result<Listing>> {
+        Box::pin(async move { Ok(self.ask_client(Event::List { path, depth, limit }).await?.0) })
     }
 }
 

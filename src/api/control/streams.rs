@@ -86,10 +86,10 @@ impl Session<'_> {
         Ok(lease.upload(path, Upload { kind, data: Box::new(file) }, &self.cancel).await?.0)
     }
 
-    pub async fn copy_out(&self, call: &Call, sandbox: &str, path: String) -> Result<Exported> {
+    pub async fn copy_out(&self, call: &Call, sandbox: &str, source: Source) -> Result<Exported> {
         let lease = call.enter(sandbox).await?;
         let send = |(), chunk: Vec<u8>| async move { self.send(Event::Stdout, &chunk).await };
-        let ((), exported) = lease.pull(Source::Path(path), (), send, &self.cancel).await?;
+        let ((), exported) = lease.pull(source, (), send, &self.cancel).await?;
         Ok(Exported { notes: worded(exported.notes), ..exported })
     }
 

@@ -111,7 +111,7 @@ pub async fn download(
 }
 
 /// These routes are used by programs such as curl, whose output a model may never see.
-fn caller(bearer: &Bearer) -> Caller {
+pub fn caller(bearer: &Bearer) -> Caller {
     Caller {
         owner: bearer.owner(),
         reader: NoticeReader::Unconfirmed,

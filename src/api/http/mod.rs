@@ -3,6 +3,7 @@
 mod files;
 mod guard;
 mod routes;
+mod secrets;
 mod settings;
 
 use std::io::{self, Write};

@@ -11,7 +11,7 @@ use axum::routing::{any, get, put};
 use futures_util::StreamExt;
 
 use super::guard::{self, HttpError};
-use super::{HttpState, files};
+use super::{HttpState, files, secrets};
 use crate::api::{self, HttpClient, HttpEndpoint};
 use crate::service::{Bearer, Code};
 
@@ -30,6 +30,8 @@ pub fn all(state: Arc<HttpState>, endpoints: &[HttpEndpoint]) -> Router {
         .route("/metrics", get(metrics))
         .route("/sandboxes/{sandbox}/files", put(files::upload).post(files::upload))
         .route("/downloads/{folder}/{name}", get(files::download))
+        .route("/secrets", get(secrets::list))
+        .route("/secrets/{name}", put(secrets::set).delete(secrets::remove))
         .fallback(unknown)
         .layer(from_fn_with_state(state.clone(), guard::check_host_and_origin))
         // Outside the Host check, since a load balancer may use any name. It reveals nothing.

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::server::{Backend, Server};
 use super::tools::{Answer, Object, ToolClient, ToolEntry};
 use crate::api::{HttpClient, HttpEndpoint, MAX_REQUEST_BYTES};
-use crate::service::{Error, Result};
+use crate::service::{Error, Result, Shares};
 use crate::util::json_limits;
 
 pub const ENDPOINT: HttpEndpoint =
@@ -37,6 +37,9 @@ async fn answer(client: HttpClient, head: Parts, body: Bytes) -> Response {
 }
 
 impl Backend for HttpClient {
+    fn shares(&self) -> Shares {
+        self.service.shares_of(&self.owner)
+    }
     async fn call(
         &self,
         tool: &'static ToolEntry,
@@ -44,7 +47,8 @@ impl Backend for HttpClient {
         cancel: CancellationToken,
     ) -> Result<Answer> {
         let Self { service, owner, download_url, .. } = self;
-        let client = ToolClient { service, owner, files: None, download_url: Some(download_url) };
+        let files = &self.shares();
+        let client = ToolClient { service, owner, files, download_url: Some(download_url) };
         tool.call(arguments, &client, cancel).await
     }
 }

@@ -17,7 +17,7 @@ use super::schema::Object;
 use super::tools::{self, Answer, ResourceLink, ToolEntry};
 use super::transport::{Admission, LineTransport};
 use crate::api::Wording;
-use crate::service::{Code, Error, Result};
+use crate::service::{Code, Error, Result, Shares};
 use crate::util::quota::ByteBudget;
 
 const INSTRUCTIONS: &str = "\
@@ -43,6 +43,10 @@ pub trait Backend: Send + Sync + 'static {
         arguments: Object,
         cancel: CancellationToken,
     ) -> impl Future<Output = Result<Answer>> + Send;
+
+    fn shares(&self) -> Shares {
+        Shares::default()
+    }
 }
 
 /// Returns when the client has gone and all of its calls are over. With `plain`, results have no
@@ -76,7 +80,7 @@ impl<B: Backend> ServerHandler for Server<B> {
                 env!("CARGO_PKG_NAME"),
                 env!("CARGO_PKG_VERSION"),
             ))
-            .with_instructions(INSTRUCTIONS)
+            .with_instructions(instructions(&self.backend.shares()))
     }
 
     async fn list_tools(&self, _: Page, _: Context) -> Result<ListToolsResult, ErrorData> {
@@ -137,6 +141,14 @@ impl<B: Backend> ServerHandler for Server<B> {
             answer.and_then(|answer| self.present(answer, knows_links)).unwrap_or_else(as_text);
         Ok(result.into())
     }
+}
+
+fn instructions(shares: &Shares) -> String {
+    let Some(folders) = shares.describe() else { return INSTRUCTIONS.into() };
+    format!(
+        "{INSTRUCTIONS} The user shares these folders of the host: {folders}. List one by giving its \
+         file:// URL to listSandboxFiles, and work on it with createSandbox's mounts."
+    )
 }
 
 /// Tells a client that asked for progress that the call is still alive, until this is dropped.

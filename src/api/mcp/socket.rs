@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::server::{self, Backend};
 use super::tools::{Answer, Object, ToolClient, ToolEntry};
-use crate::service::{Owner, Result, Service};
+use crate::service::{Owner, Result, Service, Shares};
 use crate::util::quota::ByteBudget;
 
 pub async fn serve(stream: UnixStream, budget: ByteBudget, service: Arc<Service>, owner: Owner) {
@@ -28,7 +28,7 @@ impl Backend for SocketClient {
         cancel: CancellationToken,
     ) -> Result<Answer> {
         let Self { service, owner } = self;
-        let client = ToolClient { service, owner, files: None, download_url: None };
+        let client = ToolClient { service, owner, files: &Shares::default(), download_url: None };
         tool.call(arguments, &client, cancel).await
     }
 }

@@ -27,6 +27,8 @@ pub enum UploadKind {
     },
     /// The data is a tar stream.
     Folder,
+    /// The data is what the host now has of a folder.
+    Baseline,
 }
 
 impl Lease {
@@ -92,7 +94,7 @@ impl Lease {
         append: impl Fn(S, Vec<u8>) -> F,
         cancel: &CancellationToken,
     ) -> Result<(S, Exported)> {
-        if let Source::Path(path) = &source {
+        if let Source::Path(path) | Source::Changes(path) = &source {
             check_path("path", path)?;
         }
         let mut call =
@@ -131,6 +133,7 @@ impl Lease {
         let target = match upload.kind {
             UploadKind::File { name, executable } => Target::File { path, name, executable },
             UploadKind::Folder => Target::Folder { path },
+            UploadKind::Baseline => Target::Baseline { path },
         };
         let mut transfer = None;
         let result = self.push_all(target, upload.data, &mut transfer, cancel).await;

@@ -131,9 +131,15 @@ impl Capacity {
             }
         }
         let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
+        let volumes = self.volumes.owned_by(owner);
+        let disks = disks.chain(volumes.iter().filter_map(|it| it.disk.used_bytes().ok()));
         let stored: u64 = disks.chain(sizes.into_values()).chain([images.bytes]).sum();
         let used = || stored + self.downloads.kept_by(owner);
-        check_budget("disk, with your snapshots, images and downloads", Some(budget_mb), used)?;
+        check_budget(
+            "disk, with your snapshots, volumes, images and downloads",
+            Some(budget_mb),
+            used,
+        )?;
         Ok(budget_mb.saturating_mul(1 << 20) - stored)
     }
 

@@ -20,6 +20,7 @@ pub mod oom;
 use std::sync::Arc;
 
 use super::Limits;
+use super::mounts::Volumes;
 use super::pool::Pool;
 use super::sandbox::registry::Registry;
 use super::snapshots::table::SnapshotTable;
@@ -36,6 +37,7 @@ pub struct Capacity {
     storage: Arc<Storage>,
     sandboxes: Arc<Registry>,
     snapshots: Arc<SnapshotTable>,
+    volumes: Arc<Volumes>,
     pool: Arc<Pool>,
     reserved_for_saves: ReservedForSaves,
     host_memory: HostMemoryGuard,
@@ -48,7 +50,7 @@ impl Capacity {
         runtime: Arc<Runtime>,
         storage: Arc<Storage>,
         sandboxes: Arc<Registry>,
-        snapshots: Arc<SnapshotTable>,
+        (snapshots, volumes): (Arc<SnapshotTable>, Arc<Volumes>),
         pool: Arc<Pool>,
     ) -> Self {
         Self {
@@ -58,6 +60,7 @@ impl Capacity {
             storage,
             sandboxes,
             snapshots,
+            volumes,
             pool,
             reserved_for_saves: ReservedForSaves::default(),
             host_memory: HostMemoryGuard::default(),

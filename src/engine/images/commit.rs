@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use super::{ImageInfo, ImageTask, certificates};
 use crate::engine::Result;
 use crate::engine::changes::Changes;
-use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::{Sandbox, SandboxRequest};
 use crate::file_changes::{Attributes, Change, Kind};
 use crate::image::{self, Content, Draft, Image, Layer, changes};
 use crate::layers::View;
 use crate::wire::{
-    Account, CA_BUNDLE, ImageConfig, OPERATORS_CERTIFICATES, OUTPUT_FOLDER, TMP_PLACEHOLDER,
+    Account, CA_BUNDLE, ImageConfig, JAVA_TRUST_STORE, OPERATORS_CERTIFICATES, OUTPUT_FOLDER,
+    TMP_PLACEHOLDER,
 };
 
 /// What the guest agent writes in every sandbox.
@@ -45,13 +46,14 @@ impl ImageTask {
             true => Changes::OnDisk(&id),
             false => engine.changes_in_copy(self.wait(engine.boot_for(
                 &self.owner,
-                None,
+                Purpose::Daemon,
                 &source,
                 false,
             ))?),
         };
-        let layer = self
-            .install(self.capture(changes, &image, (vec![], &source.config.provisioned))?.layer)?;
+        let gateways = engine.secrets_certificate(&source.config.secrets)?;
+        let provisioned = (&source.config.provisioned[..], &*gateways);
+        let layer = self.install(self.capture(changes, &image, vec![], provisioned)?.layer)?;
 
         let (identity, mut config) = (&source.config.identity, image.config());
         config.user = identity.user.clone().or(config.user);
@@ -68,12 +70,13 @@ impl ImageTask {
     }
 
     /// The guest has started from `image`. It has `mounts` at these real paths, and may have
-    /// `provisioned` files that the settings no longer name.
+    /// `provisioned` files that the settings no longer name, and the certificate of the gateway.
     pub(super) fn capture(
         &self,
         changes: Changes,
         image: &Image,
-        (mounts, provisioned): (Vec<PathBuf>, &[String]),
+        mounts: Vec<PathBuf>,
+        (provisioned, gateways): (&[String], &str),
     ) -> Result<Captured> {
         let (room, files) = (self.room()?, self.store().files_of(image)?);
         let mut captured = Captured {
@@ -81,7 +84,9 @@ impl ImageTask {
             excluded: self.store().draft(Some(&image.layer), room)?,
         };
         let view = image.layer.view()?;
-        let exclusions = self.exclusions(image, &view, mounts, provisioned);
+        let certificates = &[&self.engine.network.provisioning.certificates, gateways].concat();
+        let mut exclusions = self.exclusions(image, &view, mounts, (provisioned, certificates));
+        exclusions.has_java_store = !gateways.is_empty();
         self.engine.read_changes(changes, &view, &self.cancel, |input| {
             Ok(changes::for_each(input, |change, input| {
                 captured.apply(change, input, &exclusions)
@@ -89,7 +94,6 @@ impl ImageTask {
         })?;
         let mut made_for = exclusions.added;
         if let Some((bundle, _)) = exclusions.bundle {
-            let certificates = &self.engine.network.provisioning.certificates;
             match certificates::remove(&mut captured.layer, &bundle, certificates)? {
                 // Their folder is now the package's.
                 true => made_for.retain(|path| !path.ends_with(certificates::file_name())),
@@ -115,7 +119,7 @@ impl ImageTask {
         image: &Image,
         view: &View,
         mut added: Vec<PathBuf>,
-        provisioned: &[String],
+        (provisioned, certificates): (&[String], &str),
     ) -> Exclusions {
         let (provisioning, config) = (&self.engine.network.provisioning, image.config());
         let real = |path: &Path| view.resolve(path).unwrap_or(path.into());
@@ -123,17 +127,16 @@ impl ImageTask {
         let operators = provisioning.files.keys().chain(provisioned);
         added.extend(operators.map(|path| real(&config.provisioned(&root, path))));
         let mut bundle = None;
-        if !provisioning.certificates.is_empty() {
+        if !certificates.is_empty() {
             added.push(real(OPERATORS_CERTIFICATES.as_ref()));
             let before = view.find(CA_BUNDLE).ok().flatten().map_or(0, |node| node.meta.len());
-            bundle =
-                Some((real(CA_BUNDLE.as_ref()), before + provisioning.certificates.len() as u64));
+            bundle = Some((real(CA_BUNDLE.as_ref()), before + certificates.len() as u64));
         }
         // The guest agent replaces a link that has one of these names.
         let agents = AGENTS_FILES.map(Path::new).map(|path| {
             real(path.parent().unwrap_or(path)).join(path.file_name().unwrap_or_default())
         });
-        Exclusions { agents: agents.into(), added, bundle }
+        Exclusions { agents: agents.into(), added, bundle, has_java_store: false }
     }
 }
 
@@ -143,11 +146,13 @@ struct Exclusions {
     added: Vec<PathBuf>,
     /// The bundle of certificates, with its size if only the operator's have been added.
     bundle: Option<(PathBuf, u64)>,
+    has_java_store: bool,
 }
 
 impl Exclusions {
     fn has(&self, path: &Path) -> bool {
         self.agents.iter().chain(&self.added).any(|excluded| path.starts_with(excluded))
+            || self.has_java_store && path.ends_with(JAVA_TRUST_STORE)
     }
 
     fn is_provisioned_bundle(&self, Change { path, kind, .. }: &Change) -> bool {

@@ -281,6 +281,8 @@ impl Shape {
             deny_hosts: Vec::new(),
             image: String::new(),
             identity: Default::default(),
+            mounts: Vec::new(),
+            secrets: Vec::new(),
             ..config.clone()
         };
         fixed(&self.boot_spec.config) == fixed(&boot_spec.config)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{MIN_HEADROOM_MB, Pool, Shape, starts_python};
-use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::sandbox::registry;
 use crate::engine::{Engine, Error, Result, State, blocking};
@@ -168,7 +168,7 @@ impl Refill {
         template: Option<&CheckpointFiles>,
         shell: bool,
     ) -> Result<Box<LiveInstance>> {
-        let mut live = self.engine.boot(None, boot_spec, template, false).await?;
+        let mut live = self.engine.boot(Purpose::Daemon, boot_spec, template, false).await?;
         let warmed = async {
             if template.is_none() {
                 self.engine.provision(&live).await?;

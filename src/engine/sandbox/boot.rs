@@ -10,6 +10,7 @@ use crate::engine::storage::Artifacts;
 use crate::engine::{Code, Engine, Error, Owner, Result, blocking, ids};
 use crate::image;
 use crate::network::{Link, Provisioning};
+use crate::runtime::mounts::Attached;
 use crate::runtime::{
     self, CreatedContainer, Damaged, InstanceSpec, Priority, Resources, RunscFailure, Runtime,
 };
@@ -60,6 +61,17 @@ impl Sandbox {
     }
 }
 
+/// Whom an instance is for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// The pool, a probe, or a look at a checkpoint. It gets stand-ins for any mounts.
+    Daemon,
+    /// The same, on a sandbox's behalf.
+    Copy(&'a Sandbox),
+    /// It is to be the sandbox's own.
+    Sandbox(&'a Sandbox),
+}
+
 /// An instance after `runsc create`: it has its network link, and no guest yet.
 pub struct CreatedInstance {
     pub container: CreatedContainer,
@@ -68,11 +80,11 @@ pub struct CreatedInstance {
 
 impl Engine {
     /// Boots a running instance from the boot spec's checkpoint, if any, once the host and the
-    /// owner's budget can take it. It can reach nothing.
+    /// owner's budget can take it. It has no network yet.
     pub(in crate::engine) async fn boot_for(
         &self,
         owner: &Owner,
-        sandbox_id: Option<&str>,
+        purpose: Purpose<'_>,
         boot_spec: &BootSpec,
         is_new: bool,
     ) -> Result<Box<LiveInstance>> {
@@ -84,14 +96,13 @@ impl Engine {
         self.capacity.admit(owner, footprint).await?;
         let saved = boot_spec.saved();
         let allow_hung = !is_new && saved.as_ref().is_some_and(|it| !it.files_only);
-        self.boot(sandbox_id, boot_spec, saved.as_ref(), allow_hung).await
+        self.boot(purpose, boot_spec, saved.as_ref(), allow_hung).await
     }
     /// Starts a guest afresh, or else `from` a checkpoint, and connects to its guest agent.
-    /// `sandbox_id` is None for the pool and the wake probe. With `allow_hung`, a guest agent that
-    /// does not answer is not an error.
+    /// With `allow_hung`, a guest agent that does not answer is not an error.
     pub(in crate::engine) async fn boot(
         &self,
-        sandbox_id: Option<&str>,
+        purpose: Purpose<'_>,
         boot_spec: &BootSpec,
         from: Option<&runtime::CheckpointFiles>,
         allow_hung: bool,
@@ -101,7 +112,13 @@ impl Engine {
         // This keeps the checkpoint unpacked for as long as it lives.
         let verified =
             OptionFuture::from(from.cloned().map(verify)).map(Option::transpose).shared();
-        let start = async |CreatedInstance { container, link }, instance_spec: &InstanceSpec| {
+        let (sandbox_id, mounts_of) = match purpose {
+            Purpose::Daemon => (None, None),
+            Purpose::Copy(sandbox) => (Some(&*sandbox.id), None),
+            Purpose::Sandbox(sandbox) => (Some(&*sandbox.id), Some(&sandbox.owner)),
+        };
+        let start = async |CreatedInstance { mut container, link },
+                           instance_spec: &InstanceSpec| {
             let name = container.name().to_owned();
             let started = async {
                 // A template holds nobody's work and reaches nothing yet, so it may start before it
@@ -109,10 +126,25 @@ impl Engine {
                 if boot_spec.checkpoint.is_some() {
                     verified.clone().await?;
                 }
+                container.prepare(instance_spec, from).await?;
+                let (mounts, mut attached) = (&boot_spec.config.mounts, None);
+                let is_own = |it: &&runtime::CheckpointFiles| {
+                    boot_spec.checkpoint.is_some() && !it.files_only
+                };
+                if let Some(from) = from.filter(is_own)
+                    && !mounts.is_empty()
+                    && instance_spec.has_slots()
+                {
+                    let attachments = self.attachments(mounts_of, mounts, &name).await;
+                    attached =
+                        Some(self.runtime.attach_for_restore(&container, attachments, from).await?);
+                }
                 let started = container.start(instance_spec, from).await;
+                let mount_failures = OptionFuture::from(attached.map(Attached::finish)).await;
                 verified.clone().await?;
                 let mut live =
                     LiveInstance::new(self, started.map_err(explain_if_other_cpu)?, link);
+                live.mount_failures = mount_failures;
                 live.handshake(allow_hung).await?;
                 if from.is_some_and(|it| it.files_only) {
                     let meter = live.instance.meter.clone();

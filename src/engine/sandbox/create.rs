@@ -15,11 +15,14 @@ use crate::engine::capacity::host_memory;
 use crate::engine::capacity::limits::{self, at_most};
 use crate::engine::ids::IdKind;
 use crate::engine::storage::{self, Artifacts};
-use crate::engine::{Code, Description, Engine, Lease, NetworkRequest, Owner, Result};
+use crate::engine::{
+    Code, Description, Engine, Lease, NetworkRequest, NewMount, Owner, Result, mounts, secrets,
+};
 use crate::image::{Image, Named};
 use crate::runtime::{Host, MemoryInfo};
 use crate::store::{
-    Checkpoint, Durability, EndReason, Initial, Record, RunscRecord, SandboxConfig,
+    Checkpoint, Durability, EndReason, Initial, Mount, MountSource, Record, RunscRecord,
+    SandboxConfig,
 };
 use crate::wire::{Envs, Identity, ImageConfig, Language, NetworkMode};
 
@@ -29,6 +32,9 @@ const DEFAULT_DISK_MB: u64 = 10240;
 
 /// A compiler wants more than a cell does.
 const BUILD_MEMORY_MB: u64 = 8192;
+
+const UNLIMITED_VOLUME: &str = "a volume's size is not enforced, because it was made without the \
+    disk pool; that needs the cryobox service and btrfs-progs";
 
 /// Stands for the name of an image that a build has made for one of its steps.
 pub const BUILD_STEP: &str = "(build step)";
@@ -51,6 +57,9 @@ pub struct NewSandbox {
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
     pub disk_mb: Option<u64>,
+    /// Each host folder has had its grant.
+    pub mounts: Vec<NewMount>,
+    pub secrets: Vec<String>,
 }
 
 /// Ends its sandbox when it is dropped.
@@ -106,6 +115,14 @@ impl Engine {
         let has_no_link =
             !record.config.linked && self.network.settings.ceiling != NetworkMode::None;
         unenforced_limits.extend(has_no_link.then(|| "this sandbox can have no network; its snapshot had none, or `cryobox doctor` says why".into()));
+        let is_unlimited = |mount: &Mount| match (&mount.source, record.owner.parse()) {
+            (MountSource::Volume(name), Ok(owner)) => {
+                self.volumes.get(&owner, name).is_some_and(|volume| !volume.disk.is_in_pool())
+            }
+            _ => false,
+        };
+        unenforced_limits
+            .extend(record.config.mounts.iter().any(is_unlimited).then(|| UNLIMITED_VOLUME.into()));
         unenforced_limits
     }
 
@@ -150,7 +167,7 @@ impl Engine {
     async fn start(
         self: &Arc<Self>,
         owner: &Owner,
-        new: NewSandbox,
+        mut new: NewSandbox,
         ephemeral: bool,
     ) -> Result<(Arc<Sandbox>, bool)> {
         let lifetime = self.check(&new)?;
@@ -158,6 +175,12 @@ impl Engine {
             Some(snapshot) => self.snapshot_source(owner, snapshot, &new),
             None => self.image_source(owner, &new).await,
         };
+
+        let inherited =
+            source.as_ref().map(|it| mounts::not_copied(&it.0.mounts)).unwrap_or_default();
+        let source = async { self.fit_out(owner, source?, &new).await }.await;
+        let given = std::mem::replace(&mut new.envs, secrets::variables(&new.secrets));
+        new.envs.extend(given);
 
         // One lock covers the search and the insertion, so that two calls cannot both create.
         let mut index = self.sandboxes.lock();
@@ -171,7 +194,7 @@ impl Engine {
         artifacts.initial_envs =
             (has_envs && !ephemeral).then(|| self.storage.initial_envs.acquire(&id));
         let record = Record {
-            config: self.resized(config, &new)?,
+            config,
             id,
             initial: Some(Initial { has_envs }),
             owner: owner.to_string(),
@@ -193,6 +216,7 @@ impl Engine {
         let is_plain = new.envs.is_empty() && record.config.identity == Identity::default();
         let sandbox = Sandbox::new(self, owner.clone(), record, artifacts, ephemeral);
         index.insert(sandbox.clone(), self.limits.max_sandboxes)?;
+        sandbox.add_notes(inherited);
         let for_python = is_plain && new.language.is_none_or(|it| it == Language::PYTHON);
         let origin = Origin::New { envs: new.envs, lifetime, for_python };
         sandbox.mailbox.start(origin);
@@ -271,6 +295,8 @@ impl Engine {
             linked,
             identity,
             provisioned: self.network.provisioning.files.keys().cloned().collect(),
+            mounts: Vec::new(),
+            secrets: Vec::new(),
         };
         Ok((
             config,
@@ -321,6 +347,24 @@ impl Engine {
             ..config.clone()
         };
         Ok((config, Some(checkpoint.clone()), snapshot.artifacts.clone()))
+    }
+
+    /// Gives the source all that the caller has asked for.
+    async fn fit_out(
+        &self,
+        owner: &Owner,
+        source: BootSource,
+        new: &NewSandbox,
+    ) -> Result<BootSource> {
+        let (config, checkpoint, artifacts) = source;
+        let mut config = self.resized(config, new)?;
+        if let Some(name) = new.secrets.iter().find(|name| new.envs.contains_key(*name)) {
+            let both = format!("{name} is both in envs and in secrets; leave it out of envs");
+            return Err(Code::InvalidArgument.because(both));
+        }
+        config.secrets = self.with_secrets(owner, &config.secrets, &new.secrets)?;
+        config.mounts = self.with_mounts(owner, (&config, &artifacts), &new.mounts).await?;
+        Ok((config, checkpoint, artifacts))
     }
 
     fn resized(&self, config: SandboxConfig, new: &NewSandbox) -> Result<SandboxConfig> {

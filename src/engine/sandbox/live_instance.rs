@@ -32,6 +32,10 @@ pub struct LiveInstance {
     capacity: Weak<Capacity>,
     frozen: bool,
     link: Option<Link>,
+    /// Set once its mounts are attached: for each, why it has only a stand-in.
+    pub mount_failures: Option<Vec<Option<String>>>,
+    /// Keeps parts of its mounts read-only.
+    pub protection: Option<AbortOnDropHandle<()>>,
 }
 
 impl LiveInstance {
@@ -52,6 +56,8 @@ impl LiveInstance {
             capacity,
             frozen: false,
             link,
+            mount_failures: None,
+            protection: None,
         })
     }
 

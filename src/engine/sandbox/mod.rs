@@ -202,8 +202,11 @@ impl Sandbox {
     /// Its record must not be locked.
     pub fn gateway(&self) -> &Arc<Gateway> {
         self.gateway.get_or_init(|| {
-            let policy = network_policy::policy(&self.record().config);
-            Gateway::new(self.network.clone(), self.owner.to_string(), policy)
+            let config = self.record().config.clone();
+            let policy = network_policy::policy(&config);
+            let gateway = Gateway::new(self.network.clone(), self.owner.to_string(), policy);
+            gateway.set_secrets(&self.id, config.secrets);
+            gateway
         })
     }
 

@@ -67,7 +67,7 @@ impl NetworkRequest {
     }
 }
 
-fn rules(argument: &str, hosts: &[String]) -> Result<Vec<Rule>> {
+pub fn rules(argument: &str, hosts: &[String]) -> Result<Vec<Rule>> {
     if hosts.len() > MAX_RULES {
         return Err(Code::LimitExceeded.because(format!(
             "{argument} has {} entries, and the limit is {MAX_RULES}; use wildcards or ranges",

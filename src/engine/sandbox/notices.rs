@@ -132,6 +132,9 @@ impl Sandbox {
             NoticeReader::Tool | NoticeReader::Unconfirmed => &record.rollback,
         };
         let mut notices = Notices::of(rollback.clone(), record.damaged_at, others);
+        if rollback.as_ref().is_some_and(|it| it.files_to().is_some()) {
+            notices.notes.extend(crate::engine::mounts::not_rolled_back(&record.config.mounts));
+        }
         match reader {
             NoticeReader::Tool => {
                 pending_notices.notes.clear();

@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 use crate::artifacts::ArtifactRef;
 use crate::engine::capacity::admission::SaveReservation;
 use crate::engine::sandbox::live_instance::LiveInstance;
-use crate::engine::{Engine, Error, Result};
-use crate::runtime::{CheckpointFiles, CheckpointStore, Unsealed};
+use crate::engine::{Code, Engine, Error, Result};
+use crate::runtime::{CheckpointFiles, CheckpointStore, RunscFailure, Unsealed};
 use crate::store::Checkpoint;
 use crate::wire::LiveJob;
 
@@ -31,7 +31,12 @@ impl Draft {
     ) -> Result<Self> {
         let at = Timestamp::now();
         let written = live.instance.checkpoint(engine.runtime.new_checkpoint()).await;
-        let files = written.map_err(|error| engine.storage.explain_if_disk_full(error.into()))?;
+        let files = written.map_err(|error| {
+            match error.downcast_ref::<RunscFailure>().and_then(|it| it.stale_file.as_ref()) {
+                Some(path) => stale(path),
+                None => engine.storage.explain_if_disk_full(error.into()),
+            }
+        })?;
         if live.instance.has_exited() {
             return Err(Error::internal(live.exit_cause()));
         }
@@ -48,6 +53,16 @@ impl Draft {
         let files = self.store.keep_packed(self.files, &|| !superseded.is_cancelled())?;
         Ok(record_of(files, self.at, self.jobs))
     }
+}
+
+/// gVisor gives the path from the top of its own mount, which starts with the slot.
+fn stale(path: &str) -> Error {
+    let name = path.trim_start_matches(['/']).trim_start_matches(|c: char| c.is_ascii_digit());
+    Code::Conflict.because(format!(
+        "a process is using {:?} in a mount or volume, and gVisor cannot save that since it has been \
+         deleted or replaced; close it, or end the process",
+        name.trim_start_matches('/')
+    ))
 }
 
 pub fn record_of(

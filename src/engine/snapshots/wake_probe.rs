@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::{Code, Engine, Error, Result, blocking, ids};
 use crate::runtime::CheckpointFiles;
@@ -106,7 +106,7 @@ impl WakeProbe {
 
 /// Returns a checkpoint and the id of a shell job that waits in it, unless the image has no shell.
 async fn save(engine: &Engine, boot_spec: &BootSpec) -> Result<(CheckpointFiles, Option<String>)> {
-    let mut live = engine.boot(None, boot_spec, None, false).await?;
+    let mut live = engine.boot(Purpose::Daemon, boot_spec, None, false).await?;
     let saved = async {
         let job = start_shell(&live).await.ok();
         live.freeze().await;
@@ -125,7 +125,7 @@ async fn wake(
     saved: &CheckpointFiles,
     job: Option<String>,
 ) -> Result<()> {
-    let live = engine.boot(None, boot_spec, Some(saved), false).await?;
+    let live = engine.boot(Purpose::Daemon, boot_spec, Some(saved), false).await?;
     let answered = async {
         let Some(job) = job else { return Ok(()) };
         let control = JobControl { stdin: Some("6\n".into()), close_stdin: true, signal: None };

@@ -3,7 +3,8 @@
 //! 1. [`Contents`], as JSON.
 //! 2. Each file of each program.
 //! 3. Each image, as a tar.
-//! 4. For each saved state: its [`State`] and its [`StateEnvs`], as JSON; its files, as the stream
+//! 4. Each volume, as a tar.
+//! 5. For each saved state: its [`State`] and its [`StateEnvs`], as JSON; its files, as the stream
 //!    of `file_changes`; and each file of its memory.
 //!
 //! A blob that could not be read ends early.
@@ -11,7 +12,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::programs::ProgramKind;
-use crate::store::{Checkpoint, Record, SandboxConfig, SnapshotRecord, Token};
+use crate::store::{Checkpoint, Record, SandboxConfig, SnapshotRecord, Token, VolumeRecord};
 use crate::wire::Envs;
 
 /// In an export, and in a backup.
@@ -39,6 +40,8 @@ pub struct Contents {
     pub images: Vec<ImageEntry>,
     pub tokens: Vec<Token>,
     pub states: usize,
+    #[serde(default)]
+    pub volumes: Vec<VolumeRecord>,
 }
 
 #[derive(Serialize, Deserialize)]

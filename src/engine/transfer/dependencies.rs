@@ -127,14 +127,14 @@ pub struct Received {
 }
 
 /// Stops reading before the host's disk is full, since a small archive can expand to any size.
-struct WhileRoom<'a, R> {
+pub(super) struct WhileRoom<'a, R> {
     input: R,
     disk: &'a HostDisk,
     failure: Option<io::Error>,
 }
 
 impl<'a, R> WhileRoom<'a, R> {
-    fn new(input: R, disk: &'a HostDisk) -> Self {
+    pub fn new(input: R, disk: &'a HostDisk) -> Self {
         Self { input, disk, failure: None }
     }
 }

@@ -12,6 +12,7 @@ use super::{Transfer, TransferReport, Transferred, failed};
 use crate::archive::Writer;
 use crate::artifacts::ArtifactRef;
 use crate::chunks::Cut;
+use crate::engine::mounts::Volume;
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::{self, Sandbox, SandboxRequest};
 use crate::engine::snapshots::SavedState;
@@ -34,6 +35,7 @@ pub struct Export {
     images: BTreeMap<String, (ArtifactRef, ImageEntry)>,
     /// Present in a backup.
     tokens: Option<Vec<Token>>,
+    volumes: Vec<Arc<Volume>>,
     report: TransferReport,
 }
 
@@ -68,7 +70,12 @@ impl Export {
 
     /// Sandboxes are saved one after another. That does not count as using them.
     pub async fn of_all(engine: &Arc<Engine>, tokens: Vec<Token>) -> Result<Self> {
-        let mut export = Self { tokens: Some(tokens), ..Self::default() };
+        let mut export =
+            Self { tokens: Some(tokens), volumes: engine.volumes.all(), ..Self::default() };
+        if engine.network.secrets.count() > 0 {
+            let note = "it holds no secret's value; set those again after a restore";
+            export.report.notes.push(note.into());
+        }
         let sandboxes = engine.sandboxes.lock().all();
         for sandbox in sandboxes.iter().filter(|sandbox| !sandbox.ephemeral) {
             match sandbox.ask(|reply| SandboxRequest::Save(false, reply)).await {
@@ -115,6 +122,13 @@ impl Export {
             let pack = |output: &mut (dyn Write + Send)| image::pack(&layer.root(), &[], output);
             if let Err(error) = archive.blob(Cut::Bytes, u64::MAX, pack).map_err(failed)? {
                 let failure = format!("the image {:.12} is missing: {error:.300}", layer.id());
+                self.report.failures.push(failure.into());
+            }
+        }
+        for volume in &self.volumes {
+            if let Err(error) = transfer.export_volume(&mut archive, volume).map_err(failed)? {
+                let failure =
+                    format!("the volume {} is not whole: {error:.300}", volume.record().name);
                 self.report.failures.push(failure.into());
             }
         }
@@ -243,6 +257,7 @@ impl Export {
             images,
             tokens: self.tokens.take().unwrap_or_default(),
             states: self.states.len(),
+            volumes: self.volumes.iter().map(|volume| volume.record()).collect(),
         })
     }
 }

@@ -8,7 +8,7 @@ use super::export::Archive;
 use super::{Transfer, unreadable};
 use crate::artifacts::ArtifactRef;
 use crate::chunks::Cut;
-use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::snapshots::checkpoint::{Draft, record_of};
 use crate::engine::{Code, Error, Result};
@@ -33,7 +33,7 @@ impl Transfer {
             files = archive
                 .blob(Cut::Bytes, max_bytes, |output| pool.send_changes(id, &image, output))?;
         } else {
-            let copy = self.wait(self.engine.boot_for(&self.owner, None, source, false));
+            let copy = self.wait(self.engine.boot_for(&self.owner, Purpose::Daemon, source, false));
             let read = async |copy: &LiveInstance| {
                 copy.read_envs(&self.engine.host().await?.binaries).await
             };
@@ -81,7 +81,8 @@ impl Transfer {
         notes: &mut Vec<Note>,
     ) -> Result<(Checkpoint, ArtifactRef)> {
         let ((from_host, mut to_guest), mut changes) = (pipe().map_err(Error::internal)?, changes);
-        let mut guest = self.wait(self.engine.boot_for(&self.owner, None, target, true))?;
+        let mut guest =
+            self.wait(self.engine.boot_for(&self.owner, Purpose::Daemon, target, true))?;
         let disk = self.engine.runtime.acquire_checkpoint(guest.instance.name());
         let (saved, sent) = std::thread::scope(|scope| {
             let sending = scope.spawn(move || io::copy(&mut changes, &mut to_guest));

@@ -86,6 +86,9 @@ impl<'a> Import<'a> {
         for image in &contents.images {
             import.part(1, "an image", |it| it.read_image(image))?;
         }
+        for volume in &contents.volumes {
+            import.part(1, "a volume", |it| it.read_volume(volume))?;
+        }
         match import.options.is_restore {
             true => import.restore_states(contents.states),
             false => import.import_state()?,
@@ -99,7 +102,10 @@ impl<'a> Import<'a> {
         let is_one_stack = contents.images.len() <= MAX_LAYERS
             && contents.images.iter().filter(|it| !it.is_lower).count() == 1
             && contents.images.is_sorted_by(|low, high| high.parent.as_ref() == Some(&low.digest));
-        let is_one = contents.states == 1 && is_one_stack && contents.programs.len() <= 2;
+        let is_one = contents.states == 1
+            && contents.volumes.is_empty()
+            && is_one_stack
+            && contents.programs.len() <= 2;
         match (contents.is_backup, self.options.is_restore) {
             (true, false) => return refuse("this is a backup; use `cryobox restore`"),
             (false, true) => return refuse("this is an export; use `cryobox import`"),

@@ -8,6 +8,7 @@
 //! | `dependencies` | Taking its programs and images |
 //! | `records` | Adding its sandboxes and snapshots |
 //! | `state` | Making a checkpoint of this host's from an archive's |
+//! | `volumes` | Writing and reading a backup's volumes |
 //! | `files` | Getting a checkpoint's files out of a guest, and into one |
 //!
 //! A transfer has a thread of its own, and blocks that on the engine's async steps.
@@ -19,6 +20,7 @@ mod files;
 mod import;
 mod records;
 mod state;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Write};

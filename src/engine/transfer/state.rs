@@ -4,15 +4,15 @@ use super::contents::{self, MAX_JSON_BYTES, State, StateEnvs};
 use super::{Import, failed, unreadable};
 use crate::artifacts::ArtifactRef;
 use crate::engine::capacity::limits;
-use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::snapshots::checkpoint::record_of;
 use crate::engine::storage::{self, Artifacts};
 use crate::engine::{Code, Error, MIN_FREE_MB, MIN_RESOURCES, NetworkRequest, Result};
 use crate::image;
 use crate::runtime::programs::ProgramKind;
 use crate::runtime::{RuntimeBinaries, Unsealed};
-use crate::store::{Checkpoint, RunscRecord, SandboxConfig};
-use crate::wire::{Envs, Language, NetworkMode};
+use crate::store::{Checkpoint, Mount, MountSource, RunscRecord, SandboxConfig};
+use crate::wire::{Envs, Language, MAX_MOUNTS, NetworkMode};
 
 const MAX_MEMORY_FILES: usize = 16;
 const SLACK_MB: u64 = 16;
@@ -82,6 +82,14 @@ impl Import<'_> {
         let deny_hosts = Some(theirs.deny_hosts.clone());
         let policy = NetworkRequest { network: Some(network), allow_hosts, deny_hosts }
             .apply(Default::default(), ceiling)?;
+        // An export must not name what of its new owner's it would like to have.
+        let is_restore = self.options.is_restore;
+        let mount = |mount: &Mount| match is_restore {
+            true => mount.clone(),
+            false => {
+                Mount { source: MountSource::Detached, protected: Vec::new(), ..mount.clone() }
+            }
+        };
         let config = SandboxConfig {
             cpus: theirs.cpus.min(most.cpus).max(least.cpus),
             memory_mb: theirs.memory_mb.min(most.memory_mb).max(least.memory_mb),
@@ -89,6 +97,8 @@ impl Import<'_> {
             network,
             allow_hosts: policy.entries(),
             deny_hosts: policy.denied_entries(),
+            mounts: theirs.mounts.iter().take(MAX_MOUNTS).map(mount).collect(),
+            secrets: if is_restore { theirs.secrets.clone() } else { Vec::new() },
             ..base.clone()
         };
         let changes = [
@@ -97,6 +107,8 @@ impl Import<'_> {
             ("disk_mb was lowered to what this host allows", config.disk_mb < theirs.disk_mb),
             ("disk_mb was raised, so that the files fit", config.disk_mb > theirs.disk_mb),
             ("the network was narrowed to what this host allows", network < theirs.network),
+            ("its mounts and volumes stay behind", config.mounts != theirs.mounts),
+            ("its secrets stay behind", config.secrets != theirs.secrets),
         ];
         for (note, _) in changes.into_iter().filter(|(_, applies)| *applies) {
             let note = note.into();
@@ -229,8 +241,12 @@ impl Import<'_> {
         let (transfer, runsc) = (self.transfer, &saved.config.runsc);
         let kind = (runsc.digest.clone(), runsc.host_storage);
         if !self.proven.contains(&kind) {
-            let copy =
-                transfer.wait(transfer.engine.boot_for(&transfer.owner, None, saved, false))?;
+            let copy = transfer.wait(transfer.engine.boot_for(
+                &transfer.owner,
+                Purpose::Daemon,
+                saved,
+                false,
+            ))?;
             transfer.wait(transfer.engine.discard(copy));
             self.proven.push(kind);
         }

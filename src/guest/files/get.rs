@@ -19,6 +19,7 @@ const TOOL_FILES: &[&str] =
 pub fn export(source: Source, booted: SystemTime, out: &mut impl Write) -> Result<Exported> {
     match source {
         Source::Path(path) => export_path(&environment::resolve(&path), out),
+        Source::Changes(path) => super::project::send_changes(&environment::resolve(&path), out),
         Source::Created => {
             let home = environment::workdir();
             match &created_since(&home, booted)[..] {

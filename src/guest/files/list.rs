@@ -2,7 +2,7 @@
 
 use std::collections::{BinaryHeap, VecDeque};
 use std::ffi::OsString;
-use std::fs::{self, Metadata};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
@@ -24,9 +24,9 @@ pub fn list(path: &str, depth: u32, limit: usize) -> Result<Listing> {
         }
         result => result.map_err(failed)?,
     };
-    listing.kind = Some(kind(&meta));
+    listing.kind = Some(FileKind::of(&meta));
     if !meta.is_dir() {
-        listing.entries.push(entry(&root, &meta));
+        listing.entries.push(Entry::of(&root, &meta));
         return Ok(listing);
     }
 
@@ -40,7 +40,7 @@ pub fn list(path: &str, depth: u32, limit: usize) -> Result<Listing> {
         };
         for path in names.into_iter().map(|name| folder.join(name)) {
             let Ok(meta) = path.symlink_metadata() else { continue };
-            listing.entries.push(entry(&path, &meta));
+            listing.entries.push(Entry::of(&path, &meta));
             if meta.is_dir() && level < depth {
                 folders.push_back((path, level + 1));
             }
@@ -60,22 +60,4 @@ fn first_names(folder: &Path, count: usize) -> io::Result<(Vec<OsString>, bool)>
         }
     }
     Ok((names.into_sorted_vec(), more))
-}
-
-fn kind(meta: &Metadata) -> FileKind {
-    match meta.file_type() {
-        kind if kind.is_file() => FileKind::File,
-        kind if kind.is_dir() => FileKind::Directory,
-        kind if kind.is_symlink() => FileKind::Symlink,
-        _ => FileKind::Other,
-    }
-}
-
-fn entry(path: &Path, meta: &Metadata) -> Entry {
-    Entry {
-        name: path.file_name().unwrap_or_default().to_string_lossy().into(),
-        path: path.display().to_string(),
-        kind: kind(meta),
-        size: if meta.is_dir() { 0 } else { meta.len() },
-    }
 }

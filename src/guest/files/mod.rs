@@ -7,6 +7,7 @@ mod edit;
 mod get;
 mod list;
 mod memory;
+mod project;
 mod put;
 mod read;
 mod transfer;

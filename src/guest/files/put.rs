@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::{RwLock, RwLockReadGuard};
 
+use super::project;
 use crate::guest::{Result, environment, refuse};
+use crate::wire::project::{Baseline, Hashing, Version, is_in_git};
 use crate::wire::{CHUNK_BYTES, RefusalKind, Stored, Target};
 
 const MAX_LINKS: usize = 40;
@@ -42,6 +44,11 @@ pub fn store(target: Target, data: &mut impl Read) -> Result<Stored> {
             let path = environment::resolve(&path);
             let written = merge(&path, data);
             (path, written)
+        }
+        Target::Baseline { path } => {
+            let path = environment::resolve(&path);
+            let written = project::update_baseline(&path, data);
+            (path, written.map(|()| (0, 0)))
         }
     };
     let (size, file_count) =
@@ -144,21 +151,27 @@ fn contents(file: &File, size: u64) -> io::Result<Vec<u8>> {
 /// Returns the size and number of the files.
 fn merge(folder: &Path, data: &mut impl Read) -> io::Result<(u64, u64)> {
     create_folders(folder)?;
-    let (mut size, mut count) = (0, 0);
+    let (mut size, mut count, mut baseline) = (0, 0, Baseline::new());
     let mut archive = tar::Archive::new(&mut *data);
     for entry in archive.entries()? {
         let mut entry = entry?;
         let kind = entry.header().entry_type();
-        let (path, mode) = (folder.join(entry.path()?), entry.header().mode()? & 0o777);
+        let (name, mode) = (entry.path()?.into_owned(), entry.header().mode()? & 0o777);
+        let (path, mut version) = (folder.join(&name), entry.link_name()?.map(Version::of_link));
         if kind.is_file() {
-            size += replace(&path, &mut entry, mode)?;
+            let mut content = Hashing::new(&mut entry);
+            size += replace(&path, &mut content, mode)?;
+            version = Some(content.version(mode));
             fs::set_permissions(&path, Permissions::from_mode(mode))?;
         } else if !(kind.is_dir() && path.is_dir()) {
             entry.unpack(&path)?;
             inherit_owner(&path)?;
         }
         count += u64::from(!kind.is_dir());
+        baseline.extend(version.filter(|_| !is_in_git(&name)).map(|it| (name.into(), Some(it))));
     }
     io::copy(data, &mut io::sink())?;
+    // Without it, a later `apply` only refuses more.
+    let _ = project::record(folder, baseline);
     Ok((size, count))
 }

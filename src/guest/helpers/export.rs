@@ -33,6 +33,9 @@ pub fn run() -> Result<()> {
                 continue;
             }
             let meta = path.symlink_metadata()?;
+            if crate::guest::mounts::is_mounted(&meta) {
+                continue;
+            }
             let is_same = their_stamp == Some(file_changes::stamp(&meta));
             if meta.is_dir() && !(is_same && stamps_tell_all) {
                 pending.push((path.clone(), their_stamp.is_some_and(file_changes::is_folder)));

@@ -84,7 +84,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_hold_needs_every_connection_to_be_abandoned_and_keeps_new_ones_waiting() {
-        let network = Network::new(Default::default()).unwrap();
+        let network = Network::new(Default::default(), Default::default()).unwrap();
         let gateway = Gateway::new(network, "a".into(), Policy::default());
         let is_clear = || gateway.hold_connections().is_some();
         let tunnel = gateway.expect_tunnel();

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::handshake::Handshakes;
 use super::outbound::OutboundActivity;
 use super::policy::{Denial, PolicyCheck};
-use super::{Network, Policy, proxy};
+use super::{Network, Policy, Secret, proxy};
 use crate::wire::Note;
 
 pub const MAX_CONNECTIONS: usize = 512;
@@ -39,6 +39,7 @@ pub const TTL: Duration = Duration::from_secs(30);
 
 pub struct Gateway {
     pub(super) network: Arc<Network>,
+    owner: String,
     state: Mutex<State>,
     pub outbound: OutboundActivity,
     /// A lookup takes a permit from each: the sandbox's, its owner's and the host's.
@@ -51,6 +52,8 @@ pub struct Gateway {
 #[derive(Default)]
 struct State {
     policy: Policy,
+    /// The sandbox's id, and the names of its secrets.
+    secrets: (String, Vec<String>),
     /// The answers that the guest has been given, oldest first.
     names: VecDeque<(IpAddr, String)>,
     /// Until when the guest may hold answers that another gateway gave.
@@ -139,7 +142,7 @@ impl Gateway {
         let own = Semaphore::new(MAX_LOOKUPS).into();
         let lookups = [own, network.owner_lookups.of(&owner), network.lookups.clone()];
         let (outbound, resolving_listed_names, holds) = Default::default();
-        Arc::new(Self { network, state, outbound, lookups, resolving_listed_names, holds })
+        Arc::new(Self { network, owner, state, outbound, lookups, resolving_listed_names, holds })
     }
 
     /// Returns when the connections that it does not allow have been cut.
@@ -149,6 +152,20 @@ impl Gateway {
             self.network.check(&policy, |it| destination.check(&it).is_err())
         };
         self.cut(|connection| connection.destination.as_ref().is_some_and(is_denied)).await;
+    }
+
+    pub fn set_secrets(&self, sandbox: &str, names: Vec<String>) {
+        self.state().secrets = (sandbox.into(), names);
+    }
+
+    /// With the values that they have now.
+    pub(super) fn secrets(&self) -> Vec<Arc<Secret>> {
+        let state = self.state();
+        state.secrets.1.iter().filter_map(|it| self.network.secrets.get(&self.owner, it)).collect()
+    }
+
+    pub(super) fn sandbox(&self) -> String {
+        self.state().secrets.0.clone()
     }
 
     pub async fn cut_all(&self) {
@@ -377,7 +394,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_lookup_waits_while_the_sandbox_its_owner_or_the_host_has_too_many() {
-        let network = Network::new(Default::default()).unwrap();
+        let network = Network::new(Default::default(), Default::default()).unwrap();
         let gateway = |owner: &str| Gateway::new(network.clone(), owner.into(), Policy::default());
         let (first, sibling, stranger) = (gateway("a"), gateway("a"), gateway("b"));
         for (semaphore, most) in first.lookups.iter().zip([16, 256, 1024]) {

@@ -29,7 +29,12 @@ pub struct Btrfs {
 
 /// Returns a mount that is attached to no folder. All mounts of one device are one file system.
 pub fn mount(device: &str) -> io::Result<OwnedFd> {
+    mount_subvolume(device, "/")
+}
+
+pub fn mount_subvolume(device: &str, name: &str) -> io::Result<OwnedFd> {
     let context = fsopen("btrfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&context, "subvol", name)?;
     fsconfig_set_string(&context, "source", device)?;
     fsconfig_set_string(&context, "commit", COMMIT_SECONDS)?;
     // With the first, each commit has the files as they were at one moment, although a guest's

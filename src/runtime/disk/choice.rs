@@ -102,7 +102,8 @@ async fn saves_a_deleted_file(
 ) -> Result<bool> {
     let instance_spec =
         InstanceSpec::of_probe(runtime, binaries, PROBE_RESOURCES, "hold-deleted-file")?;
-    let created = runtime.create(name, &instance_spec, Priority::Normal).await?;
+    let mut created = runtime.create(name, &instance_spec, Priority::Normal).await?;
+    created.prepare(&instance_spec, None).await?;
     let (mut instance, mut pipes) = created.start(&instance_spec, None).await?;
     let is_ready = tokio::time::timeout(PROBE_TIMEOUT, pipes.from_agent.read_u8());
     tokio::select! {

@@ -19,6 +19,7 @@ mod pool_size;
 mod quota;
 mod root;
 mod subvolume;
+mod volume;
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -38,9 +39,11 @@ use backing::Backing;
 use overlay::Medium;
 use subvolume::{SLACK_BYTES, Subvolume};
 
+pub use btrfs::mount_subvolume;
 pub use choice::{Storage, StorageSetting};
 pub use overlay::{check_host, slack_bytes};
 pub use pool::DiskPool;
+pub use volume::VolumeDisk;
 
 /// The disk of an instance that has not started yet.
 pub enum Disk {

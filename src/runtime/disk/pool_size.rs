@@ -14,7 +14,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::pool::{DiskPool, Mounted};
+use super::pool::{Claim, DiskPool, Mounted};
 
 const MIB: u64 = 1 << 20;
 pub const MIN_BYTES: u64 = 256 * MIB;
@@ -75,7 +75,8 @@ impl DiskPool {
 
     /// Makes room for an instance with this limit, if that can be done at once. Blocks.
     pub(super) fn provide_for(&self, name: &str, limit_bytes: u64) {
-        self.in_use.lock().get_mut(name).into_iter().for_each(|it| it.limit_bytes = limit_bytes);
+        let raise = |claim: &mut Claim| claim.limit_bytes = claim.limit_bytes.max(limit_bytes);
+        self.in_use.lock().get_mut(name).into_iter().for_each(raise);
         let state = self.sizing.state.try_lock_for(INTERVAL);
         if let Some((mut state, mounted)) = state.zip(self.if_mounted()) {
             let target = self.wanted_and_target(&mounted, &mut state);

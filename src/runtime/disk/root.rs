@@ -6,26 +6,27 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, renameat};
+use nix::fcntl::{OFlag, openat, renameat};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, chdir, chroot, fchdir, pivot_root, unlinkat};
 use rustix::fs::CWD;
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+use rustix::mount::{MoveMountFlags, move_mount};
 
 use super::btrfs;
 use super::subvolume::{Subvolume, UPPER, WORK};
 use crate::layers;
 use crate::runtime::ignore_missing;
 use crate::runtime::paths::InstancePaths;
+use crate::util::{folder, mount as mounts};
 use crate::wire::{AGENT_DIR, PRELOAD, QUOTA_DIR, TMP_PLACEHOLDER};
 
 const GOFER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -47,8 +48,8 @@ pub fn install(
     let swap = || {
         let root = mount_overlay(device, &paths.folder, &paths.name, image)?;
         if is_reboot {
-            let _if_there_is_one = folder_in(&root, "etc")
-                .and_then(|etc| renameat(&etc, PRELOAD[0], &etc, PRELOAD[1]));
+            let _if_there_is_one =
+                folder_in(&root, "etc").map(|etc| renameat(&etc, PRELOAD[0], &etc, PRELOAD[1]));
             mark_reboot(&root).context("preparing /tmp")?;
         }
         swap_root(&namespace, &old_root, &root, &copy_mount(&subvolume.figures())?)
@@ -119,17 +120,8 @@ fn mark_reboot(root: &OwnedFd) -> io::Result<()> {
 }
 
 /// Follows a guest's links as the guest would, and so never out of `root`.
-fn folder_in(root: &OwnedFd, name: &str) -> nix::Result<OwnedFd> {
-    let how = OpenHow::new()
-        .flags(OFlag::O_DIRECTORY | OFlag::O_PATH | OFlag::O_CLOEXEC)
-        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-    loop {
-        match openat2(root, name, how) {
-            // A rename or mount anywhere on the host makes the kernel ask for another try.
-            Err(Errno::EAGAIN) => {}
-            result => return result,
-        }
-    }
+fn folder_in(root: &OwnedFd, name: &str) -> io::Result<File> {
+    folder::follow(root, format!("{name}/."))
 }
 
 /// `pivot_root` moves every process whose root is the old one.
@@ -137,10 +129,10 @@ fn swap_root(namespace: &File, old_root: &File, root: &OwnedFd, quota: &OwnedFd)
     setns(namespace, CloneFlags::CLONE_NEWNS).context("entering the gofer's namespace")?;
     fchdir(old_root)?;
     chroot(".")?;
-    // Should some gVisor have opened it already, its guest fails to boot rather than write there.
-    make_read_only(old_root)?;
-    make_read_only(quota)?;
     let agent = copy_mount(AGENT_DIR.as_ref())?;
+    // Should some gVisor have opened it already, its guest fails to boot rather than write there.
+    mounts::set(old_root, libc::MOUNT_ATTR_RDONLY, None)?;
+    mounts::set(quota, libc::MOUNT_ATTR_RDONLY, None)?;
     move_mount(root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     move_mount(&agent, "", root, &AGENT_DIR[1..], MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     move_mount(quota, "", root, &QUOTA_DIR[1..], MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
@@ -151,27 +143,5 @@ fn swap_root(namespace: &File, old_root: &File, root: &OwnedFd, quota: &OwnedFd)
 
 /// A bind mount that is not attached yet.
 fn copy_mount(folder: &Path) -> Result<OwnedFd> {
-    Ok(open_tree(CWD, folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
-}
-
-fn make_read_only(mount: &impl AsRawFd) -> Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_RDONLY,
-        attr_clr: 0,
-        propagation: 0,
-        userns_fd: 0,
-    };
-    let (fd, size) = (mount.as_raw_fd(), size_of_val(&attributes));
-    // SAFETY: the call reads a C string and `size` bytes of `attributes`, and both outlive it.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            fd,
-            c"".as_ptr(),
-            libc::AT_EMPTY_PATH,
-            &attributes,
-            size,
-        )
-    };
-    Errno::result(result).map(drop).context("making a mount read-only")
+    Ok(mounts::copy(File::open(folder)?)?)
 }

@@ -81,3 +81,24 @@ fn a_damaged_checkpoint_is_reported_and_spoils_neither_its_files_nor_the_rest() 
         assert_eq!(Sandbox { client: to.client(), id }.output("cat f"), word);
     }
 }
+
+#[test]
+fn a_backup_has_the_volumes_and_no_secrets_value() {
+    let from = with_tiny_image("host", "");
+    assert!(from.set_secret("TOKEN --host a.test", "the-value").status.success());
+    let sandbox = from.sandbox_with(json!({"volumes": {"/data": "kept"}, "secrets": ["TOKEN"]}));
+    sandbox.output(
+        "cd /data; mkdir d; echo 1 > d/f; chmod 500 d; chown 7:8 d/f; ln d/f hard; \
+         ln -s /etc/hostname link; truncate -s 90G sparse",
+    );
+    let describe =
+        "cd /data; stat -c '%n %a %u:%g %h %s' d/f hard link sparse; stat -c %a d; cat hard";
+    let (before, file) = (sandbox.output(describe), scratch_file(&from, "backup"));
+    has(String::from_utf8(from.cli(&["backup", &file]).stderr).unwrap(), "no secret's value");
+    let to = empty("overlay", "");
+    for _ in 0..2 {
+        stdout_of(&mut to.command(&["restore", &file]));
+    }
+    assert_eq!(Sandbox { client: to.client(), id: sandbox.id.clone() }.output(describe), before);
+    assert_eq!(stdout_of(&mut to.command(&["secret", "ls", "--json"])), "[]\n");
+}

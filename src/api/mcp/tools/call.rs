@@ -20,8 +20,7 @@ use crate::wire::{Note, ReportOptions};
 pub struct ToolClient<'a> {
     pub service: &'a Arc<Service>,
     pub owner: &'a Owner,
-    /// Only cryobox's own commands can open local files.
-    pub files: Option<&'a dyn LocalFiles>,
+    pub files: &'a dyn LocalFiles,
     pub download_url: Option<&'a DownloadUrl>,
 }
 
@@ -105,7 +104,8 @@ pub fn worded(notes: Vec<Note>) -> Vec<String> {
 /// Adds the fields of notices to the output schema of a tool that works on one sandbox.
 pub(super) fn declare_notices(input: &Object, output: &mut Object) {
     let required = input.get("required").and_then(Value::as_array);
-    let has_target = required.is_some_and(|names| names.contains(&json!("sandbox_id")));
+    let has_target =
+        required.is_some_and(|names| names.iter().any(|it| it == "sandbox_id" || it == "path"));
     let Some(Value::Object(fields)) = output.get_mut("properties").filter(|_| has_target) else {
         return;
     };

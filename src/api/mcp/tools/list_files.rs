@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Effect, Paths, Tool, ToolCall, is_false};
-use crate::service::Result;
+use super::{Effect, Paths, Tool, ToolCall, is_false, local_path};
+use crate::service::{Code, Result};
 use crate::wire::{self, FileKind};
 
 /// For one call, whatever the number of paths.
@@ -12,9 +12,10 @@ const MAX_ENTRIES: usize = 1000;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ListSandboxFiles {
-    /// The sandbox's id or name.
-    sandbox_id: String,
-    /// A file or folder, or a list of them. Relative paths and ~ mean the workdir.
+    /// The sandbox's id or name. Needed for any path but a file:// URL.
+    sandbox_id: Option<String>,
+    /// A file or folder, or a list of them. Relative paths and ~ mean the workdir. A file:// URL
+    /// means what the user shares of the host.
     #[schemars(with = "String")]
     path: Paths,
     /// How many levels of folders to list. Default 1.
@@ -79,7 +80,7 @@ impl Tool for ListSandboxFiles {
     const NAME: &str = "listSandboxFiles";
     const TITLE: &str = "List files in a sandbox";
     const DESCRIPTION: &str = "\
-        List what is at one or more paths in a sandbox. Use it to see what a run produced, or \
+        List what is at one or more paths in a sandbox, or in a shared host folder. Use it to see what a run produced, or \
         whether a path exists. It does not search or show contents: for those, use runCommand \
         with find or grep, or readSandboxFile. Returns for each path its type and its entries' \
         names, types and sizes, up to 1000 entries in all.";
@@ -88,12 +89,24 @@ impl Tool for ListSandboxFiles {
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Listings> {
         let wanted = self.path.into_list()?;
-        let lease = call.enter(&self.sandbox_id).await?.with_user(self.user)?;
+        let is_on_host = |path: &String| path.starts_with("file:/");
+        let lease = match self.sandbox_id {
+            _ if wanted.iter().all(is_on_host) => None,
+            Some(sandbox) => Some(call.enter(&sandbox).await?.with_user(self.user)?),
+            None => {
+                return Err(Code::InvalidArgument.because(
+                    "sandbox_id is missing or empty; give it, or the file:// URL of a shared folder",
+                ));
+            }
+        };
         let (count, mut entries_left, mut paths) = (wanted.len(), MAX_ENTRIES, Vec::new());
         for (done, path) in wanted.into_iter().enumerate() {
-            let listing = lease
-                .list_files(path, self.depth.unwrap_or(1), entries_left / (count - done))
-                .await?;
+            let (depth, limit) = (self.depth.unwrap_or(1), entries_left / (count - done));
+            let mut listing = match lease.as_ref().filter(|_| !is_on_host(&path)) {
+                Some(lease) => lease.list_files(path, depth, limit).await?,
+                None => call.client.files.list(local_path(&path)?, depth, limit).await?,
+            };
+            listing.entries.truncate(limit);
             entries_left -= listing.entries.len();
             paths.push(Listing::from(listing));
         }

@@ -7,6 +7,7 @@ mod download;
 mod images;
 mod jobs;
 mod list_files;
+mod local_files;
 mod network;
 mod outcome;
 mod pictures;
@@ -17,7 +18,6 @@ mod snapshots;
 mod text_files;
 mod upload;
 
-use std::fs::File;
 use std::sync::LazyLock;
 
 use futures_util::future::BoxFuture;
@@ -35,6 +35,7 @@ use pictures::EncodedPicture;
 
 pub use super::schema::Object;
 pub use call::ToolClient;
+pub use local_files::{LocalFiles, LocalSource, local_path};
 pub use runs::language_named;
 
 pub fn all() -> &'static [ToolEntry] {
@@ -76,30 +77,6 @@ pub fn find(name: &str) -> Result<&'static ToolEntry> {
         };
         Code::NotFound.because(format!("there is no tool {:?}; {remedy}", format!("{name:.100}")))
     })
-}
-
-/// Opens `file://` URLs in the caller's process, with the caller's rights.
-pub trait LocalFiles: Sync {
-    fn open(
-        &self,
-        url: String,
-        include_ignored: bool,
-    ) -> BoxFuture<'_, Result<(LocalSource, File)>>;
-}
-
-/// What an opened `file://` URL holds.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LocalSource {
-    File {
-        name: String,
-        executable: bool,
-    },
-    /// As a tar file.
-    Folder {
-        ignored: u64,
-        special: u64,
-    },
 }
 
 /// A tool's result.

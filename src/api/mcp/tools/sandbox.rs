@@ -7,8 +7,7 @@ use serde::Serialize;
 
 use super::network::{Exposed, Network};
 use super::outcome::RunStatus;
-use crate::service::EndReason;
-use crate::service::{self, Description};
+use crate::service::{self, Description, EndReason, MountSource};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Sandbox {
@@ -52,6 +51,12 @@ pub struct Sandbox {
     /// The ports that exposePort forwards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ports: Vec<Exposed>,
+    /// Its host folders and volumes. Snapshots do not hold what is in them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    mounts: Vec<Mount>,
+    /// The secrets that it may use.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    secrets: Vec<String>,
     /// Its labels.
     metadata: BTreeMap<String, String>,
     /// In unix seconds.
@@ -99,6 +104,37 @@ struct Job {
     status: RunStatus,
 }
 
+#[derive(Serialize, JsonSchema)]
+struct Mount {
+    /// Where it is in the sandbox.
+    path: String,
+    /// For a host folder: where it is on the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host_path: Option<String>,
+    /// For a volume: its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    volume: Option<String>,
+    /// Whether all writes to it fail.
+    read_only: bool,
+    /// Up to 20 of the paths in it that are read-only, since the host would run what is in them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    protected: Vec<String>,
+}
+
+impl From<service::Mount> for Mount {
+    fn from(service::Mount { path, source, read_only, protected, .. }: service::Mount) -> Self {
+        let (host_path, volume) = match source {
+            MountSource::Host(path) => (Some(path.display().to_string()), None),
+            MountSource::Volume(name) => (None, Some(name)),
+            MountSource::Detached => (None, None),
+        };
+        // A `.git` itself is only kept in place.
+        let protected = protected.iter().filter(|path| !path.ends_with(".git")).take(20);
+        let protected = protected.map(|path| path.display().to_string()).collect();
+        Self { path, host_path, volume, read_only, protected }
+    }
+}
+
 impl From<Description> for Sandbox {
     fn from(Description { record, state, jobs, usage, expires_at }: Description) -> Self {
         let ending = record.ending.as_ref();
@@ -141,6 +177,8 @@ impl From<Description> for Sandbox {
                 .into_iter()
                 .map(|(port, host)| Exposed::new(port, Some(host)))
                 .collect(),
+            mounts: record.config.mounts.into_iter().map(Mount::from).collect(),
+            secrets: record.config.secrets,
             metadata: record.metadata,
             created_at: record.created_at.as_second(),
         }

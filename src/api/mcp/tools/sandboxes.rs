@@ -9,9 +9,10 @@ use super::network::Network;
 use super::sandbox::Sandbox;
 use super::{Effect, Tool, ToolCall, worded};
 use crate::service::{
-    Code, Creation, Filter, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, Result, Update,
+    Code, Creation, Filter, MIN_RESOURCES, MountSource, NO_LIFETIME, NetworkRequest, NewMount,
+    NewSandbox, Result, Update,
 };
-use crate::wire::{Envs, Identity};
+use crate::wire::{Envs, Identity, MAX_MOUNTS};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -62,6 +63,15 @@ pub struct CreateSandbox {
     allow_hosts: Option<Vec<String>>,
     /// Hosts not to reach, written in the same way. These win over the rest.
     deny_hosts: Option<Vec<String>>,
+    /// Folders that the user shares of the host, each as HOST_PATH:SANDBOX_PATH, with :ro after it
+    /// for read-only. Edits show on both sides at once.
+    mounts: Vec<String>,
+    /// Maps a path in the sandbox to a volume's name, with :ro after it for read-only. A volume is
+    /// made on first use, outlives its sandboxes, and can be in several at once.
+    volumes: BTreeMap<String, String>,
+    /// Names of secrets that the user has set. Each becomes a variable with a placeholder, which
+    /// turns into the value in the headers of requests to that secret's hosts.
+    secrets: Vec<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -93,7 +103,18 @@ impl Tool for CreateSandbox {
     type Output = Created;
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Created> {
+        let (mut mounts, mut narrowed) = (Vec::new(), Vec::new());
+        for text in self.mounts.iter().take(MAX_MOUNTS + 1) {
+            let mount = mounts.push_mut(NewMount::of_folder(text)?);
+            if let MountSource::Host(path) = mount.source.clone() {
+                narrowed.extend(mount.limit_to(call.client.files.grant(path).await?)?);
+            }
+        }
+        mounts
+            .extend(self.volumes.into_iter().map(|(path, name)| NewMount::of_volume(path, &name)));
         let new = NewSandbox {
+            mounts,
+            secrets: self.secrets,
             name: self.sandbox_name,
             reuse: self.reuse,
             metadata: self.metadata,
@@ -115,7 +136,8 @@ impl Tool for CreateSandbox {
         };
         let Creation { sandbox, created, job, notes } =
             call.create(new, self.run_image_command).await?;
-        Ok(Created { sandbox: sandbox.into(), created, job_id: job, notes: worded(notes) })
+        let notes = worded([narrowed, notes].concat());
+        Ok(Created { sandbox: sandbox.into(), created, job_id: job, notes })
     }
 }
 

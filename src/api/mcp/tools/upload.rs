@@ -160,13 +160,7 @@ async fn open_local(
     call: &ToolCall<'_>,
     notes: &mut Vec<String>,
 ) -> Result<Upload> {
-    let files = call.client.files.ok_or_else(|| {
-        Code::Forbidden.because(
-            "the daemon opens no host files; connect with `cryobox mcp \
-         --share DIR`, or send the data as base64",
-        )
-    })?;
-    let (source, file) = files.open(url, include_ignored).await?;
+    let (source, file) = call.client.files.open(url, include_ignored).await?;
     let kind = match source {
         LocalSource::File { name, executable } => UploadKind::File { name, executable },
         LocalSource::Folder { ignored, special } => {

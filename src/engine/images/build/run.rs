@@ -53,7 +53,7 @@ impl Builder<'_> {
 
         let targets = mounts.iter().map(|it| it.target.clone()).chain([SCRIPT.into()]).collect();
         let changes = Changes::InGuest(lease.exporter.clone(), Box::new((sandbox, lease)));
-        let Captured { layer, excluded } = task.capture(changes, &root, (targets, &[]))?;
+        let Captured { layer, excluded } = task.capture(changes, &root, targets, (&[], ""))?;
         for path in task.changed_by_step(&root, &excluded) {
             self.say(format_args!("note: {path:?} is the operator's, so no change to it is kept"));
         }

@@ -11,7 +11,7 @@ use crate::engine::sandbox::ports::{self, MAX_PORTS};
 use crate::engine::sandbox::update::check_disk_mb;
 use crate::engine::snapshots::SavedState;
 use crate::engine::snapshots::table::Snapshot;
-use crate::engine::{Code, Error, Result, Update, blocking};
+use crate::engine::{Code, Error, Result, Update, blocking, mounts, secrets};
 use crate::store::{Durability, SandboxConfig};
 use crate::wire::NetworkMode;
 
@@ -105,7 +105,11 @@ impl Task {
     /// The new instance boots beside the old one, so that a failure changes nothing.
     pub(super) async fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
         let (now, then) = (self.sandbox.record().config.clone(), &snapshot.record.config);
+        let gained: Vec<_> =
+            now.secrets.iter().filter(|it| !then.secrets.contains(it)).cloned().collect();
         let config = SandboxConfig {
+            mounts: mounts::merged(then.mounts.clone(), now.mounts)?,
+            secrets: [&then.secrets[..], &gained].concat(),
             cpus: now.cpus,
             memory_mb: now.memory_mb.max(then.memory_mb),
             disk_mb: then.disk_mb.max(if then.runsc.sized_overlay { 0 } else { now.disk_mb }),
@@ -117,6 +121,9 @@ impl Task {
         let checkpoint = Some(snapshot.record.checkpoint.clone());
         let boot_spec = BootSpec { config, checkpoint, artifacts: snapshot.artifacts.clone() };
         let live = self.restore_instance(&boot_spec, false).await?;
+        let (name, configured) =
+            (live.instance.name().to_owned(), live.configure(secrets::variables(&gained)).await);
+        let live = self.engine.teardown.destroy_on_error(&name, configured.map(|()| live)).await?;
         let installed = self.record_instance(live, |record| {
             (record.config, record.checkpoint) =
                 (boot_spec.config.clone(), boot_spec.checkpoint.clone());
@@ -130,6 +137,8 @@ impl Task {
         ));
         self.live = Some(live);
         self.sandbox.gateway().set_policy(network_policy::policy(&boot_spec.config)).await;
+        self.sandbox.gateway().set_secrets(&self.sandbox.id, boot_spec.config.secrets.clone());
+        self.sandbox.add_notes(mounts::not_rolled_back(&boot_spec.config.mounts));
         self.lifecycle.done(Step::Wake);
         self.lifecycle.set_changed(false);
         self.mark_used();

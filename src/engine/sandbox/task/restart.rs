@@ -5,7 +5,7 @@
 
 use super::Task;
 use crate::artifacts::ArtifactRef;
-use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::snapshots::checkpoint::Draft;
 use crate::engine::storage::{self, Artifacts};
@@ -80,10 +80,10 @@ impl Task {
         if old.config.runsc.host_storage {
             old.checkpoint = Some(files_of(&old)?.0);
         }
-        let source = self.boot_unconnected(&old, false).await?;
+        let source = self.boot_copy(&old).await?;
         let filled = async {
             let envs = source.read_envs(&new.artifacts.binaries).await;
-            let target = self.boot_unconnected(new, false).await?;
+            let target = self.boot_copy(new).await?;
             let copied = source.instance.copy_files_to(&target.instance).await;
             let copied = copied.map_err(|error| Code::Unavailable.because(format!("{error:#}")));
             let name = target.instance.name().to_owned();
@@ -96,6 +96,13 @@ impl Task {
         let saved = self.save_copy(&mut target, envs).await;
         self.engine.discard(target).await;
         saved.inspect(|_| self.sandbox.add_notes(note.into_iter().map(Into::into).collect()))
+    }
+
+    /// It can reach nothing.
+    async fn boot_copy(&self, boot_spec: &BootSpec) -> Result<Box<LiveInstance>> {
+        self.engine
+            .boot_for(&self.sandbox.owner, Purpose::Copy(&self.sandbox), boot_spec, false)
+            .await
     }
 
     async fn save_copy(

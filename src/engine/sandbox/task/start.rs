@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Exit, Task};
 use crate::engine::capacity::admission::Footprint;
 use crate::engine::pool::Start;
-use crate::engine::sandbox::boot::BootSpec;
+use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::create::BUILD_STEP;
 use crate::engine::sandbox::lifecycle::{Lifecycle, Phase};
 use crate::engine::sandbox::live_instance::LiveInstance;
@@ -51,18 +51,13 @@ impl Task {
         boot_spec: &BootSpec,
         is_new: bool,
     ) -> Result<Box<LiveInstance>> {
-        let mut live = self.boot_unconnected(boot_spec, is_new).await?;
-        live.connect(self.sandbox.gateway(), false);
-        Ok(live)
-    }
-
-    /// Boots a running instance from the boot spec's checkpoint, if any, that can reach nothing.
-    pub(super) async fn boot_unconnected(
-        &self,
-        boot_spec: &BootSpec,
-        is_new: bool,
-    ) -> Result<Box<LiveInstance>> {
-        self.engine.boot_for(&self.sandbox.owner, Some(&self.sandbox.id), boot_spec, is_new).await
+        let (engine, sandbox) = (&self.engine, &*self.sandbox);
+        let mut live =
+            engine.boot_for(&sandbox.owner, Purpose::Sandbox(sandbox), boot_spec, is_new).await?;
+        live.connect(sandbox.gateway(), false);
+        let name = live.instance.name().to_owned();
+        let equipped = engine.equip(sandbox, &mut live, &boot_spec.config).await;
+        engine.teardown.destroy_on_error(&name, equipped.map(|()| live)).await
     }
 
     /// Names a restored instance in the record, durably, or else destroys it. No call may get in
@@ -154,9 +149,14 @@ impl Task {
             // The owner is not charged for the CPU time spent in the pool.
             self.sandbox.record().cpu_seconds -= live.instance.meter.cpu_seconds();
         }
+        let config = &boot_spec.config;
         let personalize = async {
             if boot_spec.checkpoint.is_some() {
                 self.sandbox.add_notes(live.reseed().await);
+            } else if !config.mounts.is_empty() || !config.secrets.is_empty() {
+                live.resume().await?;
+                self.engine.equip(&self.sandbox, &mut live, config).await?;
+                phase = Phase::Running;
             }
             if !envs.is_empty() {
                 live.resume().await?;
@@ -175,7 +175,7 @@ impl Task {
         boot_spec: &BootSpec,
         for_python: bool,
     ) -> Result<(Box<LiveInstance>, Phase)> {
-        let (engine, id) = (&self.engine, Some(&*self.sandbox.id));
+        let (engine, id) = (&self.engine, Purpose::Sandbox(&self.sandbox));
         let admit =
             || engine.capacity.admit(&self.sandbox.owner, Footprint::of_boot(boot_spec, true));
         admit().await?;
@@ -267,6 +267,7 @@ impl Task {
                         link.unwrap_or_default(),
                     );
                     live.connect(self.sandbox.gateway(), false);
+                    self.engine.resume_mounts(&self.sandbox.owner, &mut live, &config.mounts).await;
                     return Some(live);
                 }
                 Err(error) => tracing::warn!(sandbox = self.sandbox.id, "cannot adopt: {error:#}"),
