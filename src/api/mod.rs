@@ -1,12 +1,15 @@
 //! The daemon's APIs. Each folder is one API, built on `service` and on the files here.
 //!
 //! No API uses another, except that the control socket carries MCP's tools for `cryobox mcp` and
-//! `cryobox call`. The daemon mounts an API on the HTTP listener as an [`HttpEndpoint`].
+//! `cryobox call`. The daemon mounts an API on the HTTP listener as an [`HttpEndpoint`], or
+//! as an [`HttpApi`] if it has credentials of its own.
 
 pub mod control;
 pub mod http;
 pub mod mcp;
 mod notices;
+#[allow(dead_code, reason = "no API is mounted yet")]
+mod site;
 mod wording;
 
 use std::sync::Arc;
@@ -17,8 +20,10 @@ use axum::response::Response;
 use futures_util::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::service::{Code, Download, Owner, Result, Service};
+use crate::service::{Bearer, Code, Download, Result, Service};
 use wording::Wording;
+
+pub use site::{HttpApi, Site, with_idle_timeout};
 
 /// The size limit of one request, in any API.
 const MAX_REQUEST_BYTES: usize = 96 << 20;
@@ -30,7 +35,7 @@ pub type HttpEndpoint =
 /// The sender of an HTTP request, whose token, Host and Origin have been checked.
 pub struct HttpClient {
     service: Arc<Service>,
-    owner: Owner,
+    bearer: Bearer,
     download_url: Box<DownloadUrl>,
     /// The request counts against its token's allowance until this is dropped.
     _allowance: OwnedSemaphorePermit,

@@ -9,6 +9,7 @@ mod scope;
 
 use std::fs::{self, File, TryLockError};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -20,7 +21,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{HttpEndpoint, control, http, mcp};
+use crate::api::{HttpApi, HttpEndpoint, control, http, mcp};
 use crate::engine::{self, Engine, RuntimeSettings, Shares};
 use crate::service::{self, Service};
 use config::Config;
@@ -32,7 +33,7 @@ pub use layout::Layout;
 /// How long calls that the shutdown has ended get to deliver their answers.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(50);
 
-const HTTP_APIS: &[HttpEndpoint] = &[mcp::http::ENDPOINT];
+const HTTP_ENDPOINTS: &[HttpEndpoint] = &[mcp::http::ENDPOINT];
 
 /// What the command line and the environment say.
 #[derive(Clone)]
@@ -102,7 +103,13 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
     tokio::spawn(log::rotate_periodically(layout.log()));
     tokio::spawn(trim_periodically());
     let serve_http = OptionFuture::from(http_listener.map(|http_listener| {
-        http::serve(http_listener, service.clone(), http_settings, HTTP_APIS)
+        http::serve(
+            http_listener,
+            service.clone(),
+            http_settings,
+            HTTP_ENDPOINTS,
+            http_apis(&service),
+        )
     }));
     stop.run_until_cancelled(async { tokio::join!(serve_mcp, serve_control, serve_http) }).await;
 
@@ -112,6 +119,11 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
     tokio::time::sleep(SHUTDOWN_GRACE).await;
     let _ = fs::remove_file(layout.pid_file());
     closed.map_err(|error| anyhow::anyhow!(error.message))
+}
+
+/// The APIs that check their own requests, in the order in which they are asked.
+fn http_apis(_service: &Arc<Service>) -> Vec<Arc<dyn HttpApi>> {
+    Vec::new()
 }
 
 /// Tells systemd, if it started us.

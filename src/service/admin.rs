@@ -21,7 +21,8 @@ pub struct TokenInfo {
 
 impl Call {
     pub(super) fn is_admin(&self) -> bool {
-        [0, nix::unistd::geteuid().as_raw()].map(Owner::Uid).contains(&self.owner)
+        self.bearer.is_none()
+            && [0, nix::unistd::geteuid().as_raw()].map(Owner::Uid).contains(&self.owner)
     }
 
     /// `action` completes "only root and the daemon's own user may".

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::audit::AuditEntry;
-use super::{Code, NoticeReader, Notices, Owner, Result, Service};
+use super::{Bearer, Code, NoticeReader, Notices, Owner, Result, Service};
 use crate::engine::Engine;
 use crate::wire::Status;
 
@@ -16,6 +16,8 @@ use crate::wire::Status;
 #[derive(Clone)]
 pub struct Caller {
     pub owner: Owner,
+    /// Present for every caller over HTTP. Whoever its owner is, it is no admin.
+    pub bearer: Option<Bearer>,
     pub reader: NoticeReader,
     pub cancel: CancellationToken,
 }
@@ -25,6 +27,7 @@ pub struct Caller {
 pub struct Call {
     pub owner: Owner,
     pub cancel: CancellationToken,
+    pub(super) bearer: Option<Bearer>,
     pub(super) service: Arc<Service>,
     details: Arc<Mutex<CallDetails>>,
 }
@@ -51,11 +54,11 @@ impl Service {
     /// `action` names the call in the audit log and the metrics, so it is never a caller's text.
     pub async fn call<T, F: Future<Output = Result<T>>>(
         self: &Arc<Self>,
-        Caller { owner, reader, cancel }: Caller,
+        Caller { owner, bearer, reader, cancel }: Caller,
         action: &str,
         work: impl FnOnce(Call) -> F,
     ) -> Result<Reply<T>> {
-        let call = Call { owner, cancel, service: self.clone(), details: Arc::default() };
+        let call = Call { owner, bearer, cancel, service: self.clone(), details: Arc::default() };
         let began = Instant::now();
         let result = work(call.clone()).await;
         let details = std::mem::take(&mut *call.details.lock());

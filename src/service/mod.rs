@@ -16,6 +16,7 @@ mod pictures;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+#[allow(dead_code, reason = "no API is mounted yet")]
 mod tokens;
 mod transfers;
 mod volumes;
@@ -46,7 +47,7 @@ pub use doctor::Check;
 pub use downloads::Download;
 pub use images::ImageSource;
 pub use sandboxes::Creation;
-pub use tokens::Bearer;
+pub use tokens::{Bearer, Scope};
 
 pub struct Settings {
     pub downloads: PathBuf,
@@ -62,6 +63,7 @@ pub struct Service {
     metrics: Metrics,
 }
 
+#[allow(dead_code, reason = "no API is mounted yet")]
 impl Service {
     pub fn open(engine: Arc<Engine>, settings: Settings) -> anyhow::Result<Arc<Self>> {
         let downloads = Arc::new(Downloads::open(settings.downloads, &engine)?);
@@ -81,6 +83,17 @@ impl Service {
     /// The holder of the token with this secret.
     pub async fn authenticate(&self, secret: &str) -> Option<Bearer> {
         self.tokens.with_secret(secret).await
+    }
+
+    /// The holder of the token that has issued this [`Bearer::sandbox_token`].
+    pub async fn authenticate_for(&self, scope: Scope, id: &str, token: &str) -> Option<Bearer> {
+        let (name, signature) = token.rsplit_once('.')?;
+        self.verify_signature(name, &scope.signed_text(id), signature).await
+    }
+
+    /// The holders of all tokens, for checking a signature that names none.
+    pub async fn bearers(&self) -> Vec<Bearer> {
+        self.tokens.all().await.iter().map(Bearer::of).collect()
     }
 
     /// The holder of the token with this name, if they have signed `text`.

@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use ring::hmac;
 use sha2::{Digest, Sha256};
 use tokio::sync::RwLock;
+use tokio_util::sync::CancellationToken;
 
+use super::{Caller, NoticeReader};
 use crate::engine::{Code, Owner, Result, Store, Token, blocking};
 
 const MAX_NAME: usize = 64;
@@ -24,8 +26,26 @@ pub struct Bearer {
     key: hmac::Key,
 }
 
+/// What a token for one sandbox opens.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    /// Its commands and files.
+    Access,
+    /// Its ports.
+    Traffic,
+}
+
+impl Scope {
+    pub(super) fn signed_text(self, id: &str) -> String {
+        match self {
+            Self::Access => format!("access to {id}"),
+            Self::Traffic => format!("traffic to {id}"),
+        }
+    }
+}
+
 impl Bearer {
-    fn of(token: &Token) -> Self {
+    pub(super) fn of(token: &Token) -> Self {
         Self {
             name: token.name.clone(),
             key: hmac::Key::new(hmac::HMAC_SHA256, token.key.as_bytes()),
@@ -34,6 +54,15 @@ impl Bearer {
 
     pub fn owner(&self) -> Owner {
         Owner::Token(self.name.clone())
+    }
+
+    pub fn caller(&self, reader: NoticeReader, cancel: CancellationToken) -> Caller {
+        Caller { owner: self.owner(), bearer: Some(self.clone()), reader, cancel }
+    }
+
+    /// A token for one sandbox, which is stored nowhere and lasts as long as this one.
+    pub fn sandbox_token(&self, scope: Scope, id: &str) -> String {
+        format!("{}.{}", self.name, self.sign(&scope.signed_text(id)))
     }
 
     pub fn sign(&self, text: &str) -> String {
@@ -75,7 +104,8 @@ impl Tokens {
             return Err(Code::Conflict.because(taken));
         }
         let random = || hex::encode(rand::random::<[u8; 32]>());
-        let secret = format!("cryo_{}", random());
+        // Older E2B SDKs refuse a key of any other shape.
+        let secret = format!("e2b_{}", random());
         let token =
             Token { name, hash: hash(&secret), key: random(), created_at: Timestamp::now() };
         let store = self.store.clone();

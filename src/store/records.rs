@@ -92,6 +92,9 @@ pub struct SandboxConfig {
     /// The names of its owner's secrets that it may use.
     #[serde(default)]
     pub secrets: Vec<String>,
+    /// Anyone who has the URL of one of its ports may use it.
+    #[serde(default)]
+    pub public_traffic: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

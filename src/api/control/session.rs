@@ -117,10 +117,12 @@ impl Session<'_> {
     async fn handle(&self, request: ControlRequest, file: Option<File>) -> Result<Value> {
         let (Self { service, owner, .. }, cancel) = (self, self.cancel.clone());
         if let ControlRequest::Call { tool, arguments } = request {
-            let client = ToolClient { service, owner, files: self, download_url: None };
+            let client =
+                ToolClient { service, owner, bearer: None, files: self, download_url: None };
             return json(tools::find(&tool)?.call(arguments, &client, cancel).await?);
         }
-        let caller = Caller { owner: owner.clone(), reader: NoticeReader::Terminal, cancel };
+        let caller =
+            Caller { owner: owner.clone(), bearer: None, reader: NoticeReader::Terminal, cancel };
         let reply = service.call(caller, action(&request), |call| async move {
             self.dispatch(&call, request, file).await
         });

@@ -15,8 +15,8 @@ use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
 
 use super::HttpState;
-use super::guard::{self, HttpError};
-use crate::api::{Wording, notices};
+use super::guard::HttpError;
+use crate::api::{Wording, notices, with_idle_timeout};
 use crate::service::{
     Bearer, Call, Caller, Code, Download, Error, NoticeReader, Reply, Upload, UploadKind,
 };
@@ -49,7 +49,7 @@ pub async fn upload(
     let path =
         path.ok_or_else(|| Code::InvalidArgument.because("say where the file goes, with ?path="))?;
     let allowance = state.reserve(&bearer, UPLOAD_COST)?;
-    let data = Box::new(SyncIoBridge::new(StreamReader::new(guard::with_idle_timeout(body))));
+    let data = Box::new(SyncIoBridge::new(StreamReader::new(with_idle_timeout(body))));
     let upload =
         Upload { kind: UploadKind::File { name: "upload".into(), executable: false }, data };
     // In a task of its own, the upload can clean up after a sender who has hung up.
@@ -71,8 +71,7 @@ pub fn signed_url(base: &str, bearer: &Bearer, download: &Download) -> String {
     let (name, folder) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     let expires = download.expires_at.as_second();
     format!(
-        "{}/downloads/{folder}/{}?by={}&expires={expires}&signature={}",
-        base.trim_end_matches('/'),
+        "{base}/downloads/{folder}/{}?by={}&expires={expires}&signature={}",
         utf8_percent_encode(&name, RESERVED),
         bearer.name,
         bearer.sign(&signed_text(&folder, &name, expires))
@@ -112,11 +111,7 @@ pub async fn download(
 
 /// These routes are used by programs such as curl, whose output a model may never see.
 pub fn caller(bearer: &Bearer) -> Caller {
-    Caller {
-        owner: bearer.owner(),
-        reader: NoticeReader::Unconfirmed,
-        cancel: CancellationToken::new(),
-    }
+    bearer.caller(NoticeReader::Unconfirmed, CancellationToken::new())
 }
 
 fn signed_text(folder: &str, name: &str, expires: i64) -> String {

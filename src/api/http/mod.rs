@@ -1,48 +1,41 @@
 //! Serves callers over HTTP. TLS is a reverse proxy's job.
 
+mod connection;
+mod dispatch;
 mod files;
 mod guard;
+mod names;
 mod routes;
 mod secrets;
 mod settings;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::Router;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use nix::sys::socket::{setsockopt, sockopt};
-use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
 
-use super::HttpEndpoint;
+use super::site::{Allowances, TIMEOUT};
+use super::{HttpApi, HttpEndpoint};
 use crate::service::Service;
-use crate::util::quota::{KeyedSemaphore, MAX_MESSAGES_MIB};
+use dispatch::Dispatcher;
+use names::Names;
 
 pub use settings::Settings;
 
 const MAX_CONNECTIONS: usize = 4096;
-/// The time allowed for a request's head, for each part of its body, and for the client to read
-/// more of an answer.
-const TIMEOUT: Duration = Duration::from_secs(30);
 const OVERLOADED: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n\r\n\
     unavailable: the daemon has as many connections as it takes; try again in a moment\n";
-const LINGER: Duration = Duration::from_secs(2);
-const MAX_HEAD_BYTES: usize = 64 << 10;
 
 /// What all requests share.
 struct HttpState {
     service: Arc<Service>,
-    settings: Settings,
-    /// By the token's name.
-    allowances: KeyedSemaphore<String>,
+    names: Names,
+    allowances: Allowances,
 }
 
 pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
@@ -57,10 +50,14 @@ pub async fn serve(
     service: Arc<Service>,
     settings: Settings,
     endpoints: &[HttpEndpoint],
+    apis: Vec<Arc<dyn HttpApi>>,
 ) {
-    let _reserved = listener.local_addr().map(|address| service.reserve_port(address.port()));
-    let state = HttpState { service, settings, allowances: KeyedSemaphore::new(MAX_MESSAGES_MIB) };
-    let router = routes::all(state.into(), endpoints);
+    let Ok(address) = listener.local_addr() else { return };
+    let _reserved = service.reserve_port(address.port());
+    let names = Names { settings, address };
+    let state = Arc::new(HttpState { service, names, allowances: Allowances::default() });
+    let routes = TowerToHyperService::new(routes::all(state.clone(), endpoints));
+    let dispatcher = Arc::new(Dispatcher { state, apis, routes });
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -71,23 +68,7 @@ pub async fn serve(
             let _ = stream.into_std().and_then(|mut stream| stream.write(OVERLOADED));
             continue;
         };
-        let router = router.clone();
-        tokio::spawn(async move { drop((serve_connection(stream, router).await, slot)) });
+        let dispatcher = dispatcher.clone();
+        tokio::spawn(async move { drop((connection::serve(stream, dispatcher).await, slot)) });
     }
-}
-
-async fn serve_connection(mut stream: TcpStream, router: Router) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    setsockopt(&stream, sockopt::TcpUserTimeout, &(TIMEOUT.as_millis() as u32))?;
-    let mut builder = http1::Builder::new();
-    builder
-        .timer(TokioTimer::new())
-        .header_read_timeout(TIMEOUT)
-        .max_buf_size(MAX_HEAD_BYTES)
-        .max_header_size(MAX_HEAD_BYTES);
-    let service = TowerToHyperService::new(router);
-    let _ = builder.serve_connection(TokioIo::new(&mut stream), service).await;
-    // Closing with a body unread would reset the connection, and its sender never see the refusal.
-    let _ = stream.shutdown().await;
-    timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop)
 }

@@ -5,14 +5,13 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header;
-use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, put};
 use futures_util::StreamExt;
 
 use super::guard::{self, HttpError};
 use super::{HttpState, files, secrets};
-use crate::api::{self, HttpClient, HttpEndpoint};
+use crate::api::{self, HttpClient, HttpEndpoint, Site};
 use crate::service::{Bearer, Code};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -33,9 +32,6 @@ pub fn all(state: Arc<HttpState>, endpoints: &[HttpEndpoint]) -> Router {
         .route("/secrets", get(secrets::list))
         .route("/secrets/{name}", put(secrets::set).delete(secrets::remove))
         .fallback(unknown)
-        .layer(from_fn_with_state(state.clone(), guard::check_host_and_origin))
-        // Outside the Host check, since a load balancer may use any name. It reveals nothing.
-        .route("/healthz", get(async || "ok\n"))
         .with_state(state)
 }
 
@@ -58,7 +54,7 @@ async fn forward(
         guard::text(&head.headers, header::CONTENT_LENGTH).and_then(|it| it.parse().ok());
     api::check_length(declared.unwrap_or(0))?;
     let (mut allowance, mut parts, mut bytes) =
-        (state.reserve(&bearer, 1)?, guard::with_idle_timeout(body), Vec::new());
+        (state.reserve(&bearer, 1)?, api::with_idle_timeout(body), Vec::new());
     while let Some(part) = parts.next().await {
         let cut_short = |error| {
             Code::InvalidArgument.because(format!("the request broke off ({error}); send it again"))
@@ -68,12 +64,10 @@ async fn forward(
         let more = 1 + (bytes.len() >> 20) - allowance.num_permits();
         allowance.merge(state.reserve(&bearer, more as u32)?);
     }
-    let host = guard::text(&head.headers, header::HOST).unwrap_or_default();
-    let base =
-        state.settings.public_url.as_ref().map_or(format!("http://{host}"), |url| url.to_string());
+    let base = head.extensions.get::<Site>().map(|site| site.base.clone()).unwrap_or_default();
     let client = HttpClient {
         service: state.service.clone(),
-        owner: bearer.owner(),
+        bearer: bearer.clone(),
         download_url: Box::new(move |download| files::signed_url(&base, &bearer, download)),
         _allowance: allowance,
     };

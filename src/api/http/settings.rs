@@ -1,9 +1,8 @@
 //! The `[http]` table of the configuration.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 
 use anyhow::{Context, Result, ensure};
-use axum::http::uri::Authority;
 use serde::Deserialize;
 use url::Url;
 
@@ -12,11 +11,13 @@ use url::Url;
 pub struct Settings {
     pub listen: Option<String>,
     /// The daemon has no TLS, so tokens would cross the network in the clear.
-    allow_remote: bool,
+    pub(super) allow_remote: bool,
     /// Where callers reach the daemon, if that is through a proxy or by a name.
-    pub public_url: Option<Url>,
+    pub(super) public_url: Option<Url>,
     /// Web pages from elsewhere whose requests are let in.
-    allowed_origins: Vec<Url>,
+    pub(super) allowed_origins: Vec<Url>,
+    /// The API is at `api.DOMAIN`, and a sandbox's port at `PORT-ID.DOMAIN`.
+    pub(super) domain: Option<String>,
 }
 
 impl Settings {
@@ -34,26 +35,5 @@ impl Settings {
              a loopback address, or set allow_remote = true in the [http] table of the configuration"
         );
         Ok(Some(address))
-    }
-
-    /// Guards against DNS rebinding, which works with any foreign name but not with an address.
-    pub fn admits_host(&self, host: &str) -> bool {
-        let is_address = |name: &str| name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-        let is_ours = |name: &str| self.is_own(name) || self.allow_remote && is_address(name);
-        !host.contains('@')
-            && host.parse::<Authority>().is_ok_and(|it| is_ours(&it.host().to_lowercase()))
-    }
-
-    pub fn admits_origin(&self, origin: &str) -> bool {
-        Url::parse(origin).is_ok_and(|origin| {
-            origin.host_str().is_some_and(|name| self.is_own(name))
-                || self.allowed_origins.iter().any(|allowed| allowed.origin() == origin.origin())
-        })
-    }
-
-    fn is_own(&self, name: &str) -> bool {
-        name == "localhost"
-            || name.trim_matches(['[', ']']).parse().is_ok_and(|it: IpAddr| it.is_loopback())
-            || self.public_url.as_ref().and_then(Url::host_str) == Some(name)
     }
 }

@@ -38,7 +38,7 @@ async fn answer(client: HttpClient, head: Parts, body: Bytes) -> Response {
 
 impl Backend for HttpClient {
     fn shares(&self) -> Shares {
-        self.service.shares_of(&self.owner)
+        self.service.shares_of(&self.bearer.owner())
     }
     async fn call(
         &self,
@@ -46,9 +46,15 @@ impl Backend for HttpClient {
         arguments: Object,
         cancel: CancellationToken,
     ) -> Result<Answer> {
-        let Self { service, owner, download_url, .. } = self;
-        let files = &self.shares();
-        let client = ToolClient { service, owner, files, download_url: Some(download_url) };
+        let Self { service, bearer, download_url, .. } = self;
+        let (owner, files) = (&bearer.owner(), &self.shares());
+        let client = ToolClient {
+            service,
+            owner,
+            bearer: Some(bearer),
+            files,
+            download_url: Some(download_url),
+        };
         tool.call(arguments, &client, cancel).await
     }
 }

@@ -283,6 +283,7 @@ impl Shape {
             identity: Default::default(),
             mounts: Vec::new(),
             secrets: Vec::new(),
+            public_traffic: false,
             ..config.clone()
         };
         fixed(&self.boot_spec.config) == fixed(&boot_spec.config)

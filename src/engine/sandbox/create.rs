@@ -60,6 +60,8 @@ pub struct NewSandbox {
     /// Each host folder has had its grant.
     pub mounts: Vec<NewMount>,
     pub secrets: Vec<String>,
+    /// Without it, a copy has its snapshot's, and any other sandbox is private.
+    pub public_traffic: Option<bool>,
 }
 
 /// Ends its sandbox when it is dropped.
@@ -297,6 +299,7 @@ impl Engine {
             provisioned: self.network.provisioning.files.keys().cloned().collect(),
             mounts: Vec::new(),
             secrets: Vec::new(),
+            public_traffic: false,
         };
         Ok((
             config,
@@ -362,6 +365,7 @@ impl Engine {
             let both = format!("{name} is both in envs and in secrets; leave it out of envs");
             return Err(Code::InvalidArgument.because(both));
         }
+        config.public_traffic = new.public_traffic.unwrap_or(config.public_traffic);
         config.secrets = self.with_secrets(owner, &config.secrets, &new.secrets)?;
         config.mounts = self.with_mounts(owner, (&config, &artifacts), &new.mounts).await?;
         Ok((config, checkpoint, artifacts))

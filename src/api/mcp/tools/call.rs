@@ -12,7 +12,7 @@ use super::{Answer, LocalFiles, Object, Tool, ToolEntry, argument_warnings};
 use crate::api::mcp::arguments;
 use crate::api::{DownloadUrl, Wording, notices};
 use crate::service::{
-    Call, Caller, Code, Error, Lease, NoticeReader, Owner, Reply, Result, Service,
+    Bearer, Call, Caller, Code, Error, Lease, NoticeReader, Owner, Reply, Result, Service,
 };
 use crate::wire::{Note, ReportOptions};
 
@@ -20,6 +20,7 @@ use crate::wire::{Note, ReportOptions};
 pub struct ToolClient<'a> {
     pub service: &'a Arc<Service>,
     pub owner: &'a Owner,
+    pub bearer: Option<&'a Bearer>,
     pub files: &'a dyn LocalFiles,
     pub download_url: Option<&'a DownloadUrl>,
 }
@@ -58,7 +59,8 @@ impl ToolEntry {
         client: &ToolClient<'_>,
         cancel: CancellationToken,
     ) -> Result<Answer> {
-        let caller = Caller { owner: client.owner.clone(), reader: NoticeReader::Tool, cancel };
+        let (owner, bearer) = (client.owner.clone(), client.bearer.cloned());
+        let caller = Caller { owner, bearer, reader: NoticeReader::Tool, cancel };
         let reply = client.service.call(caller, &self.definition.name, |call| async move {
             let arguments = arguments::read(&self.definition.input_schema, arguments)?;
             let warnings = argument_warnings::notes(&arguments);

@@ -123,6 +123,7 @@ impl Tool for CreateSandbox {
             image: self.image,
             language: None,
             build_step: None,
+            public_traffic: None,
             identity: Identity { user: self.user, workdir: self.workdir },
             from_snapshot: self.from_snapshot,
             access: NetworkRequest {
