@@ -17,6 +17,27 @@
 //! from which the driver reseeds each generator that the user's code has not seeded. The cell
 //! itself does not get it.
 //!
+//! A cell that has `CRYOBOX_NOTEBOOK` among its variables is reported as a notebook would report
+//! it. The cell itself does not get the variable. Between its two events come its outputs, as they
+//! happen, each after stdout and stderr have been flushed:
+//!
+//! ```text
+//! {"cell": N, "output": {"type": "result", "is_main_result": BOOL, "data": {MIME: VALUE, ...}}}
+//! {"cell": N, "output": {"type": "error", "name": TEXT, "value": TEXT, "traceback": TEXT}}
+//! ```
+//!
+//! - `data` is a Jupyter MIME bundle, with binary types in base64 and JSON types as JSON. Python
+//!   adds `application/json` for a dict or a list, `e2b/data` for a pandas DataFrame, and
+//!   `e2b/chart` for a matplotlib figure. The main result is the value of the last expression.
+//! - A line is strict JSON of at most 16 MiB. A larger result loses those three forms, and if
+//!   that is not enough, it is replaced by a `text/plain` that says so.
+//! - A cell that fails or is interrupted sends one error, as its last output.
+//! - Nothing is saved to `/tmp/outputs`, and [`Finished`] has no value, error or images.
+//!
+//! Only the drivers for Python, JavaScript and TypeScript send outputs. The others report such a
+//! cell in [`Finished`] as usual, and to R and bash the variable is an ordinary one. Java's gives
+//! the cell its environment as system properties too, which is where E2B's clients look for it.
+//!
 //! Python's driver may be sent cell 0 before any other: a warm-up, with one event at its end. If
 //! what it loads then has gone stale by its first real cell, it exits without starting that.
 
@@ -107,6 +128,12 @@ pub fn of(language: Language) -> Option<Runner> {
 #[rustfmt::skip]
 const PYTHON: &str = concat!(
     "\x0ccryobox_cell\n", include_str!("python/cryobox_cell.py"),
+    "\x0ccryobox_events\n", include_str!("python/cryobox_events.py"),
+    "\x0ccryobox_json\n", include_str!("python/cryobox_json.py"),
+    "\x0ccryobox_axes\n", include_str!("python/cryobox_axes.py"),
+    "\x0ccryobox_charts\n", include_str!("python/cryobox_charts.py"),
+    "\x0ccryobox_bundles\n", include_str!("python/cryobox_bundles.py"),
+    "\x0ccryobox_notebook\n", include_str!("python/cryobox_notebook.py"),
     "\x0ccryobox_display\n", include_str!("python/cryobox_display.py"),
     "\x0ccryobox_random\n", include_str!("python/cryobox_random.py"),
     "\x0ccryobox_imports\n", include_str!("python/cryobox_imports.py"),

@@ -56,6 +56,13 @@ class Cell:
             self.exit_code, self.error = 1, f"SystemExit: {error.code}"
 
 
+def clip(text: str | None, limit: int = MAX_TEXT) -> str | None:
+    if text is None or len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[... {len(text) - limit} characters omitted ...]\n{text[-half:]}"
+
+
 def describe(error: BaseException) -> str:
     """The traceback, with only the frames that the user wrote."""
     report = traceback.TracebackException.from_exception(error)

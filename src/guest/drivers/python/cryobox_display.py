@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import binascii
+import contextlib
+import functools
 import io
 import json
 import sys
 from typing import Any
 
+from cryobox_bundles import bundle_of, derived
 from cryobox_cell import DOCUMENTS, MAX_TEXT, PICTURES, Cell
+from cryobox_notebook import running_notebook
 
 
 def publish(bundle: dict[str, Any]) -> str | None:
@@ -67,13 +71,33 @@ def text_formatter(parent: Any) -> Any:
     return Formatter(parent=parent)
 
 
-def show_figure(figure: Any) -> None:
+def add_derived_forms(formatter: Any) -> None:
+    """In a notebook's cell, IPython's bundles get the forms that hold a value's data."""
+    format_value = formatter.format
+
+    def format_and_derive(value: object, include: Any = None, exclude: Any = None) -> Any:
+        bundle, metadata = format_value(value, include=include, exclude=exclude)
+        # The bundle is empty if the value has displayed itself.
+        if bundle and running_notebook():
+            for kind, form in derived(value).items():
+                if kind in (include or [kind]) and kind not in (exclude or []):
+                    bundle.setdefault(kind, form)
+        return bundle, metadata
+
+    formatter.format = format_and_derive
+
+
+def show_figure(figure: Any, is_main: bool = False) -> None:
     """Closes the figure too, so that it is shown once."""
     try:
         if figure.axes or figure.images or figure.texts:
             png = io.BytesIO()
             figure.savefig(png, format="png", bbox_inches="tight")
-            publish({"image/png": png.getvalue()})
+            picture, notebook = {"image/png": png.getvalue()}, running_notebook()
+            if notebook:
+                notebook.show({"text/plain": repr(figure), **picture, **derived(figure)}, is_main)
+            else:
+                publish(picture)
     finally:
         if "matplotlib.pyplot" in sys.modules:
             sys.modules["matplotlib.pyplot"].close(figure)
@@ -91,7 +115,29 @@ def adapt_matplotlib(module: Any) -> None:
 
 
 def adapt_pillow(module: Any) -> None:
-    module.show = lambda image, *_, **__: publish({"image/png": image._repr_png_()})
+    def show(image: Any, *_: object, **__: object) -> None:
+        notebook = running_notebook()
+        if notebook:
+            notebook.show(bundle_of(image))
+        else:
+            publish({"image/png": image._repr_png_()})
+
+    module.show = show
+
+
+def adapt_pillow_saving(module: Any) -> None:
+    """E2B's clients expect a picture that is saved under a name to be a result too."""
+    save = module.Image.save
+
+    @functools.wraps(save)
+    def save_and_show(image: Any, fp: object, *args: object, **kwargs: object) -> None:
+        save(image, fp, *args, **kwargs)
+        notebook = running_notebook()
+        if notebook and isinstance(fp, str):
+            with contextlib.suppress(Exception):
+                notebook.show(bundle_of(image))
+
+    module.Image.save = save_and_show
 
 
 def adapt_pandas(module: Any) -> None:
@@ -102,6 +148,7 @@ def adapt_pandas(module: Any) -> None:
 
 ADAPTERS = {
     "matplotlib.backend_bases": adapt_matplotlib,
+    "PIL.Image": adapt_pillow_saving,
     "PIL.ImageShow": adapt_pillow,
     "pandas": adapt_pandas,
 }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import json
 import os
 import signal
 import sys
@@ -17,14 +16,15 @@ import cryobox_display
 import cryobox_random
 import cryobox_script
 from cryobox_ahead import Preloaded, make_unique
-from cryobox_cell import MAX_TEXT, Cell, is_users
+from cryobox_cell import MAX_TEXT, Cell, clip, is_users
+from cryobox_events import EVENTS_FD, PID, emit, flush_streams
 from cryobox_imports import Adapter, Edits, PathFiles
+from cryobox_notebook import Notebook
 from cryobox_shells import Plain, Rich
 
-SOURCE_FD, CODE_FD, EVENTS_FD, REQUESTS_FD = 60, 61, 62, 63
+SOURCE_FD, CODE_FD, REQUESTS_FD = 60, 61, 63
 SHORT_CODE = 16 << 10
 STALE = "has changed since it was loaded, and the old code still runs; use reset to load it anew"
-PID = os.getpid()
 # Touches the memory that a cell needs, which after a restore is slow, and leaves nothing behind.
 WARM_UP_CODE = "print(end=repr(1 + 1)[:0])"
 
@@ -76,19 +76,6 @@ def interrupt(_signal: int, _frame: object) -> None:
         raise KeyboardInterrupt
 
 
-def emit(event: dict[str, Any]) -> None:
-    line = (json.dumps(event, ensure_ascii=False) + "\n").encode(errors="replace")
-    while line:
-        line = line[os.write(EVENTS_FD, line) :]
-
-
-def clip(text: str | None) -> str | None:
-    if text is None or len(text) <= MAX_TEXT:
-        return text
-    half = MAX_TEXT // 2
-    return f"{text[:half]}\n[... {len(text) - MAX_TEXT} characters omitted ...]\n{text[-half:]}"
-
-
 def read_code() -> str:
     code = os.pread(CODE_FD, SHORT_CODE, 0)
     if len(code) == SHORT_CODE:
@@ -98,7 +85,8 @@ def read_code() -> str:
 
 
 def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -> dict[str, Any]:
-    cell, threads = Cell(number), users_threads()
+    cell = Cell(number) if envs.pop("CRYOBOX_NOTEBOOK", None) is None else Notebook(number)
+    threads = users_threads()
     if "CRYOBOX_RESEED" in envs:
         try:
             cryobox_random.reseed(int(envs.pop("CRYOBOX_RESEED")))
@@ -123,12 +111,12 @@ def execute(shell: Plain | Rich, number: int, code: str, envs: dict[str, str]) -
                 Cell.running = None
         except BaseException as error:
             cell.fail(error)
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
+    flush_streams()
     if os.getpid() != PID:
         # The cell forked, and this is the child.
         os._exit(cell.exit_code)
+    if isinstance(cell, Notebook):
+        cell.close()
     idle: list[int] = []
     with contextlib.suppress(Exception):
         idle = helpers()

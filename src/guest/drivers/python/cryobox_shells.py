@@ -10,15 +10,26 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
+from cryobox_bundles import bundle_of, is_figure
 from cryobox_cell import Cell
-from cryobox_display import publish, show_figure, text_formatter
+from cryobox_display import add_derived_forms, publish, show_figure, text_formatter
+from cryobox_notebook import Notebook, running_notebook
 
 
 def ends_with_semicolon(code: str) -> bool:
     return code.rstrip().endswith(";")
+
+
+def show_main_result(cell: Notebook, value: object, bundle: Callable[[Any], Any]) -> None:
+    if is_figure(value):
+        show_figure(value, is_main=True)
+    elif type(value) in (bool, int, str):
+        cell.show({"text/plain": repr(value)}, is_main=True)
+    else:
+        cell.show(bundle(value), is_main=True)
 
 
 class Sources:
@@ -73,6 +84,11 @@ class Plain:
         self.loop, self.sources = Loop(), Sources()
 
     def run(self, cell: Cell, code: str) -> None:
+        if isinstance(cell, Notebook) and code.lstrip("\n").startswith((" ", "\t")):
+            import textwrap
+
+            # As IPython does, so that a cell can be written in an indented string.
+            code = textwrap.dedent(code)
         linecache.cache[cell.name] = (len(code), None, code.splitlines(True), cell.name)
         self.sources.add(cell.name, code)
         tree = ast.parse(code, cell.name)
@@ -85,7 +101,10 @@ class Plain:
         value = self.evaluate(cell, ast.Expression(last.value), "eval")
         if value is not None and not ends_with_semicolon(code):
             vars(self.module)["_"] = value
-            cell.value = repr(value)
+            if isinstance(cell, Notebook):
+                show_main_result(cell, value, bundle_of)
+            else:
+                cell.value = repr(value)
 
     def evaluate(self, cell: Cell, tree: ast.Module | ast.Expression, mode: str) -> Any:
         import inspect
@@ -129,9 +148,18 @@ class Rich:
 
         class Publisher(DisplayPublisher):
             def publish(self, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-                text = publish(data)
-                if text is not None:
-                    print(text)
+                notebook = running_notebook()
+                if notebook is None:
+                    text = publish(data)
+                    if text is not None:
+                        print(text)
+                # A result that has been sent cannot be changed or cleared.
+                elif not kwargs.get("update"):
+                    notebook.show(data)
+
+            def clear_output(self, wait: bool = False) -> None:
+                if running_notebook() is None:
+                    super().clear_output(wait)
 
         class Shell(InteractiveShell):
             def showtraceback(self, *args: Any, **kwargs: Any) -> None:
@@ -187,6 +215,7 @@ class Rich:
         self.shell.register_magic_function(lambda line: None, "line", "matplotlib")
         display = self.shell.display_formatter
         display.formatters["text/plain"] = text_formatter(display)
+        add_derived_forms(display)
         formatter = display.ipython_display_formatter
         formatter.for_type_by_name("matplotlib.figure", "Figure", show_figure)
         # IPython would advise the user to restart it after an install, and on how to quit it.
@@ -206,9 +235,12 @@ class Rich:
             raise RuntimeError("pip failed; see stderr")
 
     def show(self, value: object) -> str | None:
+        formatter = self.shell.display_formatter
+        if isinstance(self.cell, Notebook):
+            show_main_result(self.cell, value, lambda it: formatter.format(it)[0])
+            return None
         if type(value) in (bool, int, str):
             return repr(value)
-        formatter = self.shell.display_formatter
         text: str = formatter.formatters["text/plain"](value) or "<>"
         # Anything with a text of its own, a table above all, is spared the making of other forms.
         if not text.startswith("<") and not hasattr(value, "_repr_png_"):
