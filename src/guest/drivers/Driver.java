@@ -111,6 +111,8 @@ public class Driver {
         if (seed != null) {
             reseed(new SplittableRandom(Long.parseLong(seed)), notes);
         }
+        boolean isNotebook = environment.remove("CRYOBOX_NOTEBOOK") != null;
+        Map<String, String> properties = isNotebook ? addProperties(environment) : Map.of();
         interrupted = false;
         running = true;
         value = null;
@@ -126,6 +128,7 @@ public class Driver {
             value = null;
         }
         running = false;
+        properties.forEach(System.getProperties()::remove);
         environment.keySet().retainAll(earlier.keySet());
         environment.putAll(earlier);
         System.out.flush();
@@ -134,6 +137,14 @@ public class Driver {
                 + ",\"value\":" + json(value) + ",\"error\":" + json(error)
                 + ",\"cut\":" + (String.valueOf(error == null ? value : error).length() > MAX_TEXT)
                 + ",\"notes\":" + notes + "}}\n");
+    }
+
+    /** Makes each variable a system property, unless there is one of its name. Returns those added. */
+    private static Map<String, String> addProperties(Map<String, String> variables) {
+        Map<String, String> added = new HashMap<>(variables);
+        added.keySet().removeIf(System.getProperties()::containsKey);
+        System.getProperties().putAll(added);
+        return added;
     }
 
     /** Reseeds the JDK's own generators, which code has no way to seed. */

@@ -21,7 +21,14 @@ const LINGER_MS = 3000;
 const [ANY, BRIEF, SERVER] = [/./, /Timeout|Immediate|Req|Process|Job/, /Server/];
 const IS_TYPESCRIPT = process.argv[2] === "ts";
 
-/** @typedef {{ error?: string, interrupted?: boolean, wake: () => void }} Cell */
+/**
+ * @typedef {object} Cell
+ * @property {boolean} isNotebook
+ * @property {string} [error]
+ * @property {unknown} [thrown]
+ * @property {boolean} [interrupted]
+ * @property {() => void} wake
+ */
 /** @type {Cell | undefined} */
 let running;
 /** @type {Map<string, Module.SourceMap>} */
@@ -200,6 +207,8 @@ function evaluate(cell, number) {
       session.post("Runtime.evaluate", request, (failure, answer) => {
         const reply = /** @type {inspector.Runtime.EvaluateReturnType} */ (answer);
         const details = reply?.exceptionDetails;
+        // This is all that is seen of an interrupt in a loop that never yields.
+        if (cell.isNotebook && failure?.message.includes("terminated")) interrupt();
         if (failure || !details) return resolve(failure ? undefined : unwrap(reply.result));
         const { value } = unwrap(details.exception ?? reply.result);
         if (value instanceof SyntaxError && !value.stack?.includes("cell-")) {
@@ -241,6 +250,7 @@ function countActive(kinds) {
  * Runs a cell as a script would run: until the work that it started is over.
  * @param {Cell} cell
  * @param {number} number
+ * @returns {Promise<{ value?: string, cut?: boolean, notes: string[] }>}
  */
 async function complete(cell, number) {
   const isLast = process.env.CRYOBOX_LAST_CELL !== undefined;
@@ -274,7 +284,7 @@ function fail(thrown) {
   const stopped =
     /** @type {{ code?: string }} */ (thrown)?.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED";
   if (stopped) interrupt();
-  else if (running && !running.error) running.error = describe(thrown);
+  else if (running && !running.error) Object.assign(running, { error: describe(thrown), thrown });
   else console.error(describe(thrown));
 }
 
@@ -341,18 +351,38 @@ function staleModuleNotes() {
   return notes;
 }
 
+/**
+ * How a cell ended, as a notebook's output.
+ * @param {Cell} cell
+ * @param {string | undefined} text Its value, if it has one.
+ */
+function notebookOutput({ error, thrown, interrupted }, text) {
+  if (!error) return text && { type: "result", is_main_result: true, data: { "text/plain": text } };
+  let [name, value] = ["Error", typeof thrown === "string" ? thrown : util.inspect(thrown)];
+  if (interrupted && thrown === undefined) [name, value] = ["KeyboardInterrupt", ""];
+  try {
+    if (util.types.isNativeError(thrown)) [name, value] = [`${thrown.name}`, `${thrown.message}`];
+  } catch {
+    // A getter of the user's has thrown.
+  }
+  // These fit in a line of 16 MiB, at the six bytes that JSON may need for a character.
+  const clip = (/** @type {string} */ whole) => whole.slice(0, MAX_TEXT / 2);
+  return { type: "error", name: name.slice(0, 1000), value: clip(value), traceback: clip(error) };
+}
+
 /** @param {string} line */
 async function serve(line) {
   const [number, ...variables] = line.split(" ");
+  const isNotebook = variables.some((variable) => variable.startsWith("CRYOBOX_NOTEBOOK="));
   const earlier = variables.map((variable) => {
     const [name, hex] = variable.split("=");
     const [value, given] = [process.env[name], Buffer.from(hex, "hex").toString()];
     if (name === "CRYOBOX_RESEED") reseed(Number(given));
-    else process.env[name] = given;
+    else if (name !== "CRYOBOX_NOTEBOOK") process.env[name] = given;
     return { name, value };
   });
   /** @type {Cell} */
-  const cell = { wake() {} };
+  const cell = { isNotebook, wake() {} };
   running = cell;
   const result = await complete(cell, Number(number)).catch(fail);
   running = undefined;
@@ -364,8 +394,10 @@ async function serve(line) {
   const exitCode = cell.error ? 1 : Number(process.exitCode ?? 0) & 0xff;
   process.exitCode = undefined;
   const notes = [...(result?.notes ?? []), ...cryptoNotes(), ...staleModuleNotes()];
-  const finished = { ...result, notes, error: cell.error, exit_code: exitCode };
-  emit({ cell: Number(number), finished });
+  const output = isNotebook && notebookOutput(cell, result?.value);
+  if (output) emit({ cell: Number(number), output });
+  const ending = isNotebook ? {} : { ...result, error: cell.error };
+  emit({ cell: Number(number), finished: { ...ending, notes, exit_code: exitCode } });
 }
 
 async function main() {
