@@ -60,7 +60,7 @@ ensure_tools() {
     ensure_rust
     ensure_runsc "$runsc"
     [[ -x $TARGET/debs/bin/docker-registry ]] || unpack_packages
-    ensure_packages btrfs-progs bzip2 debian-archive-keyring git iproute2 mmdebstrap pigz nftables openssl python3-venv shellcheck skopeo umoci unzip xz-utils
+    ensure_packages btrfs-progs bzip2 chromium debian-archive-keyring git iproute2 libnss3-tools mmdebstrap pigz nftables openssl python3-venv shellcheck skopeo umoci unzip xz-utils
     has npm || ensure_packages nodejs npm
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add rustfmt clippy
     if ! cmp -s $CLIENTS/requirements.txt "$VENV/installed"; then
@@ -69,8 +69,13 @@ ensure_tools() {
         "$VENV/bin/pip" install -q -r $CLIENTS/requirements.txt
         cp $CLIENTS/requirements.txt "$VENV/installed"
     fi
+    if ! cmp -s $CLIENTS/language-server.txt "$TARGET/wheels/installed"; then
+        say "Downloading a language server"
+        "$VENV/bin/pip" download -q -d "$TARGET/wheels" -r $CLIENTS/language-server.txt
+        cp $CLIENTS/language-server.txt "$TARGET/wheels/installed"
+    fi
     if ! cmp -s $CLIENTS/package-lock.json $CLIENTS/node_modules/installed; then
-        say "Installing the TypeScript SDK and linters"
+        say "Installing the TypeScript SDK, Vite and linters"
         npm ci --silent --prefix $CLIENTS
         cp $CLIENTS/package-lock.json $CLIENTS/node_modules/installed
     fi

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::{
-    copy, exec, images, project, prune, run, sandboxes, secrets, setup, tokens, transfer, volumes,
+    copy, e2b, exec, images, project, prune, run, sandboxes, secrets, setup, tokens, transfer,
+    volumes,
 };
 use crate::api::control::{self, Access, Shares};
 
@@ -109,6 +110,9 @@ pub enum Command {
     /// Make, list and revoke the tokens for HTTP
     #[command(subcommand)]
     Token(tokens::Command),
+    /// Run programs that were written for E2B
+    #[command(subcommand)]
+    E2b(e2b::Command),
     /// Print a script that lets a shell complete our commands
     Completions { shell: clap_complete::Shell },
     /// Get gVisor and a first image, and print the configuration for an MCP client

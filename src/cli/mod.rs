@@ -5,6 +5,7 @@ mod arguments;
 mod call;
 mod client;
 mod copy;
+mod e2b;
 mod exec;
 mod images;
 mod launch;
@@ -122,6 +123,7 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         Command::Restore(source) => return transfer::restore(&client, source).await,
         Command::Image(command) => images::run(&client, command).await?,
         Command::Token(command) => tokens::run(&client, command).await?,
+        Command::E2b(command) => e2b::run(&client, command).await?,
         Command::Completions { shell } => print(&completions(shell))?,
         Command::Setup(arguments) => return setup::setup(arguments, &options),
         Command::DaemonUid => print(&format!("{}\n", client.layout()?.daemon_uid()))?,

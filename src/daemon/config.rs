@@ -150,7 +150,11 @@ impl Config {
                 "is not a group on this host; create it with groupadd",
             ),
         ];
-        rules.into_iter().find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
+        rules
+            .into_iter()
+            .find(|(holds, ..)| !holds)
+            .map(|(_, key, rule)| (key, rule))
+            .or_else(|| self.http.first_invalid())
     }
 }
 

@@ -129,6 +129,15 @@ impl Layout {
         self.state.join("downloads")
     }
 
+    pub fn link_key(&self) -> PathBuf {
+        self.private().join("link.key")
+    }
+
+    /// Every user may read what is here.
+    pub fn public(&self) -> PathBuf {
+        self.state.clone()
+    }
+
     /// Closed to other users, because images hold setuid programs.
     pub fn private(&self) -> PathBuf {
         self.state.join("private")

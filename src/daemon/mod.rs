@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::future::OptionFuture;
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::time::TimeValLike;
@@ -74,16 +73,19 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
     let mut config = config.transpose()?.unwrap_or_default();
     let mut http_settings = std::mem::take(&mut config.http);
     http_settings.listen = http_address.or(http_settings.listen);
-    let http_address = http_settings.address()?;
+    http_settings.address()?;
     layout.create()?;
     let _lock = lock(&layout)?;
     let stop = stop_on_signals()?;
 
     let group = config.socket_group();
-    let http_listener = OptionFuture::from(http_address.map(http::bind)).await.transpose()?;
+    let folders = http::Folders { public: layout.public(), private: layout.private() };
+    let http = http::Listener::open(http_settings, folders).await?;
     let engine = Engine::open(settings(&layout, config, options.runsc)?).await?;
-    let (downloads, audit_log) = (layout.downloads(), layout.audit_log());
-    let service = Service::open(engine.clone(), service::Settings { downloads, audit_log })?;
+    let (downloads, audit_log, link_key) =
+        (layout.downloads(), layout.audit_log(), layout.link_key());
+    let service =
+        Service::open(engine.clone(), service::Settings { downloads, audit_log, link_key })?;
     fs::write(layout.pid_file(), format!("{}\n", std::process::id()))?;
     let mcp = Listener::bind(layout.mcp_socket(), group)?;
     let control = Listener::bind(layout.control_socket(), group)?;
@@ -102,16 +104,9 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
     );
     tokio::spawn(log::rotate_periodically(layout.log()));
     tokio::spawn(trim_periodically());
-    let serve_http = OptionFuture::from(http_listener.map(|http_listener| {
-        http::serve(
-            http_listener,
-            service.clone(),
-            http_settings,
-            HTTP_ENDPOINTS,
-            http_apis(&service),
-        )
-    }));
-    stop.run_until_cancelled(async { tokio::join!(serve_mcp, serve_control, serve_http) }).await;
+    let serve_http = http.serve(service.clone(), HTTP_ENDPOINTS, http_apis(&service));
+    // HTTP is polled first, so that its address is known before any call asks for it.
+    stop.run_until_cancelled(async { tokio::join!(serve_http, serve_mcp, serve_control) }).await;
 
     tracing::info!("stopping");
     notify(NotifyState::Stopping);

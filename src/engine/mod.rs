@@ -81,6 +81,7 @@ pub use sandbox::create::NewSandbox;
 pub use sandbox::lifetime::NO_LIFETIME;
 pub use sandbox::network_policy::NetworkRequest;
 pub use sandbox::notices::{NoticeReader, Notices};
+pub use sandbox::ports::PortConnection;
 pub use sandbox::registry::Filter;
 pub use sandbox::update::Update;
 pub use sandbox::{Description, Sandbox, State};

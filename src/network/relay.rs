@@ -35,6 +35,7 @@ const BUFFER_BYTES: usize = 128 << 10;
 const MAX_LARGE_BUFFERS: usize = 32;
 const SMALL_BUFFER_BYTES: u32 = 128 << 10;
 const RESET_DELAY: Duration = Duration::from_millis(100);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const FLUSH_POLL: Duration = Duration::from_millis(250);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -189,6 +190,20 @@ impl Tunnel {
             reset_on_close(&client, false);
             origin::refuse(client).await;
         }
+    }
+
+    /// For a client in the daemon itself. The end is orderly only if the guest closes its side too.
+    pub async fn lend<F: Future>(mut self, work: impl FnOnce(TcpStream) -> F) -> Option<()> {
+        let lent =
+            TcpStream::from_std(SockRef::from(&self.stream).try_clone().ok()?.into()).ok()?;
+        let used = async {
+            work(lent).await;
+            let _ = self.stream.shutdown().await;
+            timeout(CLOSE_TIMEOUT, self.stream.read(&mut [0])).await.ok()?.ok()
+        };
+        let unread = self.guard.cut.run_until_cancelled(used).await??;
+        reset_on_close(&self.stream, unread > 0);
+        Some(())
     }
 }
 

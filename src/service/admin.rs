@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::audit::AuditEntry;
-use super::{Call, Check, Code, Filter, Owner, Prune, Pruned, Result, doctor};
+use super::{Call, Check, Code, Filter, Owner, Prune, Pruned, Result, doctor, tokens};
 use crate::engine::{Token, blocking};
 
 #[derive(Serialize, Deserialize)]
@@ -46,10 +46,13 @@ impl Call {
         Ok(self.service.tokens.all().await.iter().map(|it| self.describe_token(it)).collect())
     }
 
-    /// Unless `kill` is set, what it owns stays.
+    /// Unless `kill` is set, what it owns stays. A user's token owns nothing, and they may remove
+    /// it themselves.
     pub async fn remove_token(&self, name: String, kill: bool) -> Result<TokenInfo> {
         self.set_subject(&name);
-        self.require_admin("revoke tokens")?;
+        if tokens::user_of(&name).map(Owner::Uid).as_ref() != Some(&self.owner) {
+            self.require_admin("revoke tokens")?;
+        }
         let token = self.service.tokens.remove(name).await?;
         if kill {
             self.remove_all_of(Owner::Token(token.name.clone())).await?;

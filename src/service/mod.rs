@@ -11,8 +11,10 @@ mod downloads;
 mod files;
 mod images;
 mod jobs;
+mod listener;
 mod metrics;
 mod pictures;
+mod previews;
 mod sandboxes;
 mod secrets;
 mod snapshots;
@@ -27,13 +29,15 @@ use std::sync::Arc;
 use crate::engine::{Engine, PortReservation, Totals};
 use audit::AuditLog;
 use downloads::Downloads;
+use listener::Listener;
 use metrics::Metrics;
 use pictures::Pictures;
+use previews::LinkKey;
 use tokens::Tokens;
 
 pub use crate::engine::{
-    Access, Grant, MAX_SECRET_BYTES, Mount, MountSource, NewMount, NewSecret, SecretInfo, Share,
-    Shares, VolumeInfo,
+    Access, Grant, MAX_SECRET_BYTES, Mount, MountSource, NewMount, NewSecret, PortConnection,
+    SecretInfo, Share, Shares, VolumeInfo,
 };
 pub use crate::engine::{
     Build, BuildReport, Code, Description, EndReason, Error, Filter, ImageInfo, ImportOptions,
@@ -46,12 +50,16 @@ pub use call::{Call, Caller, Reply};
 pub use doctor::Check;
 pub use downloads::Download;
 pub use images::ImageSource;
+pub use listener::{HttpAccess, HttpAddress};
+pub use previews::{Credentials, PASS_PARAMETER, PASS_SECONDS, PreviewRefusal};
 pub use sandboxes::Creation;
 pub use tokens::{Bearer, Scope};
 
 pub struct Settings {
     pub downloads: PathBuf,
     pub audit_log: PathBuf,
+    /// The file with the key that signs links to previews.
+    pub link_key: PathBuf,
 }
 
 pub struct Service {
@@ -61,6 +69,8 @@ pub struct Service {
     pictures: Pictures,
     audit: Arc<AuditLog>,
     metrics: Metrics,
+    listener: Listener,
+    link_key: LinkKey,
 }
 
 #[allow(dead_code, reason = "no API is mounted yet")]
@@ -76,6 +86,8 @@ impl Service {
             pictures: Pictures::default(),
             audit,
             metrics: Metrics::new(),
+            listener: Listener::default(),
+            link_key: LinkKey::new(settings.link_key),
             engine,
         }))
     }

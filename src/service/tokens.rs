@@ -1,4 +1,7 @@
 //! Bearer tokens. Each is an owner, and only its hash is kept.
+//!
+//! A *user's token* is the exception. It acts for a user of the host, and its secret is derived
+//! from its key, so that they can ask for it again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +16,10 @@ use super::{Caller, NoticeReader};
 use crate::engine::{Code, Owner, Result, Store, Token, blocking};
 
 const MAX_NAME: usize = 64;
+/// With a uid, the name of a user's token. No other token's name may start so.
+const USER_PREFIX: &str = "_uid-";
+/// Older E2B SDKs refuse a key that is not this and lower-case hex.
+const SECRET_PREFIX: &str = "e2b_";
 
 pub struct Tokens {
     by_name: RwLock<BTreeMap<String, Token>>,
@@ -53,7 +60,7 @@ impl Bearer {
     }
 
     pub fn owner(&self) -> Owner {
-        Owner::Token(self.name.clone())
+        user_of(&self.name).map_or_else(|| Owner::Token(self.name.clone()), Owner::Uid)
     }
 
     pub fn caller(&self, reader: NoticeReader, cancel: CancellationToken) -> Caller {
@@ -103,15 +110,28 @@ impl Tokens {
                 format!("there is a token {name} already; choose another name, or pass --replace");
             return Err(Code::Conflict.because(taken));
         }
-        let random = || hex::encode(rand::random::<[u8; 32]>());
-        // Older E2B SDKs refuse a key of any other shape.
-        let secret = format!("e2b_{}", random());
+        let secret = format!("{SECRET_PREFIX}{}", random());
         let token =
             Token { name, hash: hash(&secret), key: random(), created_at: Timestamp::now() };
-        let store = self.store.clone();
-        let token = blocking(move || Ok(store.save_token(&token).map(|()| token)?)).await?;
-        tokens.insert(token.name.clone(), token.clone());
+        self.save(&mut tokens, token.clone()).await?;
         Ok((token, secret))
+    }
+
+    /// Makes the user's token if they have none.
+    pub async fn secret_of_user(&self, uid: u32) -> Result<String> {
+        let secret = |token: &Token| format!("{SECRET_PREFIX}{}", Bearer::of(token).sign("secret"));
+        let (mut tokens, name) = (self.by_name.write().await, format!("{USER_PREFIX}{uid}"));
+        if !tokens.contains_key(&name) {
+            let (name, created_at) = (name.clone(), Timestamp::now());
+            let token = Token { name, hash: String::new(), key: random(), created_at };
+            self.save(&mut tokens, Token { hash: hash(&secret(&token)), ..token }).await?;
+        }
+        Ok(secret(&tokens[&name]))
+    }
+
+    /// Users' tokens stay out of a backup, which would give their secrets away.
+    pub async fn for_backup(&self) -> Vec<Token> {
+        self.all().await.into_iter().filter(|token| user_of(&token.name).is_none()).collect()
     }
 
     /// Adds one from a backup, unless its name is taken. Returns a note on who has gained access.
@@ -123,9 +143,7 @@ impl Tokens {
                 format!("this host's token {name} is not the backup's, and owns what that did");
             return Ok((ours.hash != token.hash).then_some(clash));
         }
-        let store = self.store.clone();
-        let token = blocking(move || Ok(store.save_token(&token).map(|()| token)?)).await?;
-        tokens.insert(name.clone(), token);
+        self.save(&mut tokens, token).await?;
         Ok(Some(format!("the token {name} works again; `cryobox token rm` revokes it")))
     }
 
@@ -138,6 +156,22 @@ impl Tokens {
         tokens.remove(&token.name);
         Ok(token)
     }
+
+    async fn save(&self, tokens: &mut BTreeMap<String, Token>, token: Token) -> Result<()> {
+        let store = self.store.clone();
+        let token = blocking(move || Ok(store.save_token(&token).map(|()| token)?)).await?;
+        tokens.insert(token.name.clone(), token);
+        Ok(())
+    }
+}
+
+/// The user for whom the token of this name acts.
+pub fn user_of(name: &str) -> Option<u32> {
+    name.strip_prefix(USER_PREFIX)?.parse().ok()
+}
+
+fn random() -> String {
+    hex::encode(rand::random::<[u8; 32]>())
 }
 
 fn check_name(name: &str) -> Result<()> {

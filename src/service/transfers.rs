@@ -21,8 +21,11 @@ impl Call {
 
     pub async fn back_up(&self, stream: UnixStream) -> Result<TransferReport> {
         self.require_admin("make a backup")?;
-        self.write(Export::of_all(self.engine(), self.service.tokens.all().await).await?, stream)
-            .await
+        self.write(
+            Export::of_all(self.engine(), self.service.tokens.for_backup().await).await?,
+            stream,
+        )
+        .await
     }
 
     pub async fn import(

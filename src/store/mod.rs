@@ -175,6 +175,12 @@ impl Store {
         query.query_row([owner, id_or_name], |row| row.get(0)).optional()?.map(parse).transpose()
     }
 
+    pub fn tombstone_of_any_owner(&self, id: &str) -> Result<Option<Record>> {
+        let query = "SELECT record FROM sandboxes WHERE id = ? AND ended_at IS NOT NULL";
+        let found = self.connection().query_row(query, [id], |row| row.get(0)).optional()?;
+        found.map(parse).transpose()
+    }
+
     pub fn forget_ended_before(&self, time: Timestamp) -> Result<()> {
         self.connection().execute(
             "DELETE FROM sandboxes WHERE ended_at < ?1 OR ended_at <= (SELECT ended_at FROM sandboxes ORDER BY ended_at DESC LIMIT 1 OFFSET ?2)",

@@ -95,6 +95,9 @@ pub struct SandboxConfig {
     /// Anyone who has the URL of one of its ports may use it.
     #[serde(default)]
     pub public_traffic: bool,
+    /// The Host header that its previews' servers see, with `${PORT}` for the port.
+    #[serde(default)]
+    pub request_host: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,15 +3,18 @@
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    NameConstraints,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 
+const DAY: Duration = Duration::from_secs(86_400);
 const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----";
 
 pub struct Authority {
@@ -23,13 +26,28 @@ pub struct Authority {
 impl Authority {
     /// Makes the file if there is none. It has the key and the certificate. Blocks.
     pub fn open(path: &Path, name: &str) -> Result<Self> {
+        Self::open_with(path, own_parameters(name))
+    }
+
+    /// The same, for one that can vouch for nothing outside `domain`, and so is safe to trust.
+    pub fn open_for_domain(path: &Path, domain: &str) -> Result<Self> {
+        let mut parameters = own_parameters(&format!("cryobox for {domain:.52}"));
+        let addresses = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
+        parameters.name_constraints = Some(NameConstraints {
+            permitted_subtrees: vec![GeneralSubtree::DnsName(domain.into())],
+            excluded_subtrees: addresses.map(GeneralSubtree::IpAddress).into(),
+        });
+        Self::open_with(path, parameters)
+    }
+
+    fn open_with(path: &Path, parameters: CertificateParams) -> Result<Self> {
         let text = match fs::read_to_string(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => create(path, name),
+            Err(error) if error.kind() == ErrorKind::NotFound => create(path, &parameters),
             text => Ok(text?),
         };
         let read = |text: String| {
             let (key, certificate) = text.split_at(text.find(CERTIFICATE).unwrap_or_default());
-            let issuer = Issuer::new(own_parameters(name), KeyPair::from_pem(key)?);
+            let issuer = Issuer::new(parameters, KeyPair::from_pem(key)?);
             Ok(Self { certificate: certificate.into(), issuer })
         };
         text.and_then(read).with_context(|| format!("opening the authority in {path:?}"))
@@ -37,7 +55,19 @@ impl Authority {
 
     /// For a server with these names or addresses.
     pub fn server_config(&self, hosts: Vec<String>) -> Result<ServerConfig> {
-        let (mut parameters, key) = (CertificateParams::new(hosts)?, KeyPair::generate()?);
+        self.issue(CertificateParams::new(hosts)?)
+    }
+
+    /// The same, valid from yesterday for 90 days. Some browsers refuse one that lasts for years.
+    pub fn browser_config(&self, hosts: Vec<String>) -> Result<ServerConfig> {
+        let mut parameters = CertificateParams::new(hosts)?;
+        parameters.not_before = (SystemTime::now() - DAY).into();
+        parameters.not_after = parameters.not_before + 90 * DAY;
+        self.issue(parameters)
+    }
+
+    fn issue(&self, mut parameters: CertificateParams) -> Result<ServerConfig> {
+        let key = KeyPair::generate()?;
         parameters.distinguished_name = named("cryobox");
         parameters.use_authority_key_identifier_extension = true;
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -46,9 +76,9 @@ impl Authority {
     }
 }
 
-fn create(path: &Path, name: &str) -> Result<String> {
+fn create(path: &Path, parameters: &CertificateParams) -> Result<String> {
     let (key, folder) = (KeyPair::generate()?, path.parent().unwrap_or(path));
-    let text = key.serialize_pem() + &own_parameters(name).self_signed(&key)?.pem();
+    let text = key.serialize_pem() + &parameters.self_signed(&key)?.pem();
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     draft.write_all(text.as_bytes())?;
     draft.persist(path)?.sync_all()?;

@@ -52,6 +52,17 @@ fn using_a_private_index() {
 }
 
 #[test]
+fn using_a_language_server() {
+    // No index is within reach.
+    let offline = format!(
+        "cryobox cp {:?} lsp:/tmp/wheels\ncryobox exec lsp pip install --no-index -f /tmp/wheels",
+        installed("wheels")
+    );
+    let guide = guide("language-server.md").replace("cryobox exec lsp pip install", &offline);
+    follow(&Daemon::start(), &guide);
+}
+
+#[test]
 fn every_guide_has_a_test() {
     for entry in fs::read_dir(source("docs/guides")).unwrap() {
         has(include_str!("guides.rs"), &format!("guide({:?})", entry.unwrap().file_name()));

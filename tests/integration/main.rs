@@ -56,4 +56,5 @@ mod text_files;
 mod tree;
 mod upgrades;
 mod users;
+mod web;
 mod workflows;

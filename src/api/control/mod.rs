@@ -24,8 +24,8 @@ pub use crate::service::{
     Access, MAX_SECRET_BYTES, NewSecret, SecretInfo, Share, Shares, VolumeInfo,
 };
 pub use crate::service::{
-    Build, BuildReport, Check, Code, Error, ImageInfo, ImportOptions, Prune, Pruned, Result,
-    TokenInfo, TransferReport,
+    Build, BuildReport, Check, Code, Error, HttpAccess, ImageInfo, ImportOptions, Prune, Pruned,
+    Result, TokenInfo, TransferReport,
 };
 pub use connection::{Connection, Received, refusal};
 pub use session::serve;
@@ -130,6 +130,8 @@ pub enum ControlRequest {
         name: String,
         kill: bool,
     },
+    /// Turns HTTP on, and gives an `HttpAccess`.
+    HttpAccess,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -202,6 +202,7 @@ impl Session<'_> {
             ControlRequest::RemoveToken { name, kill } => {
                 json(call.remove_token(name, kill).await?)
             }
+            ControlRequest::HttpAccess => json(call.http_access().await?),
             ControlRequest::Stop => json(call.stop(|| self.stop.cancel()).await?),
         }
     }
@@ -242,6 +243,7 @@ fn action(request: &ControlRequest) -> &'static str {
         ControlRequest::CreateToken { .. } => "token create",
         ControlRequest::ListTokens => "token ls",
         ControlRequest::RemoveToken { .. } => "token rm",
+        ControlRequest::HttpAccess => "e2b env",
         ControlRequest::Stop => "stop",
     }
 }

@@ -20,6 +20,7 @@ use tokio::time::timeout;
 
 use super::TIMEOUT;
 use super::dispatch::{Dispatcher, Streamed};
+use super::tls::Tls;
 
 /// How long a client may leave a stream unread, as a paused video or a background command is.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -27,29 +28,57 @@ const STREAM_TIMEOUT: Duration = Duration::from_secs(1800);
 const KEEPALIVE: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
 const MAX_HEAD_BYTES: usize = 64 << 10;
+const TLS_HANDSHAKE: u8 = 0x16;
+const NEEDS_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\n\
+    invalid_argument: other machines must use https:// on this port\n";
 
 /// Returns when the connection is over, even if it has been upgraded.
-pub async fn serve(stream: TcpStream, dispatcher: Arc<Dispatcher>) -> io::Result<()> {
+pub async fn serve(
+    stream: TcpStream,
+    tls: Option<Arc<Tls>>,
+    dispatcher: Arc<Dispatcher>,
+) -> io::Result<()> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+    let tls = match tls {
+        Some(tls) => starts_tls(&stream).await?.then_some(tls),
+        None => None,
+    };
+    // Plain HTTP from this machine crosses no network, and is what a reverse proxy sends.
+    let is_local = stream.peer_addr()?.ip().to_canonical().is_loopback();
+    let may_be_plain = is_local || dispatcher.state.names.settings.allow_remote;
     let mut socket = Socket { stream: Arc::new(stream.into()), _in_use: None };
     socket.set_timeout(TIMEOUT);
     let (in_use, released) = oneshot::channel();
     let lent = Socket { _in_use: Some(in_use), ..socket.share() };
-    serve_requests(lent, &socket, &dispatcher).await;
+    match tls {
+        Some(tls) => {
+            let stream = timeout(TIMEOUT, tls.acceptor().await.accept(lent)).await??;
+            serve_requests(stream, true, &socket, &dispatcher).await;
+        }
+        None if may_be_plain => serve_requests(lent, false, &socket, &dispatcher).await,
+        None => { lent }.write_all(NEEDS_TLS).await?,
+    }
     let _ = released.await;
     // Closing with a body unread would reset the connection, and its sender never see the refusal.
     let _ = socket.shutdown().await;
     timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await?.map(drop)
 }
 
+async fn starts_tls(stream: &TcpStream) -> io::Result<bool> {
+    let mut first = [0];
+    timeout(TIMEOUT, stream.peek(&mut first)).await??;
+    Ok(first == [TLS_HANDSHAKE])
+}
+
 async fn serve_requests(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    has_tls: bool,
     socket: &Socket,
     dispatcher: &Dispatcher,
 ) {
     let answer = |request: hyper::Request<_>| async move {
-        let response = dispatcher.answer(request.map(Body::new)).await;
+        let response = dispatcher.answer(request.map(Body::new), has_tls).await;
         let is_streamed = response.extensions().get::<Streamed>().is_some();
         socket.set_timeout(if is_streamed { STREAM_TIMEOUT } else { TIMEOUT });
         Ok::<_, Infallible>(response)

@@ -10,9 +10,9 @@ use axum::response::{IntoResponse, Response};
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 
-use super::HttpState;
 use super::guard::{HttpError, text};
 use super::names::Host;
+use super::{HttpState, preview};
 use crate::api::{HttpApi, Site};
 use crate::service::{Code, Result};
 
@@ -30,25 +30,25 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub async fn answer(&self, request: Request) -> Response {
-        let (mut head, body) = request.into_parts();
-        let site = self.site_of(&head);
+    pub async fn answer(&self, request: Request, has_tls: bool) -> Response {
+        let (head, body) = request.into_parts();
+        let site = self.site_of(&head, has_tls);
         // A load balancer may use any name. This reveals nothing.
-        if head.uri.path() == "/healthz" && !site.as_ref().is_ok_and(|it| it.target.is_some()) {
+        if head.uri.path() == "/healthz" && !site.as_ref().is_ok_and(|it| it.0.target.is_some()) {
             return "ok\n".into_response();
         }
-        let site = match site {
-            Ok(site) => site,
+        let (site, host) = match site {
+            Ok(found) => found,
             Err(error) => return HttpError::from(error).into_response(),
         };
-        let mut response = match self.apis.iter().find(|api| api.claims(&site, &head)) {
-            Some(api) => api.clone().answer(site, Request::from_parts(head, body)).await,
-            None if site.target.is_some() => {
-                HttpError::from(Code::NotFound.because("nothing is served there")).into_response()
-            }
-            None => {
-                head.extensions.insert(site);
-                return self.routes.call(Request::from_parts(head, body)).await.into_response();
+        let api = self.apis.iter().find(|api| api.claims(&site, &head));
+        let mut request = Request::from_parts(head, body);
+        let mut response = match (api, site.target.clone()) {
+            (Some(api), _) => api.clone().answer(site, request).await,
+            (None, Some(target)) => preview::answer(&self.state, &host, target, request).await,
+            (None, None) => {
+                request.extensions_mut().insert(site);
+                return self.routes.call(request).await.into_response();
             }
         };
         if response.status().as_u16() < 400 {
@@ -57,9 +57,9 @@ impl Dispatcher {
         response
     }
 
-    fn site_of(&self, head: &Parts) -> Result<Site> {
+    fn site_of(&self, head: &Parts, has_tls: bool) -> Result<(Site, Host)> {
         let (names, given) = (&self.state.names, text(&head.headers, header::HOST));
-        let host = given.and_then(|host| names.admit(host)).ok_or_else(|| {
+        let host = given.and_then(|host| names.admit(host, has_tls)).ok_or_else(|| {
             Code::Forbidden.because(
                 "the Host header names another server; the operator can set http.public_url or \
                  http.domain",
@@ -73,7 +73,7 @@ impl Dispatcher {
             ));
         }
         let (base, domain) = (names.base(&host), names.sandbox_domain(host.port));
-        Ok(Site { base, domain, target, allowances: self.state.allowances.clone() })
+        Ok((Site { base, domain, target, allowances: self.state.allowances.clone() }, host))
     }
 }
 

@@ -54,6 +54,12 @@ pub fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
+/// Empty if there is none.
+pub fn bearer_secret(headers: &HeaderMap) -> &str {
+    let given = text(headers, header::AUTHORIZATION).and_then(|it| it.split_once(' '));
+    given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).unwrap_or_default().1.trim()
+}
+
 impl FromRequestParts<Arc<HttpState>> for Bearer {
     type Rejection = HttpError;
 
@@ -61,10 +67,7 @@ impl FromRequestParts<Arc<HttpState>> for Bearer {
         head: &mut Parts,
         state: &Arc<HttpState>,
     ) -> Result<Self, HttpError> {
-        let given = text(&head.headers, header::AUTHORIZATION).and_then(|it| it.split_once(' '));
-        let secret =
-            given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).unwrap_or_default().1;
-        state.service.authenticate(secret.trim()).await.ok_or_else(|| {
+        state.service.authenticate(bearer_secret(&head.headers)).await.ok_or_else(|| {
             let text =
                 "send `Authorization: Bearer TOKEN`, with a token from `cryobox token create`";
             HttpError(StatusCode::UNAUTHORIZED, Code::Forbidden.because(text))

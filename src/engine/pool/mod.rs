@@ -284,6 +284,7 @@ impl Shape {
             mounts: Vec::new(),
             secrets: Vec::new(),
             public_traffic: false,
+            request_host: None,
             ..config.clone()
         };
         fixed(&self.boot_spec.config) == fixed(&boot_spec.config)

@@ -62,6 +62,9 @@ pub struct NewSandbox {
     pub secrets: Vec<String>,
     /// Without it, a copy has its snapshot's, and any other sandbox is private.
     pub public_traffic: Option<bool>,
+    /// The Host header for its previews' servers, with `${PORT}` for the port. Without it, a copy
+    /// has its snapshot's.
+    pub request_host: Option<String>,
 }
 
 /// Ends its sandbox when it is dropped.
@@ -300,6 +303,7 @@ impl Engine {
             mounts: Vec::new(),
             secrets: Vec::new(),
             public_traffic: false,
+            request_host: None,
         };
         Ok((
             config,
@@ -366,6 +370,7 @@ impl Engine {
             return Err(Code::InvalidArgument.because(both));
         }
         config.public_traffic = new.public_traffic.unwrap_or(config.public_traffic);
+        config.request_host = new.request_host.clone().or(config.request_host);
         config.secrets = self.with_secrets(owner, &config.secrets, &new.secrets)?;
         config.mounts = self.with_mounts(owner, (&config, &artifacts), &new.mounts).await?;
         Ok((config, checkpoint, artifacts))
@@ -393,6 +398,14 @@ impl Engine {
                 .because("reuse needs a sandbox_name to look for; give one, or leave reuse out"));
         }
         new.name.as_deref().map(|name| limits::check_name(IdKind::Sandbox, name)).transpose()?;
+        let is_host = |it: &str| {
+            it.len() < 260
+                && it.replace("${PORT}", "1").parse::<hyper::http::uri::Authority>().is_ok()
+        };
+        if !new.request_host.as_deref().is_none_or(is_host) {
+            return Err(Code::InvalidArgument
+                .because("the request host is not a host; write it like localhost:${PORT}"));
+        }
         limits::check_metadata(&new.metadata)?;
         limits::check_envs(&new.envs)?;
         self.limits.lifetime(new.max_alive_time)

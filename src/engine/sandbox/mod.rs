@@ -146,6 +146,7 @@ pub struct Sandbox {
     /// for connections to its ports, which can be cut.
     pub streams: AtomicUsize,
     pub tunnels: AtomicUsize,
+    preview_slots: Arc<tokio::sync::Semaphore>,
     pub(in crate::engine) pending_notices: Mutex<PendingNotices>,
     pub(in crate::engine) idle_since: Mutex<Instant>,
     pub(in crate::engine) writing: tokio::sync::Mutex<()>,
@@ -188,6 +189,7 @@ impl Sandbox {
             was_looked_up: false.into(),
             streams: 0.into(),
             tunnels: 0.into(),
+            preview_slots: tokio::sync::Semaphore::new(ports::MAX_CONNECTIONS).into(),
             pending_notices: Mutex::default(),
             idle_since: Instant::now().into(),
             writing: Default::default(),

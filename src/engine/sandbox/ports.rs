@@ -1,4 +1,5 @@
-//! Exposed ports: listeners on the host's loopback that lead to a sandbox's own.
+//! Exposed ports: listeners on the host's loopback that lead to a sandbox's own. And the
+//! connections to a sandbox's ports, from those listeners and from previews.
 //!
 //! A listener belongs to the sandbox and not to an instance, and each connection is like a call:
 //! it wakes the sandbox, and keeps it running.
@@ -7,20 +8,22 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Sandbox, SandboxRequest};
-use crate::engine::agent::lease::CountGuard;
-use crate::engine::{Code, Engine, Error, Owner, Result};
-use crate::network::{Audience, Network, uid_of_peer};
+use super::{Sandbox, SandboxRequest, network_policy};
+use crate::engine::{Code, Engine, Error, Lease, Owner, Result};
+use crate::network::{Audience, Network, Tunnel, uid_of_peer};
 use crate::wire::{AgentRequest, Remedy, TUNNEL_TIMEOUT};
 
 pub const MAX_PORTS: usize = 32;
-const MAX_CONNECTIONS: usize = 128;
+/// To one exposed port, and to all of a sandbox's previews.
+pub(super) const MAX_CONNECTIONS: usize = 128;
 /// Below Linux's ephemeral range, where an outgoing connection could take a port during a restart.
 pub const HOST_PORTS: Range<u16> = 20_000..32_000;
 const RETRY: Duration = Duration::from_millis(500);
@@ -28,10 +31,77 @@ const RETRY: Duration = Duration::from_millis(500);
 /// Dropping it closes the port, and cuts its connections.
 pub type PortListener = AbortOnDropHandle<()>;
 
+/// A connection to a server in a sandbox, which keeps that running.
+pub struct PortConnection {
+    tunnel: Tunnel,
+    _counted: CountedTunnel,
+    _lease: Lease,
+    _slot: Option<OwnedSemaphorePermit>,
+}
+
+impl PortConnection {
+    /// Returns when `work` is done, or the connection has been cut, as a hibernation does.
+    pub async fn lend<F: Future>(self, work: impl FnOnce(TcpStream) -> F) {
+        self.tunnel.lend(work).await;
+    }
+}
+
+/// Counts as one of the sandbox's `tunnels` while it lives.
+struct CountedTunnel(Arc<Sandbox>);
+
+impl CountedTunnel {
+    fn new(sandbox: &Arc<Sandbox>) -> Self {
+        sandbox.tunnels.fetch_add(1, Ordering::SeqCst);
+        Self(sandbox.clone())
+    }
+}
+
+impl Drop for CountedTunnel {
+    fn drop(&mut self) {
+        self.0.tunnels.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
 impl Sandbox {
     /// Returns the port on the host, unless this closes it.
     pub async fn expose(&self, port: u16, open: bool) -> Result<Option<u16>> {
         self.ask(|reply| SandboxRequest::Expose(port, open, reply)).await
+    }
+
+    /// The port need not be exposed. The error is `NotFound` if nothing listens there.
+    pub async fn connect_preview(self: &Arc<Self>, port: u16) -> Result<PortConnection> {
+        if !self.record().config.linked {
+            return Err(network_policy::unlinked());
+        }
+        self.connect(port, self.preview_slots.clone().acquire_owned().await.ok()).await
+    }
+
+    /// The client may not be the owner. So the sandbox's next result tells of a failure, unless it
+    /// is only that nothing listens there.
+    async fn connect(
+        self: &Arc<Self>,
+        port: u16,
+        _slot: Option<OwnedSemaphorePermit>,
+    ) -> Result<PortConnection> {
+        let connected = async {
+            let (lease, _counted) = (self.enter().await?, CountedTunnel::new(self));
+            let (token, tunnel) = self.gateway().expect_tunnel();
+            let opened = async {
+                let request = AgentRequest::Tunnel { port, token };
+                lease.channel.send(&request, &[], TUNNEL_TIMEOUT).await?.answer::<()>().await?;
+                tunnel.await.map_err(Error::internal)
+            };
+            let tunnel = tokio::time::timeout(TUNNEL_TIMEOUT, opened).await;
+            let tunnel =
+                tunnel.map_err(|_| Code::Unavailable.because("the sandbox is too busy"))?;
+            Ok(PortConnection { tunnel: tunnel?, _counted, _lease: lease, _slot })
+        };
+        connected.await.inspect_err(|error: &Error| {
+            if error.code != Code::NotFound {
+                let dropped = format!("a connection to port {port} was dropped");
+                self.gateway().note(error.clone().into_note().context(dropped));
+            }
+        })
     }
 }
 
@@ -110,27 +180,10 @@ fn admits(audience: Audience, owner: &Owner, client: &TcpStream) -> bool {
         || uid_of_peer(client).is_some_and(|uid| uid == owner.host_uid() || uid == 0)
 }
 
-/// On a failure, the client just sees its connection close. So the sandbox's next result says why,
-/// unless it is only that nothing listens there.
+/// On a failure, the client just sees its connection close.
 async fn forward(sandbox: Arc<Sandbox>, port: u16, client: TcpStream) {
-    let carried = async {
-        let lease = sandbox.enter().await?;
-        let _tunnel = CountGuard::new(&sandbox.tunnels);
-        let (token, tunnel) = sandbox.gateway().expect_tunnel();
-        let opened = async {
-            let request = AgentRequest::Tunnel { port, token };
-            lease.channel.send(&request, &[], TUNNEL_TIMEOUT).await?.answer::<()>().await?;
-            tunnel.await.map_err(Error::internal)
-        };
-        let tunnel = tokio::time::timeout(TUNNEL_TIMEOUT, opened).await;
-        let tunnel = tunnel.map_err(|_| Code::Unavailable.because("the sandbox is too busy"))?;
-        tunnel?.carry(client).await;
-        Result::Ok(())
-    };
-    let carried: Result<()> = carried.await;
-    if let Some(error) = carried.err().filter(|error| error.code != Code::NotFound) {
-        let dropped = format!("a connection to port {port} was dropped");
-        sandbox.gateway().note(error.into_note().context(dropped));
+    if let Ok(connection) = sandbox.connect(port, None).await {
+        connection.tunnel.carry(client).await;
     }
 }
 

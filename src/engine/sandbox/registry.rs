@@ -85,6 +85,19 @@ impl Registry {
         self.lock().find(owner, id_or_name).ok().flatten()
     }
 
+    /// For a caller who has yet to be told apart from a stranger.
+    pub fn of_any_owner(&self, id: &str) -> Option<Arc<Sandbox>> {
+        let found = self.lock().owners.values().find_map(|owned| owned.by_id.get(id).cloned());
+        found.filter(|sandbox| !sandbox.ephemeral)
+    }
+
+    /// Whether a sandbox with this id has ended, and had public traffic.
+    pub async fn was_public(&self, id: &str) -> bool {
+        let (store, id) = (self.store.clone(), id.to_owned());
+        let ended = blocking(move || Ok(store.tombstone_of_any_owner(&id)?)).await;
+        ended.ok().flatten().is_some_and(|record| record.config.public_traffic)
+    }
+
     pub fn count_of(&self, owner: &Owner) -> usize {
         self.lock().owners.get(owner).map_or(0, |owned| owned.by_id.len())
     }

@@ -42,7 +42,7 @@ pub struct ExposePort {
     /// The TCP port that a server in the sandbox listens on, or will.
     #[schemars(range(min = 1, max = 65535))]
     port: u16,
-    /// Stop forwarding this port, and cut its connections.
+    /// Stop forwarding this port, cut its connections, and revoke its links.
     #[serde(default)]
     close: bool,
 }
@@ -59,6 +59,15 @@ pub struct Exposed {
     url: Option<String>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct ExposedWithLink {
+    #[serde(flatten)]
+    exposed: Exposed,
+    /// A link for a browser, if the daemon serves HTTP. It works for 24 hours, for anyone who has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    preview_url: Option<String>,
+}
+
 impl Exposed {
     pub fn new(port: u16, host_port: Option<u16>) -> Self {
         Self { port, host_port, url: host_port.map(|port| format!("http://127.0.0.1:{port}")) }
@@ -72,12 +81,14 @@ impl Tool for ExposePort {
         Forward a TCP port on the host's loopback to a server in a sandbox, even one bound to \
         localhost. Use it to let the user open a web app or database that you started with \
         runCommand; to test a server yourself, run curl in the sandbox instead. A connection wakes \
-        the sandbox, and the address stays the same. Returns host_port and url.";
+        the sandbox, and the address stays the same. Returns host_port and url, and if the daemon \
+        serves HTTP a private preview_url.";
     const EFFECT: Effect = Effect::Replaces;
-    type Output = Exposed;
+    type Output = ExposedWithLink;
 
-    async fn run(self, call: &ToolCall<'_>) -> Result<Exposed> {
-        let exposed = call.expose(&self.sandbox_id, self.port, !self.close);
-        Ok(Exposed::new(self.port, exposed.await?))
+    async fn run(self, call: &ToolCall<'_>) -> Result<ExposedWithLink> {
+        let exposed = call.expose(&self.sandbox_id, self.port, !self.close).await?;
+        let preview_url = call.preview_link(&self.sandbox_id, self.port).await?;
+        Ok(ExposedWithLink { exposed: Exposed::new(self.port, exposed), preview_url })
     }
 }

@@ -124,6 +124,7 @@ impl Tool for CreateSandbox {
             language: None,
             build_step: None,
             public_traffic: None,
+            request_host: None,
             identity: Identity { user: self.user, workdir: self.workdir },
             from_snapshot: self.from_snapshot,
             access: NetworkRequest {
