@@ -5,10 +5,10 @@
 //! as an [`HttpApi`] if it has credentials of its own.
 
 pub mod control;
+pub mod e2b;
 pub mod http;
 pub mod mcp;
 mod notices;
-#[allow(dead_code, reason = "no API is mounted yet")]
 mod site;
 mod wording;
 

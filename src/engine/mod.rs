@@ -60,9 +60,10 @@ pub use crate::runtime::mounts::helper as mount_helper;
 pub use crate::runtime::{
     HostDisk, Settings as RuntimeSettings, StorageSetting, confine as confine_helper,
 };
-pub use crate::store::{EndReason, Mount, MountSource, Store, Token};
+pub use crate::store::{EndReason, Expiry, Mount, MountSource, Record, Store, Suspension, Token};
 pub use agent::fetch::Fetches;
 pub use agent::files::{Upload, UploadKind};
+pub use agent::follower::{Batch, Follower, LogKind};
 pub use agent::input::Input;
 pub use agent::jobs::{Run, RunOptions};
 pub use agent::lease::Lease;

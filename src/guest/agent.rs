@@ -9,8 +9,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::caller::Caller;
 use super::cgroup::CgroupRoot;
 use super::channel::{Inbox, Incoming, Outbox, ReplyTo};
-use super::files::{self, Files};
+use super::files::{self, Files, Watchers};
 use super::jobs::{Jobs, WaitFor, Waiters};
+use super::log::Followers;
 use super::mounts::Mounts;
 use super::namespace::Namespace;
 use super::spawn::next_exit;
@@ -22,6 +23,8 @@ pub struct GuestAgent {
     outbox: Outbox,
     jobs: Jobs,
     waiters: Waiters,
+    followers: Followers,
+    watchers: Watchers,
     files: Files,
     workers: Workers,
     mounts: Mounts,
@@ -40,6 +43,8 @@ impl GuestAgent {
             outbox,
             jobs,
             waiters,
+            followers: Followers::default(),
+            watchers: Watchers::default(),
             files,
             workers,
             mounts,
@@ -51,15 +56,17 @@ impl GuestAgent {
     /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
     pub fn run_once(&mut self, inbox: &mut Inbox, namespace: &Namespace) -> io::Result<bool> {
         self.jobs.advance();
-        self.outbox.set_busy(self.jobs.is_busy());
+        self.update_busy();
         self.waiters.answer_due(&mut self.jobs, &self.outbox);
+        self.followers.answer_due((&mut self.jobs, &mut self.watchers), &self.outbox);
         if let Some(reply_to) = self.freeze_reply_to.take_if(|_| !self.jobs.has_prestarted()) {
             self.outbox.answer(reply_to, Ok(self.jobs.list_live()));
         }
         // After the answers, which need not wait for it.
-        if self.frozen.is_none() && self.jobs.renew_shell() {
-            self.outbox.set_busy(self.jobs.is_busy());
+        if self.frozen.is_none() {
+            self.jobs.renew_shell();
         }
+        self.update_busy();
         // A call that waits keeps the sandbox running, and its answer will have the flag.
         if self.waiters.is_empty() {
             self.outbox.announce_busy();
@@ -67,6 +74,10 @@ impl GuestAgent {
 
         let ready = self.wait(inbox, namespace)?;
         self.jobs.transfer(&ready);
+        self.watchers.transfer(&ready);
+        if self.watchers.is_busy() {
+            self.update_busy();
+        }
         if ready.contains(&namespace.exits.as_raw_fd()) && !self.reap(namespace) {
             return Ok(false);
         }
@@ -76,11 +87,17 @@ impl GuestAgent {
         Ok(true)
     }
 
+    fn update_busy(&self) {
+        self.outbox.set_busy(self.jobs.is_busy() || self.watchers.is_busy());
+    }
+
     fn wait(&self, inbox: &Inbox, namespace: &Namespace) -> io::Result<Vec<RawFd>> {
         let own = [inbox.as_fd(), namespace.exits.as_fd()].map(|fd| (fd, PollFlags::POLLIN));
-        let interests = own.into_iter().chain(self.jobs.interests());
+        let interests =
+            own.into_iter().chain(self.jobs.interests()).chain(self.watchers.interests());
         let mut fds: Vec<PollFd> = interests.map(|(fd, events)| PollFd::new(fd, events)).collect();
-        let deadline = self.jobs.deadline().into_iter().chain(self.waiters.deadline()).min();
+        let deadlines = [self.jobs.deadline(), self.waiters.deadline(), self.followers.deadline()];
+        let deadline = deadlines.into_iter().flatten().min();
         let timeout =
             deadline.filter(|_| self.frozen.is_none()).map_or(PollTimeout::NONE, |deadline| {
                 let micros = deadline.saturating_duration_since(clock::now()).as_micros();
@@ -132,9 +149,10 @@ impl GuestAgent {
                 // The deferred requests belong to an earlier session. In a copy of a snapshot, they
                 // were meant for another sandbox.
                 drop(self.thaw());
-                self.waiters = Waiters::default();
+                (self.waiters, self.followers) = Default::default();
                 self.files.abandon_all();
-                self.jobs.cancel_piped();
+                self.jobs.detach_all();
+                self.watchers.detach_all();
                 self.outbox.start_session(reply_to.session);
                 self.outbox.answer(reply_to, Ok(Hello::ours()));
             }
@@ -176,13 +194,27 @@ impl GuestAgent {
             }
             AgentRequest::Warm { python, shell } => {
                 self.jobs.warm(python, shell)?;
-                self.outbox.set_busy(self.jobs.is_busy());
+                self.update_busy();
                 self.outbox.answer(reply_to, Ok(()));
             }
             AgentRequest::Abandon { request: abandoned } => {
                 self.waiters.remove(abandoned);
                 self.files.serve(reply_to, request, body, Caller::root())?;
             }
+            AgentRequest::Drain { job, wait_ms, reader, from } => {
+                Followers::attach((&mut self.jobs, &mut self.watchers), &job, reader, from)?;
+                self.followers.add(reply_to, (job, reader), wait_ms)
+            }
+            AgentRequest::Detach { job, reader, at } => {
+                self.followers.detach((&mut self.jobs, &mut self.watchers), &job, reader, at);
+                self.outbox.answer(reply_to, Ok(()));
+            }
+            AgentRequest::Processes => self.outbox.answer(reply_to, Ok(self.jobs.processes())),
+            AgentRequest::Contexts => self.outbox.answer(reply_to, Ok(self.jobs.contexts())),
+            AgentRequest::CloseContext { id } => {
+                self.outbox.answer(reply_to, self.jobs.close_context(&id))
+            }
+            AgentRequest::Unwatch { id } => self.outbox.answer(reply_to, self.watchers.remove(&id)),
             _ => self.handle_work(reply_to, request, body)?,
         }
         Ok(())
@@ -197,6 +229,12 @@ impl GuestAgent {
     ) -> Result<()> {
         let (caller, request) = Caller::of(request)?;
         match request {
+            AgentRequest::Run { job, .. } if job.piped => {
+                let id = job.id.clone();
+                self.jobs.start(job, caller)?;
+                self.outbox.set_busy(true);
+                self.outbox.answer(reply_to, self.jobs.first_report(&id));
+            }
             AgentRequest::Run { job, view } => {
                 let id = job.id.clone();
                 self.jobs.start(job, caller)?;
@@ -211,8 +249,8 @@ impl GuestAgent {
             AgentRequest::Read { job, cursor, view } => {
                 self.waiters.add(reply_to, job, view.wait_ms, WaitFor::Report { cursor, view });
             }
-            AgentRequest::Drain { job, wait_ms } => {
-                self.waiters.add(reply_to, job, wait_ms, WaitFor::Output)
+            AgentRequest::Watch(watcher) => {
+                self.outbox.answer(reply_to, self.watchers.add(watcher, &caller))
             }
             AgentRequest::JobControl { job, control } => {
                 let wait_ms = self.jobs.control(&job, control)?;

@@ -11,7 +11,8 @@ use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread
 
 use super::{Result, environment, refuse};
 use crate::wire::{
-    Account, AgentRequest, Edit, Identity, JobKind, LineRange, NewJob, Source, Target,
+    Account, AgentRequest, Edit, FileOperation, Identity, JobKind, LineRange, NewJob, NewWatcher,
+    Source, Target,
 };
 
 #[derive(Clone)]
@@ -39,7 +40,7 @@ impl Caller {
                     .and_then(|()| chown(folder, Some(account.uid), Some(account.gid)))
                     .map_err(|error| refuse(format_args!("make the workdir {folder:?}"), error))?;
             }
-            if let Some(path) = path_of(&mut request) {
+            for path in paths_of(&mut request) {
                 let slash = if path.ends_with('/') { "/" } else { "" };
                 let absolute = Account::resolve(&folder.to_string_lossy(), path);
                 *path = format!("{}{slash}", absolute.display());
@@ -97,19 +98,22 @@ impl Drop for BackToRoot {
     }
 }
 
-fn path_of(request: &mut AgentRequest) -> Option<&mut String> {
+fn paths_of(request: &mut AgentRequest) -> Vec<&mut String> {
     match request {
         AgentRequest::Run { job: NewJob { work: JobKind::Command(command), .. }, .. } => {
-            Some(command.cwd.get_or_insert_default())
+            vec![command.cwd.get_or_insert_default()]
         }
+        AgentRequest::Operate { path, operation: FileOperation::Move { to } } => vec![path, to],
         AgentRequest::ReadLines(LineRange { path, .. })
         | AgentRequest::Edit(Edit { path, .. })
         | AgentRequest::List { path, .. }
+        | AgentRequest::Operate { path, .. }
+        | AgentRequest::Watch(NewWatcher { path, .. })
         | AgentRequest::Put {
             target: Target::File { path, .. } | Target::Folder { path } | Target::Baseline { path },
             ..
         }
-        | AgentRequest::Get { source: Source::Path(path) | Source::Changes(path) } => Some(path),
-        _ => None,
+        | AgentRequest::Get { source: Source::Path(path) | Source::Changes(path) } => vec![path],
+        _ => Vec::new(),
     }
 }

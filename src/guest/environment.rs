@@ -95,7 +95,7 @@ pub fn workdir() -> PathBuf {
 }
 
 /// Users may have put anything there, so this neither waits nor reads without end.
-fn read_text(path: &str) -> String {
+pub fn read_text(path: &str) -> String {
     let (file, mut bytes) =
         (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path), Vec::new());
     let _ = file.and_then(|file| file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes));

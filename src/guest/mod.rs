@@ -15,6 +15,7 @@ mod environment;
 mod files;
 mod helpers;
 mod jobs;
+mod log;
 mod mounts;
 mod namespace;
 mod pipe;

@@ -1,7 +1,7 @@
 //! Calls that run code, and follow it as a job. The job's status is the call's outcome.
 
-use super::{Call, Lease, Result, Run, RunOptions};
-use crate::wire::{Cursor, JobControl, JobKind, Report, ReportOptions, Status};
+use super::{Batch, Call, Error, Follower, Lease, LogKind, Result, Run, RunOptions};
+use crate::wire::{Cursor, JobControl, JobKind, ReportOptions, Status};
 
 impl Call {
     /// Reports on the job when it ends or `view.wait_ms` has passed. Cancelling ends it.
@@ -17,21 +17,24 @@ impl Call {
         Ok(run)
     }
 
-    /// Starts a job whose output is all kept for [`Self::drain`], which must be called to the end.
+    /// Starts a job that waits for its output to be read. Returns its reader too.
     pub async fn run_piped(
         &self,
         lease: &Lease,
         work: JobKind,
         options: RunOptions,
-    ) -> Result<String> {
-        Ok(lease.run(&self.engine().images, work, options, None, &self.cancel).await?.job)
+    ) -> Result<(Follower, Run)> {
+        let kind = if work.is_programmatic() { LogKind::Job } else { LogKind::Call };
+        let run = lease.run(&self.engine().images, work, options, None, &self.cancel).await?;
+        Ok((lease.follow(run.job.clone(), kind), run))
     }
 
-    /// The next of a piped job's stdout and stderr, and its report once it has ended.
-    pub async fn drain(&self, lease: &Lease, job: &str) -> Result<([Vec<u8>; 2], Option<Report>)> {
-        let (output, report) = lease.drain(job, &self.cancel).await?;
-        report.iter().for_each(|report| self.set_status(report.status));
-        Ok((output, report))
+    /// For a job that is read within its call.
+    pub async fn next_output(&self, follower: &mut Follower) -> Result<Batch> {
+        let batch = self.cancel.run_until_cancelled(follower.next()).await;
+        let batch = batch.ok_or_else(Error::cancelled)??;
+        batch.report.iter().for_each(|report| self.set_status(report.status));
+        Ok(batch)
     }
 
     /// Cancelling leaves the job running, and its output unread.

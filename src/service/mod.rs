@@ -18,7 +18,6 @@ mod previews;
 mod sandboxes;
 mod secrets;
 mod snapshots;
-#[allow(dead_code, reason = "no API is mounted yet")]
 mod tokens;
 mod transfers;
 mod volumes;
@@ -39,6 +38,7 @@ pub use crate::engine::{
     Access, Grant, MAX_SECRET_BYTES, Mount, MountSource, NewMount, NewSecret, PortConnection,
     SecretInfo, Share, Shares, VolumeInfo,
 };
+pub use crate::engine::{Batch, Expiry, Follower, LogKind, Record, Suspension};
 pub use crate::engine::{
     Build, BuildReport, Code, Description, EndReason, Error, Filter, ImageInfo, ImportOptions,
     Input, Lease, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot,
@@ -73,7 +73,6 @@ pub struct Service {
     link_key: LinkKey,
 }
 
-#[allow(dead_code, reason = "no API is mounted yet")]
 impl Service {
     pub fn open(engine: Arc<Engine>, settings: Settings) -> anyhow::Result<Arc<Self>> {
         let downloads = Arc::new(Downloads::open(settings.downloads, &engine)?);
@@ -116,6 +115,12 @@ impl Service {
         signature: &str,
     ) -> Option<Bearer> {
         self.tokens.named(name).await.filter(|bearer| bearer.has_signed(text, signature))
+    }
+
+    /// For finding out which of them a signature is for.
+    pub fn sandbox_ids(&self, owner: &Owner) -> Vec<String> {
+        let all = self.engine.sandboxes.matching(owner, &Filter::default());
+        all.iter().map(|sandbox| sandbox.id.clone()).collect()
     }
 
     /// The host's folders that the operator has shared with this owner.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::{
-    Call, Description, Filter, Lease, NewSandbox, NoticeReader, Result, RunOptions, Update,
+    Call, Description, Filter, Lease, NetworkRequest, NewSandbox, NoticeReader, Record, Result,
+    RunOptions, Update,
 };
 use crate::engine::{Page, Sandbox};
-use crate::wire::{Command, Envs, JobKind, Note, ReportOptions};
+use crate::wire::{Command, Envs, JobKind, NetworkMode, Note, ReportOptions};
 
 pub struct Creation {
     pub sandbox: Description,
@@ -78,6 +79,33 @@ impl Call {
         let id = |name| sandboxes.get(&self.owner, name).map_or(name.into(), |it| it.id.clone());
         self.add_affected(&id_or_name.map(id));
         sandboxes.list(&self.owner, id_or_name, filter, cursor).await
+    }
+
+    /// As it is this moment, with no jobs unless it is hibernated. It waits for nothing.
+    pub async fn inspect(&self, id_or_name: &str) -> Result<Description> {
+        Ok(self.find(id_or_name).await?.description(Vec::new(), &self.engine().limits))
+    }
+
+    pub async fn record(&self, id_or_name: &str) -> Result<Record> {
+        Ok(self.find(id_or_name).await?.record().clone())
+    }
+
+    pub fn records(&self, filter: &Filter) -> Vec<Record> {
+        let matching = self.engine().sandboxes.matching(&self.owner, filter);
+        matching.iter().map(|sandbox| sandbox.record().clone()).collect()
+    }
+
+    /// The longest life that a caller may ask for, in seconds.
+    pub fn max_alive_time(&self) -> f64 {
+        self.engine().limits.max_alive_time
+    }
+
+    /// What gives a sandbox the network that it would have had unasked.
+    pub fn default_network(&self) -> NetworkRequest {
+        let policy = self.engine().network.settings.default_policy();
+        let (network, allow_hosts) = (Some(policy.mode), Some(policy.entries()));
+        let allow_hosts = allow_hosts.filter(|_| policy.mode == NetworkMode::Allowlist);
+        NetworkRequest { network, allow_hosts, deny_hosts: Some(Vec::new()) }
     }
 
     pub async fn update(

@@ -19,6 +19,10 @@ impl Call {
         self.engine().snapshots.list(&self.owner, cursor)
     }
 
+    pub fn all_snapshots(&self) -> Vec<SnapshotInfo> {
+        self.engine().snapshots.all(&self.owner)
+    }
+
     pub async fn set_snapshot_lifetime(
         &self,
         snapshot: &str,

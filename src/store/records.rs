@@ -49,6 +49,35 @@ pub struct Record {
     /// The CPU time of its earlier instances.
     #[serde(default)]
     pub cpu_seconds: f64,
+    #[serde(default)]
+    pub expiry: Expiry,
+    /// Set while it is suspended.
+    #[serde(default)]
+    pub suspension: Option<Suspension>,
+    /// What the caller called its image or its snapshot, if that has a name of its own.
+    #[serde(default)]
+    pub template: Option<String>,
+}
+
+/// What a sandbox's deadline means. By default, it ends then.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Expiry {
+    pub suspends: Option<Suspension>,
+    /// Callers who would otherwise be told that it is suspended wake it.
+    pub resumes_by_itself: bool,
+    /// How long it then runs until it is suspended again.
+    pub lifetime_seconds: Option<u32>,
+    /// How long it is kept while suspended, if not for good.
+    pub retention_seconds: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Suspension {
+    WithMemory,
+    /// Whoever resumes it on purpose restarts it.
+    FilesOnly,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

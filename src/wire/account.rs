@@ -52,6 +52,11 @@ impl Account {
         Self::find("0", read).unwrap_or(Self::unlisted(0))
     }
 
+    /// The name that the text of `/etc/passwd` or `/etc/group` has for an id, or else the id.
+    pub fn name_of(id: u32, text: &str) -> String {
+        entries(text).find(|entry| entry.id == id).map_or(id.to_string(), |it| it.name.into())
+    }
+
     pub fn is_root(&self) -> bool {
         (self.uid, self.gid) == (0, 0)
     }

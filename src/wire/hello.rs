@@ -31,6 +31,8 @@ pub enum Feature {
     Trust,
     /// It keeps a baseline of uploaded folders, and lists what has changed of them.
     ProjectChanges,
+    /// Logs with several readers, labelled commands, contexts, file operations and watchers.
+    Programmatic,
     /// A feature of a later cryobox, whose checkpoint this daemon has been given.
     #[serde(other)]
     Unknown,
@@ -40,8 +42,16 @@ impl Hello {
     /// What this program's guest agent sends.
     pub fn ours() -> Self {
         use Feature::*;
-        let features =
-            vec![Reseed, FileMemory, ExitSignal, Identity, Mounts, Trust, ProjectChanges];
+        let features = vec![
+            Reseed,
+            FileMemory,
+            ExitSignal,
+            Identity,
+            Mounts,
+            Trust,
+            ProjectChanges,
+            Programmatic,
+        ];
         Self { version: VERSION, features }
     }
 }
@@ -57,6 +67,7 @@ impl Feature {
             Self::Mounts => "have mounts or volumes",
             Self::Trust => "have secrets",
             Self::ProjectChanges => "tell what has changed of an upload",
+            Self::Programmatic => "serve E2B's calls",
             Self::Unknown => "do this",
         }
     }
@@ -72,6 +83,14 @@ impl AgentRequest {
             Self::Mount { .. } => Some(Feature::Mounts),
             Self::Get { source: Source::Changes(_) }
             | Self::Put { target: Target::Baseline { .. }, .. } => Some(Feature::ProjectChanges),
+            Self::Run { job, .. } if job.work.is_programmatic() => Some(Feature::Programmatic),
+            Self::Detach { .. }
+            | Self::Processes
+            | Self::Contexts
+            | Self::CloseContext { .. }
+            | Self::Operate { .. }
+            | Self::Watch(_)
+            | Self::Unwatch { .. } => Some(Feature::Programmatic),
             Self::As(_, request) => request.required_feature().or(Some(Feature::Identity)),
             _ => None,
         }

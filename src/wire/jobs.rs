@@ -23,7 +23,7 @@ pub struct NewJob {
     pub work: JobKind,
     pub envs: Envs,
     pub timeout_ms: Option<u64>,
-    /// Output is handed over byte for byte by `Drain`, and the job blocks until it is taken.
+    /// Its log has a reader from the start, who gets the output byte for byte by `Drain`.
     pub piped: bool,
 }
 
@@ -32,6 +32,16 @@ pub struct NewJob {
 pub enum JobKind {
     Command(Command),
     Cell(Cell),
+}
+
+impl JobKind {
+    /// Such a job outlives its readers, who can come back to it.
+    pub fn is_programmatic(&self) -> bool {
+        match self {
+            Self::Command(command) => command.label.is_some(),
+            Self::Cell(cell) => cell.as_notebook || cell.context.is_some(),
+        }
+    }
 }
 
 /// A command line for a fresh shell.
@@ -48,6 +58,18 @@ pub struct Command {
     pub argv: Vec<String>,
     #[serde(default)]
     pub terminal: Option<TerminalSize>,
+    /// With this, it is listed as a [`Process`].
+    #[serde(default)]
+    pub label: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub job: String,
+    /// As the sandbox's own programs see it.
+    pub pid: u32,
+    pub label: String,
+    pub is_running: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -62,6 +84,51 @@ pub struct Cell {
     pub language: Language,
     pub code: String,
     pub reset: bool,
+    /// The interpreter to run it in, if not the language's default one.
+    #[serde(default)]
+    pub context: Option<Context>,
+    /// Its results and errors go to its log as events, each a [`CellEvent`].
+    #[serde(default)]
+    pub as_notebook: bool,
+}
+
+impl Cell {
+    pub fn new(language: Language, code: String) -> Self {
+        Self { language, code, reset: false, context: None, as_notebook: false }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Context {
+    pub id: String,
+    /// The cell opens it, in the caller's working folder.
+    pub is_new: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ContextInfo {
+    pub id: String,
+    pub language: Language,
+    pub cwd: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum CellEvent {
+    /// How many such cells its interpreter has been given, this one included.
+    Count {
+        count: u64,
+    },
+    /// `data` has the value in each of its forms, by their MIME types.
+    Result {
+        is_main_result: bool,
+        data: serde_json::Map<String, serde_json::Value>,
+    },
+    Error {
+        name: String,
+        value: String,
+        traceback: String,
+    },
 }
 
 /// When to report on a job, and in what shape.
@@ -161,6 +228,8 @@ pub struct Report {
     pub cursor: Option<Cursor>,
     pub truncation: Option<Truncation>,
     pub notes: Vec<Note>,
+    /// Of a [`Process`].
+    pub pid: Option<u32>,
 }
 
 impl Report {
@@ -185,14 +254,6 @@ pub struct Truncation {
     pub error_path: Option<String>,
     /// The files stop short of the streams.
     pub files_cut: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Drained {
-    /// The body is this many bytes of stdout, then stderr.
-    pub stdout_len: usize,
-    /// Set once the job has ended and all of its output is handed over.
-    pub report: Option<Report>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -58,6 +58,11 @@ impl Language {
         self.0.names[0]
     }
 
+    /// Whether it has an interpreter, and is not compiled afresh for each run.
+    pub fn keeps_state(self) -> bool {
+        !["go", "rust", "c", "cpp"].contains(&self.name())
+    }
+
     pub fn program(self) -> &'static str {
         self.0.version.split(' ').next().unwrap_or_default()
     }

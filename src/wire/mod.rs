@@ -9,6 +9,7 @@
 //! meaning. See [`Feature`] for how to add to them.
 
 mod account;
+mod entries;
 mod files;
 pub mod frame;
 #[cfg(any(test, fuzzing))]
@@ -17,6 +18,7 @@ mod hello;
 mod image_config;
 mod jobs;
 mod language;
+mod log;
 pub mod message;
 mod network;
 pub mod project;
@@ -27,11 +29,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use account::Account;
+pub use entries::*;
 pub use files::*;
 pub use hello::{Feature, Hello, VERSION};
 pub use image_config::ImageConfig;
 pub use jobs::*;
 pub use language::Language;
+pub use log::*;
 pub use network::*;
 pub use remedy::{Note, Remedy};
 
@@ -103,41 +107,108 @@ pub type RequestId = u32;
 #[serde(rename_all = "snake_case")]
 pub enum AgentRequest {
     /// Opens a session. Answered by [`Hello`].
-    Hello { version: u32 },
+    Hello {
+        version: u32,
+    },
     /// Sets the variables that every later process gets. Answered by `()`.
-    Configure { envs: Envs },
+    Configure {
+        envs: Envs,
+    },
     /// Starts a job. Answered by a [`Report`] when the job ends or `view.wait_ms` is over.
-    Run { job: NewJob, view: ReportOptions },
+    Run {
+        job: NewJob,
+        view: ReportOptions,
+    },
     /// Answered like `Run`. Without a cursor, the report starts where the last one ended.
-    Read { job: String, cursor: Option<Cursor>, view: ReportOptions },
-    /// Takes a piped job's output. Answered by [`Drained`], with the output as the body.
-    Drain { job: String, wait_ms: u64 },
+    Read {
+        job: String,
+        cursor: Option<Cursor>,
+        view: ReportOptions,
+    },
+    /// Reads on in the log of a piped job or a watcher. Without `from`, it starts where the
+    /// furthest reader has come. Answered by [`Drained`], with the output as the body.
+    Drain {
+        job: String,
+        wait_ms: u64,
+        #[serde(default)]
+        reader: u64,
+        #[serde(default)]
+        from: Option<Position>,
+    },
+    /// The reader has gone, having come so far. Answered by `()`.
+    Detach {
+        job: String,
+        reader: u64,
+        at: Option<Position>,
+    },
+    /// Answered by a `Vec<Process>`.
+    Processes,
+    /// Answered by a `Vec<ContextInfo>`.
+    Contexts,
+    /// Answered by `()`.
+    CloseContext {
+        id: String,
+    },
+    Operate {
+        path: String,
+        operation: FileOperation,
+    },
+    /// Answered by `()`.
+    Watch(NewWatcher),
+    /// Answered by `()`.
+    Unwatch {
+        id: String,
+    },
     /// Writes to a job's stdin, or signals it. Answered by its [`Status`].
     #[serde(rename = "control")]
-    JobControl { job: String, control: JobControl },
+    JobControl {
+        job: String,
+        control: JobControl,
+    },
     /// Ends a job as its timeout would, and drops the `Run` that waits for it. Answered by `()`.
-    Cancel { job: String, request: RequestId },
+    Cancel {
+        job: String,
+        request: RequestId,
+    },
     /// Answered by a `Vec<LiveJob>`.
     Jobs,
     /// The sandbox is over its memory limit: kill the job that is to blame. Answered by whether
     /// there was one.
-    FreeMemory { pressure: Pressure },
+    FreeMemory {
+        pressure: Pressure,
+    },
     /// Answered by an `Option<Lines>`, which is not set for a picture.
     ReadLines(LineRange),
     /// Answered by the number of replacements.
     Edit(Edit),
     /// Answered by a [`Listing`].
-    List { path: String, depth: u32, limit: usize },
+    List {
+        path: String,
+        depth: u32,
+        limit: usize,
+    },
     /// Starts an upload, whose first chunk is the body. Answered like `Push`.
-    Put { target: Target, more: bool },
+    Put {
+        target: Target,
+        more: bool,
+    },
     /// Carries the next chunk as the body. Answered by an `Option<Stored>`, set after the last.
-    Push { transfer: RequestId, more: bool },
+    Push {
+        transfer: RequestId,
+        more: bool,
+    },
     /// Starts a download. Answered like `Pull`.
-    Get { source: Source },
+    Get {
+        source: Source,
+    },
     /// Answered by an `Option<Exported>`, set with the last chunk. The chunk is the body.
-    Pull { transfer: RequestId },
+    Pull {
+        transfer: RequestId,
+    },
     /// Drops a waiting `Read`, which is never answered, or a transfer. Answered by `()`.
-    Abandon { request: RequestId },
+    Abandon {
+        request: RequestId,
+    },
     /// Stops the jobs' clock, and puts off all requests until `Thaw` or `Hello`, so that the
     /// sandbox can be saved. Answered like `Jobs`.
     Freeze,
@@ -150,18 +221,34 @@ pub enum AgentRequest {
     Activity,
     /// Installs the operator's PEM certificates, and text files by their paths. Answered by `()`.
     #[serde(rename = "furnish")]
-    Provision { certificates: String, files: BTreeMap<String, String> },
+    Provision {
+        certificates: String,
+        files: BTreeMap<String, String>,
+    },
     /// Joins a connection to this port on loopback with one to the gateway. Answered by `()`.
-    Tunnel { port: u16, token: u64 },
+    Tunnel {
+        port: u16,
+        token: u64,
+    },
     /// Prestarts a Python interpreter, a shell, or both. Answered by `()`; the guest agent is busy
     /// until they are ready.
-    Warm { python: bool, shell: bool },
+    Warm {
+        python: bool,
+        shell: bool,
+    },
     /// Writes the body to the job's stdin. Answered by `true` once all of it is written, or by
     /// `false` after `wait_ms`.
     #[serde(rename = "feed")]
-    WriteStdin { job: String, close: bool, wait_ms: u64 },
+    WriteStdin {
+        job: String,
+        close: bool,
+        wait_ms: u64,
+    },
     /// Answered by `()`.
-    Resize { job: String, size: TerminalSize },
+    Resize {
+        job: String,
+        size: TerminalSize,
+    },
     /// The sandbox is a new copy of a snapshot, and must draw its own random numbers. Answered by
     /// a `Vec<Note>` on the processes that cannot. What an interpreter cannot reseed is
     /// in the notes of its next cell.
@@ -170,9 +257,13 @@ pub enum AgentRequest {
     FileMemory,
     /// Binds each numbered folder of `MOUNTS_DIR` to its path, unless that has been done. Answered
     /// by `()`.
-    Mount { paths: Vec<String> },
+    Mount {
+        paths: Vec<String>,
+    },
     /// Has programs trust this PEM certificate, which is the gateway's. Answered by `()`.
-    Trust { certificate: String },
+    Trust {
+        certificate: String,
+    },
     /// Has a request that starts a job or touches files done for this identity.
     As(Identity, Box<AgentRequest>),
 }
@@ -194,6 +285,7 @@ impl AgentRequest {
         const SHORT: usize = 256 << 10;
         match self {
             Self::Run { .. } | Self::Read { .. } | Self::Drain { .. } => 12 << 20,
+            Self::Processes | Self::Operate { .. } => 32 << 20,
             Self::List { limit, .. } => SHORT + limit * (8 << 10),
             Self::Get { .. } | Self::Pull { .. } => SHORT + CHUNK_BYTES,
             Self::ReadLines(range) => SHORT + 6 * range.max_bytes,

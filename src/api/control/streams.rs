@@ -8,7 +8,9 @@ use super::session::{Session, gone};
 use super::{Event, Exec, RunOnce};
 use crate::api::Wording;
 use crate::api::mcp::tools::{self, LocalSource};
-use crate::service::{Call, Lease, NewSandbox, Result, RunOptions, Upload, UploadKind};
+use crate::service::{
+    Batch, Call, Follower, Lease, NewSandbox, Result, RunOptions, Upload, UploadKind,
+};
 use crate::wire::{
     Cell, Exported, FileKind, JobKind, Note, Remedy, Report, Source, Status, Stored,
 };
@@ -21,11 +23,11 @@ impl Session<'_> {
         let (language, note) = tools::language_named(run.language.as_deref());
         let new =
             NewSandbox { image: run.image, language: Some(language), ..NewSandbox::default() };
-        let work = JobKind::Cell(Cell { language, code: run.code, reset: false });
+        let work = JobKind::Cell(Cell::new(language, run.code));
         let options = RunOptions::last_cell(run.timeout);
         let streamed = call.with_ephemeral(new, |lease| async move {
-            let job = call.run_piped(&lease, work, options).await?;
-            self.pass_output(call, &lease, &job).await
+            let (mut follower, _) = call.run_piped(&lease, work, options).await?;
+            self.pass_output(call, &mut follower).await
         });
         let mut report = streamed.await?;
         report.notes.extend(note);
@@ -37,7 +39,7 @@ impl Session<'_> {
         let lease = call.enter(&sandbox).await?.with_user(user)?;
         let _stream = lease.as_stream();
         let (work, options) = (JobKind::Command(command), RunOptions { envs, timeout: None });
-        let job = match call.run_piped(&lease, work, options).await {
+        let (mut follower, run) = match call.run_piped(&lease, work, options).await {
             Err(error) if error.remedy == Some(Remedy::UseShell) => {
                 let (exit_code, notes) = (Some(EXIT_NO_PROGRAM), vec![error.into_note()]);
                 return Ok(Report {
@@ -53,15 +55,13 @@ impl Session<'_> {
             let over = self.cancel.child_token();
             let output = async {
                 let _at_the_end = over.clone().drop_guard();
-                self.pass_output(call, &lease, &job).await
+                self.pass_output(call, &mut follower).await
             };
             tokio::join!(output, async {
-                drop(over.run_until_cancelled(self.pass_input(&lease, &job)).await)
+                drop(over.run_until_cancelled(self.pass_input(&lease, &run.job)).await)
             })
         };
-        if report.is_err() {
-            lease.cancel_job(job).await;
-        }
+        follower.cancel().await;
         report
     }
 
@@ -93,9 +93,9 @@ impl Session<'_> {
         Ok(Exported { notes: worded(exported.notes), ..exported })
     }
 
-    async fn pass_output(&self, call: &Call, lease: &Lease, job: &str) -> Result<Report> {
+    async fn pass_output(&self, call: &Call, follower: &mut Follower) -> Result<Report> {
         loop {
-            let (output, report) = call.drain(lease, job).await?;
+            let Batch { output, report, .. } = call.next_output(follower).await?;
             let streams = [Event::Stdout, Event::Stderr].into_iter().zip(output);
             for (event, bytes) in streams.filter(|(_, bytes)| !bytes.is_empty()) {
                 self.send(event, &bytes).await?;

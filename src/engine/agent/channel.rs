@@ -16,6 +16,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::engine::sandbox::Presence;
 use crate::engine::{Code, Error, Result};
 use crate::runtime::Pipes;
 use crate::util::clock::Clock;
@@ -53,6 +54,8 @@ struct Requests {
     last_id: RequestId,
     open: HashMap<RequestId, PartialAnswer>,
     closed_by: Option<Error>,
+    /// The guest lives on in a checkpoint.
+    is_hibernated: bool,
     /// As listed in the guest agent's `Hello`.
     features: Vec<Feature>,
     /// Measures deadlines, and stops while the sandbox is frozen.
@@ -119,6 +122,19 @@ impl Channel {
         requests.closed_by.get_or_insert(error);
         requests.open.clear();
         self.closed.cancel();
+    }
+
+    /// Call this before it is closed.
+    pub fn mark_hibernated(&self) {
+        self.requests().is_hibernated = true;
+    }
+
+    pub fn is_hibernated(&self) -> bool {
+        self.requests().is_hibernated
+    }
+
+    pub fn presence(&self) -> Presence {
+        Presence::Awake { session: self.session }
     }
 
     pub fn stop_clock(&self) {

@@ -11,8 +11,8 @@ use crate::engine::capacity::limits;
 use crate::engine::{Code, Error, Lease, Result, blocking};
 use crate::network::Failure;
 use crate::wire::{
-    AgentRequest, CHUNK_BYTES, Edit, Exported, LineRange, Lines, Listing, Remedy, RequestId,
-    Source, Stored, Target,
+    AgentRequest, CHUNK_BYTES, Edit, Exported, FileInfo, FileOperation, LineRange, Lines, Listing,
+    Remedy, RequestId, Source, Stored, Target,
 };
 
 pub struct Upload {
@@ -39,6 +39,15 @@ impl Lease {
             self.channel.send(&request, &[], TIMEOUT).await?.answer().await?;
         listing.entries.truncate(limit);
         Ok(listing)
+    }
+
+    pub async fn operate(&self, path: String, operation: FileOperation) -> Result<Vec<FileInfo>> {
+        check_path("path", &path)?;
+        if let FileOperation::Move { to } = &operation {
+            check_path("the destination", to)?;
+        }
+        let request = self.as_caller(AgentRequest::Operate { path, operation });
+        Ok(self.channel.send(&request, &[], TIMEOUT).await?.answer().await?.0)
     }
 
     /// Returns None for a picture.

@@ -29,9 +29,4 @@ impl Lease {
         }
         Ok(())
     }
-
-    /// Ends a job whose client has gone.
-    pub async fn cancel_job(&self, job: String) {
-        let _ = self.channel.ask::<()>(&AgentRequest::Cancel { job, request: 0 }).await;
-    }
 }

@@ -12,12 +12,11 @@ use crate::engine::capacity::{limits, oom};
 use crate::engine::images::Images;
 use crate::engine::{Error, Lease, Result, ids};
 use crate::wire::{
-    AgentRequest, Command, Cursor, Drained, Envs, Feature, FileMemory, GRACE_MS, JobControl,
-    JobKind, NewJob, Note, Refusal, RefusalKind, Remedy, Report, ReportOptions, Status,
+    AgentRequest, Command, Cursor, Envs, FileMemory, GRACE_MS, JobControl, JobKind, NewJob, Note,
+    Refusal, RefusalKind, Remedy, Report, ReportOptions, Status,
 };
 
 const EXPIRY_WARNING_SECS: i64 = 60;
-const DRAIN_WAIT: Duration = Duration::from_secs(60);
 
 pub struct RunOptions {
     pub envs: Envs,
@@ -40,8 +39,8 @@ impl Lease {
     /// Starts a job, and reports on it when it ends or `view.wait_ms` has passed. Cancelling ends
     /// it.
     ///
-    /// Without `view`, it returns at once. The job's output is then all kept for [`Self::drain`],
-    /// which must be called to the end.
+    /// Without `view`, it returns at once. The job then waits for a reader, whom the caller
+    /// must make with [`Self::follow`].
     pub async fn run(
         &self,
         images: &Images,
@@ -134,27 +133,6 @@ impl Lease {
             .0)
     }
 
-    /// The next of a piped job's stdout and stderr, and its report once it has ended.
-    pub async fn drain(
-        &self,
-        job: &str,
-        cancel: &CancellationToken,
-    ) -> Result<([Vec<u8>; 2], Option<Report>)> {
-        let request =
-            AgentRequest::Drain { job: job.into(), wait_ms: DRAIN_WAIT.as_millis() as u64 };
-        let call = self.channel.send(&request, &[], DRAIN_WAIT).await?;
-        let (drained, mut stdout): (Drained, _) = self.answer_or_abandon(call, cancel).await?;
-        let stderr = stdout.split_off(drained.stdout_len.min(stdout.len()));
-        let mut report = drained.report;
-        if let Some(report) = &mut report {
-            report.notes.extend(self.sandbox.gateway().take_notes());
-            if !self.channel.supports(Feature::ExitSignal) {
-                report.signal = report.signal_in_error();
-            }
-        }
-        Ok(([stdout, stderr], report))
-    }
-
     async fn answer_or_abandon<T: serde::de::DeserializeOwned>(
         &self,
         mut call: PendingRequest<'_>,
@@ -173,18 +151,13 @@ impl Lease {
     async fn finish_report(&self, job: String, mut report: Report) -> Run {
         report.notes.extend(self.sandbox.gateway().take_notes());
         if report.status == Status::OutOfMemory {
-            // If it were paused now, the sandbox would keep that memory, and the next run would be
-            // blamed for it.
-            if let Some(meter) = self.sandbox.meter() {
-                oom::settle(&meter).await;
-            }
-            report.notes.push(self.explain_out_of_memory().await);
+            report.notes.push(self.after_out_of_memory().await);
         }
-        let left = self
-            .sandbox
-            .record()
-            .deadline
-            .map(|deadline| Timestamp::now().duration_until(deadline).as_secs());
+        let end = {
+            let record = self.sandbox.record();
+            record.deadline.filter(|_| record.expiry.suspends.is_none())
+        };
+        let left = end.map(|deadline| Timestamp::now().duration_until(deadline).as_secs());
         if let Some(left) = left.filter(|&left| left < EXPIRY_WARNING_SECS) {
             let text = format!("this sandbox reaches its max_alive_time in {} s", left.max(0));
             report.notes.push(Note::new(text, Remedy::ExtendLifetime));
@@ -192,7 +165,13 @@ impl Lease {
         Run { job, report }
     }
 
-    async fn explain_out_of_memory(&self) -> Note {
+    /// Returns an explanation.
+    pub(super) async fn after_out_of_memory(&self) -> Note {
+        // If it were paused now, the sandbox would keep that memory, and the next run would be
+        // blamed for it.
+        if let Some(meter) = self.sandbox.meter() {
+            oom::settle(&meter).await;
+        }
         let growth = self.sandbox.status().growth.upgrade();
         if growth.is_some_and(|growth| growth.killed.load(Ordering::SeqCst)) {
             return "the host ran out of memory, and this run was killed because it was growing \

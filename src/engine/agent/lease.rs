@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use serde::de::IgnoredAny;
+
 use super::channel::Channel;
 use crate::engine::capacity::limits;
 use crate::engine::sandbox::{Sandbox, TaskCommand};
@@ -58,6 +60,13 @@ impl Lease {
         Ok(self)
     }
 
+    /// Has the call act in this folder, which is made if need be.
+    pub fn with_workdir(mut self, workdir: Option<String>) -> Result<Self> {
+        self.identity =
+            limits::with_identity(self.identity.clone(), Identity { user: None, workdir })?;
+        Ok(self)
+    }
+
     /// Adds to the variables that every later process gets.
     pub(in crate::engine) async fn configure(&self, envs: Envs) -> Result<()> {
         let (meter, stored) = (self.sandbox.meter(), envs.clone());
@@ -85,6 +94,15 @@ impl Drop for Lease {
         match self.kind {
             LeaseKind::FilesOnly => self.channel.close(Error::internal("the call is over")),
             LeaseKind::Inspect => self.sandbox.command(TaskCommand::Release { used: false }),
+            // By the time of any answer, the guest agent has seen what the call did to files, and
+            // says that it is busy until its watchers' readers have too.
+            LeaseKind::Full if self.sandbox.watchers.load(Ordering::SeqCst) > 0 => {
+                let (sandbox, channel) = (self.sandbox.clone(), self.channel.clone());
+                tokio::spawn(async move {
+                    let _ = channel.ask::<IgnoredAny>(&AgentRequest::Contexts).await;
+                    sandbox.command_once_sent(TaskCommand::Release { used: true })
+                });
+            }
             LeaseKind::Full | LeaseKind::Unresponsive(_) => {
                 self.sandbox.command_once_sent(TaskCommand::Release { used: true })
             }

@@ -4,7 +4,9 @@
 pub mod channel;
 pub mod fetch;
 pub mod files;
+pub mod follower;
 pub mod input;
 pub mod jobs;
 pub mod lease;
+mod objects;
 pub mod rescue;

@@ -21,7 +21,7 @@ use crate::engine::{
 use crate::image::{Image, Named};
 use crate::runtime::{Host, MemoryInfo};
 use crate::store::{
-    Checkpoint, Durability, EndReason, Initial, Mount, MountSource, Record, RunscRecord,
+    Checkpoint, Durability, EndReason, Expiry, Initial, Mount, MountSource, Record, RunscRecord,
     SandboxConfig,
 };
 use crate::wire::{Envs, Identity, ImageConfig, Language, NetworkMode};
@@ -46,6 +46,8 @@ pub struct NewSandbox {
     pub metadata: BTreeMap<String, String>,
     pub envs: Envs,
     pub max_alive_time: Option<f64>,
+    pub expiry: Expiry,
+    pub template: Option<String>,
     pub image: Option<String>,
     /// Without `image`: the language for which to choose one.
     pub language: Option<Language>,
@@ -217,8 +219,14 @@ impl Engine {
             damaged_at: None,
             ports: BTreeMap::new(),
             cpu_seconds: 0.0,
+            expiry: new.expiry,
+            suspension: None,
+            template: new.template,
         };
-        let is_plain = new.envs.is_empty() && record.config.identity == Identity::default();
+        // Where there is a template, cells run as root whoever its user is.
+        let Identity { user, workdir } = &record.config.identity;
+        let is_roots = user.is_none() || record.template.is_some();
+        let is_plain = new.envs.is_empty() && is_roots && workdir.is_none();
         let sandbox = Sandbox::new(self, owner.clone(), record, artifacts, ephemeral);
         index.insert(sandbox.clone(), self.limits.max_sandboxes)?;
         sandbox.add_notes(inherited);

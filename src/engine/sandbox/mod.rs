@@ -23,7 +23,7 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use super::agent::rescue::Rescues;
@@ -117,6 +117,14 @@ pub enum State {
     Ended,
 }
 
+/// Where a sandbox's guest agent is, for those who wait for it without waking it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Hibernated,
+    Awake { session: u64 },
+    Gone,
+}
+
 /// What others may know of a sandbox without waiting for its task.
 #[derive(Default)]
 pub struct SandboxStatus {
@@ -147,6 +155,9 @@ pub struct Sandbox {
     pub streams: AtomicUsize,
     pub tunnels: AtomicUsize,
     preview_slots: Arc<tokio::sync::Semaphore>,
+    /// How many followers its watchers have.
+    pub watchers: AtomicUsize,
+    pub presence: watch::Sender<Presence>,
     pub(in crate::engine) pending_notices: Mutex<PendingNotices>,
     pub(in crate::engine) idle_since: Mutex<Instant>,
     pub(in crate::engine) writing: tokio::sync::Mutex<()>,
@@ -190,6 +201,8 @@ impl Sandbox {
             streams: 0.into(),
             tunnels: 0.into(),
             preview_slots: tokio::sync::Semaphore::new(ports::MAX_CONNECTIONS).into(),
+            watchers: 0.into(),
+            presence: watch::Sender::new(Presence::Hibernated),
             pending_notices: Mutex::default(),
             idle_since: Instant::now().into(),
             writing: Default::default(),
@@ -323,13 +336,15 @@ impl Sandbox {
 
     pub fn set_exit_error(&self, error: Error) {
         let _ = self.exit_error.set(error);
+        self.presence.send_replace(Presence::Gone);
     }
 
     pub fn exit_error(&self) -> Error {
         self.exit_error.get().cloned().unwrap_or_else(|| Error::internal("the sandbox's task died"))
     }
 
-    fn description(&self, mut jobs: Vec<LiveJob>, limits: &Limits) -> Description {
+    /// As it is this moment, without asking its task.
+    pub fn description(&self, mut jobs: Vec<LiveJob>, limits: &Limits) -> Description {
         let (record, state) = (self.record().clone(), self.status().state);
         let mut usage = self.meter().map(|meter| meter.usage()).unwrap_or_default();
         usage.cpu_seconds = (usage.cpu_seconds + record.cpu_seconds).max(0.0);

@@ -8,13 +8,16 @@ use super::lifecycle::RequiredState;
 use super::{Sandbox, SandboxRequest};
 use crate::engine::capacity::limits::{at_most, check_envs};
 use crate::engine::{Code, Description, Engine, NetworkRequest, Result, State};
-use crate::store::SandboxConfig;
+use crate::store::{Expiry, SandboxConfig, Suspension};
 use crate::wire::{Envs, Note};
 
 #[derive(Default)]
 pub struct Update {
-    /// In seconds from now, or `NO_LIFETIME`.
+    /// In seconds from now, or `NO_LIFETIME`. It also ends a suspension.
     pub max_alive_time: Option<f64>,
+    pub expiry: Option<Expiry>,
+    /// It goes with `hibernate`.
+    pub suspend: Option<Suspension>,
     /// Merged into what there is.
     pub metadata: BTreeMap<String, String>,
     /// So are these.

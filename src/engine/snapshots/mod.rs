@@ -37,6 +37,12 @@ pub struct SnapshotInfo {
     pub expires_at: Option<Timestamp>,
 }
 
+impl SnapshotInfo {
+    pub fn is_called(&self, id_or_name: &str) -> bool {
+        self.record.id == id_or_name || self.record.name.as_deref() == Some(id_or_name)
+    }
+}
+
 pub struct NewSnapshot {
     pub name: Option<String>,
     pub replace: bool,
@@ -162,6 +168,10 @@ impl Snapshots {
         let rest = table.range::<str, _>(page::after(IdKind::Snapshot, cursor)?).map(|(_, it)| it);
         let visible = rest.filter(|it| is_visible(it));
         Ok(Page::of(visible.map(|it| self.info(it)), |it| &it.record.id))
+    }
+
+    pub fn all(&self, owner: &Owner) -> Vec<SnapshotInfo> {
+        self.table.select(visible_to(owner)).iter().map(|it| self.info(it)).collect()
     }
 
     pub fn count_of(&self, owner: &Owner) -> usize {

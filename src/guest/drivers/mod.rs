@@ -45,7 +45,7 @@ use std::os::fd::RawFd;
 
 use serde::Deserialize;
 
-use crate::wire::{Envs, Language};
+use crate::wire::{CellEvent, Envs, Language};
 
 /// A file that holds the driver's own source. These numbers are clear of those that scripts use.
 pub const SOURCE_FD: RawFd = 60;
@@ -85,6 +85,7 @@ pub struct Compiler {
 #[derive(Deserialize)]
 pub struct Event {
     pub cell: u64,
+    pub output: Option<CellEvent>,
     pub finished: Option<Finished>,
 }
 

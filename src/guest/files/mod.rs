@@ -4,6 +4,7 @@
 
 mod archive;
 mod edit;
+mod entries;
 mod get;
 mod list;
 mod memory;
@@ -11,6 +12,7 @@ mod project;
 mod put;
 mod read;
 mod transfer;
+mod watchers;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,8 +25,12 @@ use super::caller::Caller;
 use super::channel::{Outbox, ReplyTo};
 use super::workers::Workers;
 use super::{Result, environment};
-use crate::wire::{AgentRequest, Edit, HOME, RefusalKind, RequestId, Source, Target};
+use crate::wire::{
+    AgentRequest, Edit, FileOperation, HOME, RefusalKind, RequestId, Source, Target,
+};
 use transfer::{DownloadWriter, TransferStep, UploadReader};
+
+pub use watchers::Watchers;
 
 type Transfers = Arc<Mutex<HashMap<RequestId, Sender<TransferStep>>>>;
 
@@ -56,6 +62,9 @@ impl Files {
             AgentRequest::List { path, depth, limit } => {
                 self.answer(reply_to, caller, move || list::list(&path, depth, limit))
             }
+            AgentRequest::Operate { path, operation } => self.answer(reply_to, caller, move || {
+                entries::apply(&environment::resolve(&path), operation)
+            }),
             AgentRequest::FileMemory => {
                 let booted = self.booted;
                 self.answer(reply_to, caller, move || Ok(memory::estimate(booted)))
@@ -146,6 +155,9 @@ impl Files {
 
 /// Whether the request writes anywhere but where users keep their own files.
 pub fn may_change_programs(request: &AgentRequest) -> bool {
+    if let AgentRequest::Operate { operation, .. } = request {
+        return matches!(operation, FileOperation::Move { .. } | FileOperation::Remove);
+    }
     let (AgentRequest::Put { target: Target::File { path, .. } | Target::Folder { path }, .. }
     | AgentRequest::Edit(Edit { path, .. })) = request
     else {

@@ -13,6 +13,8 @@ use crate::guest::{Result, environment, refuse};
 use crate::wire::project::{Baseline, Hashing, Version, is_in_git};
 use crate::wire::{CHUNK_BYTES, RefusalKind, Stored, Target};
 
+/// How the name of a file starts while it arrives.
+pub const DRAFT_PREFIX: &str = ".upload-";
 const MAX_LINKS: usize = 40;
 /// Rewriting takes a second copy's time and room, which is too much for a large file.
 const MAX_REWRITTEN_BYTES: u64 = 16 << 20;
@@ -69,7 +71,7 @@ pub fn follow_links(path: &Path) -> PathBuf {
 pub fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> {
     let folder = path.parent().unwrap_or(path);
     create_folders(folder)?;
-    let mut file = tempfile::Builder::new().prefix(".upload-").tempfile_in(folder)?;
+    let mut file = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder)?;
     let size = io::copy(&mut BufReader::with_capacity(CHUNK_BYTES / 4, data), file.as_file_mut())?;
     if let Some((target, old)) = open_to_rewrite(path, size) {
         return rewrite(target, &old, file.as_file_mut(), size).map(|()| size);
@@ -84,7 +86,7 @@ pub fn replace(path: &Path, data: &mut impl Read, mode: u32) -> io::Result<u64> 
     Ok(size)
 }
 
-fn create_folders(folder: &Path) -> io::Result<()> {
+pub fn create_folders(folder: &Path) -> io::Result<()> {
     let missing: Vec<_> = folder.ancestors().take_while(|it| !it.is_dir()).collect();
     if !missing.is_empty() {
         fs::create_dir_all(folder)?;

@@ -88,6 +88,13 @@ pub struct Job {
     pub language: Option<Language>,
     /// The user that it was started as.
     pub uid: u32,
+    /// A cell's context, unless that is the default one.
+    pub context: Option<String>,
+    /// These two are set for a [`Process`](crate::wire::Process).
+    pub label: Option<String>,
+    pub user_pid: Option<u32>,
+    /// It is of no use without its first reader.
+    pub needs_reader: bool,
     pub port: Option<PortWatch>,
     pub images: Vec<String>,
     pub output: Output,
@@ -122,15 +129,19 @@ pub struct Job {
 
 impl Job {
     pub fn new(new: &NewJob, uid: u32) -> Self {
-        let text = match &new.work {
-            JobKind::Command(command) => &command.line,
-            JobKind::Cell(cell) => &cell.code,
+        let (text, label) = match &new.work {
+            JobKind::Command(command) => (&command.line, command.label.clone()),
+            JobKind::Cell(cell) => (&cell.code, None),
         };
         Self {
             id: new.id.clone(),
             summary: summary::of(text),
             language: None,
             uid,
+            context: None,
+            label,
+            user_pid: None,
+            needs_reader: new.piped && !new.work.is_programmatic(),
             port: None,
             images: Vec::new(),
             output: Output::new(&new.id, new.piped),
@@ -140,7 +151,7 @@ impl Job {
             cursor: Cursor::default(),
             state_lost: false,
             notes: Vec::new(),
-            id_given_out: false,
+            id_given_out: new.piped,
             delivered: false,
             cgroup: None,
             helpers: Vec::new(),
@@ -166,7 +177,8 @@ impl Job {
 
     /// Nothing more can happen to this job, and no helper needs it to be watched or killed.
     pub fn is_settled(&self) -> bool {
-        !self.is_live() && !self.pipes.is_open() && self.cgroup.is_none()
+        let is_in_use = self.is_live() || self.output.log.has_readers();
+        !is_in_use && !self.pipes.is_open() && self.cgroup.is_none()
     }
 
     /// Drops the cgroup once it is empty. No event announces that the last helper has exited.
@@ -321,7 +333,7 @@ impl Job {
     }
 
     pub fn interests(&self) -> impl Iterator<Item = Interest<'_>> {
-        self.pipes.interests().filter(|_| !self.output.is_full()).chain(self.stdin.interest())
+        self.pipes.interests().filter(|_| !self.output.log.is_full()).chain(self.stdin.interest())
     }
 
     pub fn transfer(&mut self, ready: &[RawFd]) {
@@ -374,6 +386,7 @@ impl Job {
         self.left_behind = members.saturating_sub(self.helpers.len());
         self.next_count = clock::now() + LEFTOVER_POLL;
         self.pipes.drain(&mut self.output);
+        self.output.log.close();
         self.duration = Some(self.duration());
     }
 }

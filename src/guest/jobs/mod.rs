@@ -5,18 +5,19 @@
 
 mod activity;
 mod command;
+mod contexts;
 mod interpreter;
 mod job;
 mod memory;
 mod output;
 mod port;
 mod prestart;
+mod processes;
 mod report;
 mod reseed;
 mod servers;
 mod session;
 mod spare_shell;
-mod spool;
 mod summary;
 mod terminal;
 mod text;
@@ -32,13 +33,15 @@ use nix::unistd::Pid;
 use super::caller::Caller;
 use super::cgroup::CgroupRoot;
 use super::drivers::{self, Runner};
+use super::log::Log;
 use super::pipe::Interest;
 use super::spawn::Exit;
 use super::{Result, environment};
 use crate::wire::{
     Cell, Command, Envs, JobControl, JobKind, Language, LiveJob, MAX_LIVE_JOBS, NewJob, Note,
-    RefusalKind, Remedy, Status,
+    RefusalKind, Remedy, Report, Status,
 };
+use contexts::SessionKey;
 use job::Job;
 use session::LanguageSession;
 use spare_shell::SpareShell;
@@ -107,7 +110,7 @@ pub struct Jobs {
     launcher: Launcher,
     table: JobTable,
     /// Each user has their own.
-    sessions: BTreeMap<(Language, u32), LanguageSession>,
+    sessions: BTreeMap<SessionKey, LanguageSession>,
     baseline: memory::MemoryBaseline,
     /// When a prestarted interpreter that had to make room was last seen.
     discarded_for_memory: Option<Instant>,
@@ -155,6 +158,9 @@ impl Jobs {
             }
             JobKind::Cell(cell) => self.start_cell(&mut job, cell, new.envs, caller)?,
         }
+        if job.label.is_some() {
+            job.user_pid = self.find_user_pid(&job);
+        }
         if job.language != Some(Language::PYTHON) {
             self.mark_stale();
         }
@@ -168,13 +174,18 @@ impl Jobs {
             .ok_or_else(|| RefusalKind::Fault.because(format!("{language} has no driver")))?
         {
             Runner::Interpreter(driver) => {
-                job.language = Some(language);
-                if !caller.is_default() {
+                (job.language, job.context) =
+                    (Some(language), cell.context.as_ref().map(|it| it.id.clone()));
+                let key = (language, job.uid, job.context.clone());
+                cell.context.iter().try_for_each(|context| self.check_context(&key, context))?;
+                if !caller.is_default() && cell.context.is_none() {
                     self.discard_prestarted();
                 }
-                let new = || LanguageSession::new(language, driver);
-                let session = self.sessions.entry((language, job.uid)).or_insert_with(new);
-                session.caller = caller;
+                let new = || LanguageSession::new(key.clone(), driver);
+                let session = self.sessions.entry(key.clone()).or_insert_with(new);
+                if cell.context.as_ref().is_none_or(|context| context.is_new) {
+                    session.caller = caller;
+                }
                 session.submit(job, cell, envs, &mut self.table, &self.launcher)
             }
             Runner::Compiler(compiler) => {
@@ -207,22 +218,39 @@ impl Jobs {
 
     pub fn cancel(&mut self, id: &str) {
         if let Some(job) = self.table.get(id) {
-            job.output.unpipe();
+            job.output.log.detach_all();
             job.stop(Status::Killed);
         }
     }
 
-    /// Ends the piped jobs, whose readers went with the previous session.
-    pub fn cancel_piped(&mut self) {
-        for job in self.table.0.iter_mut().filter(|job| job.output.is_piped()) {
-            job.output.unpipe();
-            job.stop(Status::Killed);
+    /// The readers have gone with the previous session.
+    pub fn detach_all(&mut self) {
+        for job in self.table.0.iter_mut().filter(|job| job.output.log.has_readers()) {
+            job.output.log.detach_all();
+            if job.needs_reader {
+                job.stop(Status::Killed);
+            }
         }
+    }
+
+    pub fn log(&mut self, id: &str) -> Result<&mut Log> {
+        Ok(&mut self.table.require(id)?.output.log)
+    }
+
+    /// On a piped job that has just started.
+    pub fn first_report(&mut self, id: &str) -> Result<Report> {
+        report::without_output(self.table.require(id)?)
+    }
+
+    /// On one whose log a reader has read to the end.
+    pub fn last_report(&mut self, id: &str) -> Result<Report> {
+        self.first_report(id).inspect(|_| self.delivered(id))
     }
 
     /// Whether the sandbox has anything to run for.
     pub fn is_busy(&self) -> bool {
-        self.table.0.iter().any(Job::is_live) || self.is_warming()
+        let is_busy = |job: &Job| job.is_live() || job.output.log.has_readers();
+        self.table.0.iter().any(is_busy) || self.is_warming()
     }
 
     pub fn list_live(&mut self) -> Vec<LiveJob> {
@@ -243,6 +271,7 @@ impl Jobs {
         for session in self.sessions.values_mut() {
             session.advance(&mut self.table, &self.launcher);
         }
+        self.sessions.retain(|_, session| !session.is_over());
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -282,7 +311,8 @@ impl Jobs {
     fn delivered(&mut self, id: &str) {
         let Some(job) = self.table.get(id).filter(|job| job.is_done()) else { return };
         let first_time = !std::mem::replace(&mut job.delivered, true);
-        if let Some(session) = job.language.and_then(|it| self.sessions.get_mut(&(it, job.uid)))
+        let key = job.language.map(|language| (language, job.uid, job.context.clone()));
+        if let Some(session) = key.and_then(|key| self.sessions.get_mut(&key))
             && job.state_lost
             && first_time
         {

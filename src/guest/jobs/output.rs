@@ -1,62 +1,34 @@
-//! A job's two output streams, and the pipes that fill them.
+//! A job's output, and the pipes that fill it.
 
 use std::io::{self, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
 
-use super::spool::Spool;
+use crate::guest::log::{Log, Spool};
 use crate::guest::pipe::{Interest, OutputPipe};
-use crate::wire::{CHUNK_BYTES, Cursor};
+use crate::wire::Cursor;
 
 pub struct Output {
-    /// Stdout, then stderr.
-    pub spools: [Spool; 2],
+    pub log: Log,
     /// The value, then the error, once a report has had to shorten them.
     pub results: [Spool; 2],
-    /// A piped job's output waits here for `take`, and never reaches the spools.
-    piped: Option<[Vec<u8>; 2]>,
 }
 
 impl Output {
     pub fn new(job: &str, piped: bool) -> Self {
-        let spool = |name| Spool::new(format!("{job}.{name}"));
-        let (spools, results) = (["stdout", "stderr"].map(spool), ["value", "error"].map(spool));
-        Self { spools, results, piped: piped.then(Default::default) }
+        let results = ["value", "error"].map(|name| Spool::new(format!("{job}.{name}"), true));
+        Self { log: Log::new(job, piped), results }
     }
 
     pub fn end(&self) -> Cursor {
-        Cursor { stdout: self.spools[0].len(), stderr: self.spools[1].len() }
+        Cursor { stdout: self.log.spools[0].len(), stderr: self.log.spools[1].len() }
     }
 
     pub fn memory(&self) -> u64 {
-        self.spools.iter().chain(&self.results).map(Spool::memory).sum()
+        self.log.spools.iter().chain(&self.results).map(Spool::memory).sum()
     }
 
     pub fn disk(&self) -> u64 {
-        self.spools.iter().chain(&self.results).map(Spool::disk).sum()
-    }
-
-    /// How much piped output is waiting.
-    pub fn waiting(&self) -> usize {
-        self.piped.iter().flatten().map(Vec::len).sum()
-    }
-
-    /// Whether the writer should be left to block.
-    pub fn is_full(&self) -> bool {
-        self.waiting() >= CHUNK_BYTES
-    }
-
-    pub fn is_piped(&self) -> bool {
-        self.piped.is_some()
-    }
-
-    /// Sends further output to the spools. The reader has gone, and processes that the job left
-    /// behind must not block on it.
-    pub fn unpipe(&mut self) {
-        self.piped = None;
-    }
-
-    pub fn take(&mut self) -> [Vec<u8>; 2] {
-        self.piped.as_mut().map(std::mem::take).unwrap_or_default()
+        self.log.spools.iter().chain(&self.results).map(Spool::disk).sum()
     }
 }
 
@@ -67,10 +39,7 @@ pub trait Sink {
 
 impl Sink for Output {
     fn append(&mut self, stream: usize, bytes: &[u8]) {
-        match &mut self.piped {
-            Some(waiting) => waiting[stream].extend_from_slice(bytes),
-            None => self.spools[stream].append(bytes),
-        }
+        self.log.spools[stream].append(bytes);
     }
 }
 

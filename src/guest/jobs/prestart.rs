@@ -14,8 +14,8 @@ impl Jobs {
     pub fn warm(&mut self, python: bool, shell: bool) -> Result<()> {
         let language = Language::PYTHON;
         if let Some(Runner::Interpreter(driver)) = drivers::of(language).filter(|_| python) {
-            let new = || LanguageSession::new(language, driver);
-            self.sessions.entry((language, 0)).or_insert_with(new).warm_up(&self.launcher)?;
+            let new = || LanguageSession::new((language, 0, None), driver);
+            self.sessions.entry((language, 0, None)).or_insert_with(new).warm_up(&self.launcher)?;
         }
         if shell {
             self.spare_shell.want();
@@ -23,8 +23,8 @@ impl Jobs {
         Ok(())
     }
 
-    /// Starts a spare shell if one is wanted. Returns whether one was.
-    pub fn renew_shell(&mut self) -> bool {
+    /// Starts a spare shell if one is wanted.
+    pub fn renew_shell(&mut self) {
         self.spare_shell.renew(&self.launcher)
     }
 

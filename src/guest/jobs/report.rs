@@ -2,10 +2,10 @@
 
 use super::job::Job;
 use super::port::PortWatch;
-use super::spool::Spool;
 use super::text::{self, ElidedText};
 use crate::guest::Result;
-use crate::wire::{Cursor, Note, RefusalKind, Report, ReportOptions, Truncation};
+use crate::guest::log::Spool;
+use crate::wire::{CHUNK_BYTES, Cursor, Note, RefusalKind, Report, ReportOptions, Truncation};
 
 /// Redraws can shrink to nothing, so this much is looked at from each end whatever the budget.
 const MIN_WINDOW: usize = 1 << 20;
@@ -19,8 +19,8 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, options: ReportOptions) -> R
              or \"0\" to start over",
         ));
     }
-    let (stdout, stdout_end) = read(&job.output.spools[0], from.stdout, options, job.is_live());
-    let (stderr, stderr_end) = read(&job.output.spools[1], from.stderr, options, job.is_live());
+    let (stdout, stdout_end) = read(&job.output.log.spools[0], from.stdout, options, job.is_live());
+    let (stderr, stderr_end) = read(&job.output.log.spools[1], from.stderr, options, job.is_live());
     job.cursor = Cursor { stdout: stdout_end, stderr: stderr_end };
 
     let outcome = job.outcome();
@@ -45,6 +45,7 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, options: ReportOptions) -> R
         left_behind: job.left_behind(),
         port_ready: job.port.as_ref().map(PortWatch::is_ready),
         notes: job.notes.clone(),
+        pid: job.user_pid,
         ..Report::default()
     };
     report.notes.extend(job.port.as_ref().and_then(PortWatch::note).map(Note::from));
@@ -55,6 +56,14 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, options: ReportOptions) -> R
     job.id_given_out |= cut || job.is_live();
     report.cursor = job.id_given_out.then_some(job.cursor);
     Ok(report)
+}
+
+/// For a reader who gets the output from the log.
+pub fn without_output(job: &mut Job) -> Result<Report> {
+    let unread = job.cursor;
+    let report = write(job, Some(job.output.end()), ReportOptions::raw(0, CHUNK_BYTES));
+    job.cursor = unread;
+    report
 }
 
 /// Returns the text, and the offset at which it ends.
@@ -101,7 +110,8 @@ fn truncation(job: &mut Job, results_cut: [bool; 2]) -> Truncation {
     let path = |spool: &mut Spool| {
         (spool.len() > 0).then(|| spool.save())?.map(|path| path.display().to_string())
     };
-    let [stdout_path, stderr_path] = output.spools.each_mut().map(path);
+    let [stdout, stderr, _] = &mut output.log.spools;
+    let [stdout_path, stderr_path] = [stdout, stderr].map(path);
     let [value_path, error_path] = output.results.each_mut().map(path);
     let is_short = |spool: &Spool| spool.disk() < spool.len();
     let end = output.end();
@@ -112,6 +122,6 @@ fn truncation(job: &mut Job, results_cut: [bool; 2]) -> Truncation {
         stderr_path,
         value_path,
         error_path,
-        files_cut: output.spools.iter().chain(&output.results).any(is_short),
+        files_cut: output.log.spools[..2].iter().chain(&output.results).any(is_short),
     }
 }

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use super::contexts::SessionKey;
 use super::interpreter::Interpreter;
 use super::job::{Job, Outcome};
 use super::output::{IdleOutput, Sink};
@@ -23,12 +24,13 @@ use crate::guest::drivers::{Driver, Finished};
 use crate::guest::pipe::Interest;
 use crate::guest::spawn::Exit;
 use crate::guest::{Result, clock, environment, refuse};
-use crate::wire::{Cell, Envs, GRACE_MS, LAST_CELL, Language, Note, Refusal, Status};
+use crate::wire::{Cell, CellEvent, Envs, GRACE_MS, LAST_CELL, Language, Note, Refusal, Status};
 
 const KILLED_FOR_MEMORY: &str =
     "the interpreter was killed since its last cell, because the sandbox ran out of memory";
 const CUT: &str =
     "the value or error is too long to be kept whole; have the code write it to a file";
+const NOTEBOOK: &str = "CRYOBOX_NOTEBOOK";
 const MAX_IMAGES: usize = 100;
 const MAX_NOTES: usize = 20;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -49,6 +51,11 @@ struct Current {
 
 pub struct LanguageSession {
     language: Language,
+    context: Option<String>,
+    pub opened: Instant,
+    /// Its context has been closed, and it stays only until its interpreter has gone.
+    pub is_closed: bool,
+    notebook_cells: u64,
     driver: Driver,
     /// Whom the next interpreter is started for.
     pub caller: Caller,
@@ -67,9 +74,13 @@ pub struct LanguageSession {
 }
 
 impl LanguageSession {
-    pub fn new(language: Language, driver: Driver) -> Self {
+    pub fn new((language, _, context): SessionKey, driver: Driver) -> Self {
         Self {
             language,
+            context,
+            opened: clock::now(),
+            is_closed: false,
+            notebook_cells: 0,
             driver,
             caller: Caller::root(),
             interpreter: None,
@@ -85,14 +96,15 @@ impl LanguageSession {
 
     pub fn submit(
         &mut self,
-        job: &Job,
+        job: &mut Job,
         cell: Cell,
-        envs: Envs,
+        mut envs: Envs,
         table: &mut JobTable,
         launcher: &Launcher,
     ) -> Result<()> {
         if self.interpreter.is_none() || cell.reset {
-            self.program(launcher)?;
+            let is_new = cell.context.as_ref().is_some_and(|context| context.is_new);
+            self.program(launcher).inspect_err(|_| self.is_closed |= is_new)?;
         }
         if cell.reset {
             self.reset(table);
@@ -101,8 +113,22 @@ impl LanguageSession {
         if envs.keys().any(|name| name != LAST_CELL) {
             self.discard_unused();
         }
+        if cell.as_notebook {
+            self.notebook_cells += 1;
+            job.output.log.add_event(&CellEvent::Count { count: self.notebook_cells });
+            envs.insert(NOTEBOOK.into(), "1".into());
+        }
         self.queue.push_back(Pending { job: job.id.clone(), code: cell.code, envs });
         Ok(())
+    }
+
+    pub fn close(&mut self, table: &mut JobTable) {
+        self.reset(table);
+        self.is_closed = true;
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_closed && self.interpreter.is_none() && self.queue.is_empty()
     }
 
     pub fn configure(&mut self, envs: &Envs) {
@@ -184,10 +210,10 @@ impl LanguageSession {
     ) -> impl Iterator<Item = Interest<'a>> + use<'a> {
         let is_current =
             |job: &&Job| self.current.as_ref().is_some_and(|current| current.cell.job == job.id);
-        let blocked = table.0.iter().rev().find(is_current).is_some_and(|job| job.output.is_full());
-        self.interpreter.iter().flat_map(move |interpreter| {
-            interpreter.pipes.interests().filter(move |_| !blocked).chain(interpreter.interests())
-        })
+        let current = table.0.iter().rev().find(is_current);
+        let blocked = current.is_some_and(|job| job.output.log.is_full());
+        let open = self.interpreter.iter().filter(move |_| !blocked);
+        open.flat_map(|interpreter| interpreter.pipes.interests().chain(interpreter.interests()))
     }
 
     pub fn transfer(&mut self, ready: &[RawFd], table: &mut JobTable, launcher: &Launcher) {
@@ -258,7 +284,8 @@ impl LanguageSession {
     }
 
     fn has_run(&self, job: &Job) -> bool {
-        (job.language, job.uid) == (Some(self.language), self.caller.account.uid)
+        (job.language, job.uid, &job.context)
+            == (Some(self.language), self.caller.account.uid, &self.context)
     }
 
     fn reset(&mut self, table: &mut JobTable) {
@@ -270,7 +297,7 @@ impl LanguageSession {
             }
         }
         self.kill_interpreter();
-        (self.resetting, self.lost) = (self.dying, false);
+        (self.resetting, self.lost, self.notebook_cells) = (self.dying, false, 0);
         self.idle_output = IdleOutput::default();
     }
 
@@ -326,6 +353,10 @@ impl LanguageSession {
             let Some(job) = table.get(&current.cell.job) else { return };
             if current.start_by.take().is_some() {
                 job.begin(interpreter.pid, interpreter.cgroup.clone());
+            }
+            if let Some(output) = event.output {
+                interpreter.pipes.drain(&mut job.output);
+                job.output.log.add_event(&output);
             }
             if let Some(finished) = event.finished {
                 // The driver wrote the cell's output before this event, so it is all in the pipes.

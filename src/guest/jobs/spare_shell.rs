@@ -65,9 +65,8 @@ impl SpareShell {
         self.wanted || self.deadline().is_some()
     }
 
-    /// Starts a shell if one is wanted, and returns whether one was. A failure is ignored, since it
-    /// only makes commands slower.
-    pub fn renew(&mut self, launcher: &Launcher) -> bool {
+    /// Starts a shell if one is wanted. A failure is ignored, since it only makes commands slower.
+    pub fn renew(&mut self, launcher: &Launcher) {
         let wanted = std::mem::take(&mut self.wanted);
         // These change how bash starts.
         let is_plain = |name: &String| {
@@ -77,7 +76,6 @@ impl SpareShell {
         if wanted && self.shell.is_none() && launcher.envs.keys().all(is_plain) {
             let _ = self.start(launcher);
         }
-        wanted
     }
 
     /// Returns whether the command has been taken on.

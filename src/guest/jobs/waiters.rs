@@ -6,7 +6,7 @@ use super::job::Job;
 use super::{Jobs, report};
 use crate::guest::channel::{Outbox, ReplyTo};
 use crate::guest::{Result, clock};
-use crate::wire::{Cursor, Drained, Note, Remedy, ReportOptions, RequestId};
+use crate::wire::{Cursor, Note, Remedy, ReportOptions, RequestId};
 
 const RETURNED_EARLY: &str = "this call returned early so that the sandbox could hibernate; the job goes \
     on when the sandbox wakes";
@@ -19,7 +19,6 @@ pub enum WaitFor {
         cursor: Option<Cursor>,
         view: ReportOptions,
     },
-    Output,
     Status,
     /// Space in the job's stdin.
     StdinSpace,
@@ -97,7 +96,6 @@ impl Waiter {
                 }
                 None => job.is_done(),
             },
-            WaitFor::Output => job.is_done() || job.output.waiting() > 0,
             WaitFor::Status => !job.is_live(),
             WaitFor::StdinSpace => job.stdin.backlog() == 0,
         };
@@ -114,23 +112,6 @@ impl Waiter {
                 report.notes.extend(jobs.queue_note(&self.job));
                 outbox.answer(self.reply_to, Ok(report));
                 jobs.delivered(&self.job);
-            }
-            WaitFor::Output => {
-                let view = ReportOptions::raw(0, crate::wire::CHUNK_BYTES);
-                let report = job.is_done().then(|| report::write(job, None, view)).transpose()?;
-                let [stdout, stderr] = job.output.take();
-                if report.is_some() {
-                    job.output.unpipe();
-                }
-                let (is_last, stdout_len) = (report.is_some(), stdout.len());
-                outbox.answer_with(
-                    self.reply_to,
-                    Ok(Drained { stdout_len, report }),
-                    &[stdout, stderr].concat(),
-                );
-                if is_last {
-                    jobs.delivered(&self.job);
-                }
             }
             WaitFor::StdinSpace => outbox.answer(self.reply_to, Ok(job.stdin.backlog() == 0)),
             WaitFor::Status => outbox.answer(self.reply_to, Ok(job.status())),

@@ -103,7 +103,7 @@ impl Tool for RunCode {
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Outcome> {
         let (language, note) = language_named(self.language.as_deref());
-        let work = JobKind::Cell(Cell { language, code: self.code, reset: self.reset });
+        let work = JobKind::Cell(Cell { reset: self.reset, ..Cell::new(language, self.code) });
         self.options.run(call, &self.sandbox_id, work, note).await
     }
 
@@ -214,7 +214,7 @@ impl Tool for DirectRunCode {
             access: NetworkRequest { network: self.network.map(Into::into), ..Default::default() },
             ..NewSandbox::default()
         };
-        let work = JobKind::Cell(Cell { language, code: self.code, reset: false });
+        let work = JobKind::Cell(Cell::new(language, self.code));
         let timeout = self.timeout.unwrap_or(DEFAULT_WAIT);
         let options = RunOptions::last_cell(Some(Duration::from_secs_f64(timeout)));
         let view = ViewOptions::default().view(timeout + EPHEMERAL_MARGIN);

@@ -125,6 +125,8 @@ impl Tool for CreateSandbox {
             build_step: None,
             public_traffic: None,
             request_host: None,
+            expiry: Default::default(),
+            template: None,
             identity: Identity { user: self.user, workdir: self.workdir },
             from_snapshot: self.from_snapshot,
             access: NetworkRequest {
@@ -271,6 +273,7 @@ impl Tool for UpdateSandbox {
             disk_mb,
             hibernate,
             restart,
+            ..Update::default()
         };
         let (sandbox, notes) = call.update(&sandbox_id, update).await?;
         Ok(Updated { sandbox: sandbox.into(), notes: worded(notes) })

@@ -9,7 +9,7 @@ use crate::dockerfile::words::Scope;
 use crate::dockerfile::{Command, Run};
 use crate::engine::changes::Changes;
 use crate::engine::images::commit::Captured;
-use crate::engine::{Error, Lease, NewSandbox, Result, RunOptions};
+use crate::engine::{Batch, Error, Lease, LogKind, NewSandbox, Result, RunOptions};
 use crate::file_changes::Attributes;
 use crate::image::{Draft, Image, Layer};
 use crate::wire::{
@@ -121,8 +121,9 @@ impl Builder<'_> {
         let options = RunOptions { envs: Envs::new(), timeout: None };
         let started = task.wait(lease.run(&task.engine.images, work, options, None, &task.cancel));
         let job = started.map_err(|error| Error { remedy: None, ..error })?.job;
+        let mut follower = lease.follow(job.clone(), LogKind::Call);
         loop {
-            let (output, report) = task.wait(lease.drain(&job, &task.cancel))?;
+            let Batch { output, report, .. } = task.until_cancelled(follower.next())?;
             output.iter().filter(|bytes| !bytes.is_empty()).for_each(|bytes| (self.log)(bytes));
             let Some(report) = report else { continue };
             report.notes.iter().for_each(|note| self.say(format_args!("note: {}", note.text)));

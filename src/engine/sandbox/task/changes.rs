@@ -42,10 +42,8 @@ impl Task {
         let disk_mb = update.disk_mb.unwrap_or(before.disk_mb);
         check_disk_mb(disk_mb, &before, false)?;
         let now = Timestamp::now();
-        let deadline = match update.max_alive_time {
-            None => record.deadline,
-            asked => self.engine.limits.lifetime(asked)?.map(|lifetime| now + lifetime),
-        };
+        let lifetime = update.max_alive_time.map(|it| self.engine.limits.lifetime(Some(it)));
+        let deadline = lifetime.transpose()?.map(|it| it.map(|lifetime| now + lifetime));
         self.mark_active();
         let mut result = self.resize(cpus, memory_mb);
         if result.is_ok() && disk_mb != before.disk_mb {
@@ -54,7 +52,14 @@ impl Task {
         if result.is_ok() {
             let committed = self.commit(Durability::Synced, |record| {
                 (record.config.cpus, record.config.memory_mb) = (cpus, memory_mb);
-                (record.config.disk_mb, record.deadline) = (disk_mb, deadline);
+                record.config.disk_mb = disk_mb;
+                record.expiry = update.expiry.unwrap_or(record.expiry);
+                if let Some(deadline) = deadline {
+                    (record.deadline, record.suspension) = (deadline, None);
+                }
+                // With a new time for which it is kept, if it is suspended already.
+                let renewed = record.suspension.filter(|_| update.expiry.is_some());
+                update.suspend.or(renewed).into_iter().for_each(|it| record.suspend(it));
                 (record.config.network, record.config.allow_hosts) =
                     (policy.mode, policy.entries());
                 record.config.deny_hosts = policy.denied_entries();

@@ -202,6 +202,7 @@ impl Task {
             self.closing && self.lifecycle.is_busy() || self.lifecycle.phase() == Phase::Stuck;
         let interrupted =
             "the sandbox had to hibernate, and the call may have run; check before you repeat it";
+        self.live.iter().for_each(|live| live.channel.mark_hibernated());
         let name = self.detach_instance(Code::Interrupted.because(interrupted));
         self.record_fact(Durability::Synced, |record| {
             (record.instance, record.wake_on_start) = (None, wake_on_start)

@@ -11,6 +11,7 @@ mod hibernation;
 mod reboot;
 mod restart;
 mod start;
+mod suspension;
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -26,7 +27,8 @@ use super::lifecycle::{Lifecycle, Phase, RequiredState, Step};
 use super::live_instance::LiveInstance;
 use super::ports::PortListener;
 use super::{
-    ReplySender, Sandbox, SandboxRequest, SandboxStatus, State, TaskCommand, idle, registry,
+    Presence, ReplySender, Sandbox, SandboxRequest, SandboxStatus, State, TaskCommand, idle,
+    registry,
 };
 use crate::engine::agent::lease::{Lease, LeaseKind};
 use crate::engine::capacity::disk_use;
@@ -143,6 +145,9 @@ impl Task {
             }
             self.lifecycle.set_busy(busy);
         }
+        if let Some(suspension) = self.due_suspension() {
+            Box::pin(self.suspend(suspension)).await;
+        }
         let mut wait_limit = self.time_left()?.min(CLOCK_CHECK);
         self.autosave.schedule.set_changed(self.lifecycle.is_changed(), Instant::now());
         let step = self.lifecycle.next_step();
@@ -243,6 +248,9 @@ impl Task {
             Some(SandboxRequest::Enter(reply)) => {
                 self.idle_watch = None;
                 self.autosave.schedule.call_began();
+                if self.sandbox.record().suspension.is_some() {
+                    Box::pin(self.record_fact(Durability::Synced, Record::resume)).await;
+                }
                 // The last call may have deleted files to make room for this one.
                 let meter = self.live.as_ref().map(|live| live.instance.meter.clone());
                 if let Some(meter) = meter.filter(|meter| meter.disk.is_refresh_urgent()) {
@@ -336,6 +344,8 @@ impl Task {
         let (hibernating, in_use) =
             (self.lifecycle.is_hibernating(), self.lifecycle.active_calls() > 0);
         *self.sandbox.status() = SandboxStatus { state, idle, hibernating, in_use, meter, growth };
+        let presence = self.live.as_ref().map_or(Presence::Hibernated, |it| it.channel.presence());
+        self.sandbox.presence.send_if_modified(|it| std::mem::replace(it, presence) != presence);
     }
 
     /// Queues a request of the task's own, for whose answer nobody waits.
@@ -374,8 +384,11 @@ impl Task {
         };
         let left = Duration::try_from(Timestamp::now().duration_until(end));
         let expired = |cause: &str| Err(Exit::Ended(EndReason::Expired, cause.into()));
-        match (left, self.sandbox.record().deadline) {
+        let (is_to_suspend, deadline) =
+            (self.due_suspension().is_some(), self.sandbox.record().deadline);
+        match (left, deadline) {
             (Ok(left), _) => Ok(left),
+            (Err(_), _) if is_to_suspend => Ok(Duration::ZERO),
             (Err(_), Some(_)) => expired("it reached its max_alive_time"),
             (Err(_), None) if self.lifecycle.in_use() || self.lifecycle.is_busy() => {
                 Ok(CLOCK_CHECK)

@@ -1,7 +1,7 @@
 //! Keeps one output stream within fixed bounds, however much is written to it.
 //!
 //! The first bytes stay in memory. A longer stream also goes to a file, up to a cap or a full
-//! disk, and from there on only its latest bytes are kept.
+//! disk, and from there on only its latest bytes are kept, and those that a reader has yet to get.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -14,6 +14,10 @@ const TAIL_BYTES: usize = 2 << 20;
 
 pub struct Spool {
     path: PathBuf,
+    /// Whether it gets a file without being asked to.
+    spills: bool,
+    /// Nothing from here on is dropped.
+    pub keep_from: Option<u64>,
     len: u64,
     head: Vec<u8>,
     file: Option<File>,
@@ -31,12 +35,13 @@ pub struct Excerpt {
 }
 
 impl Spool {
-    pub fn new(name: String) -> Self {
-        Self::at(Path::new(OUTPUT_FOLDER).join(name))
+    pub fn new(name: String, spills: bool) -> Self {
+        Self::at(Path::new(OUTPUT_FOLDER).join(name), spills)
     }
 
-    fn at(path: PathBuf) -> Self {
-        Self { path, len: 0, head: Vec::new(), file: None, saved: 0, tail: VecDeque::new() }
+    fn at(path: PathBuf, spills: bool) -> Self {
+        let (keep_from, len, head, file, saved, tail) = Default::default();
+        Self { path, spills, keep_from, len, head, file, saved, tail }
     }
 
     pub fn len(&self) -> u64 {
@@ -53,7 +58,7 @@ impl Spool {
 
     pub fn append(&mut self, bytes: &[u8]) {
         let before = self.len;
-        if before as usize + bytes.len() > HEAD_BYTES && self.tail.is_empty() {
+        if before as usize + bytes.len() > HEAD_BYTES && self.tail.is_empty() && self.spills {
             self.save();
         }
         self.len += bytes.len() as u64;
@@ -62,8 +67,9 @@ impl Spool {
             self.write(bytes);
         }
         let unkept = &bytes[self.kept_from_start().saturating_sub(before) as usize..];
-        let unkept = &unkept[unkept.len().saturating_sub(TAIL_BYTES)..];
-        self.tail.drain(..(self.tail.len() + unkept.len()).saturating_sub(TAIL_BYTES));
+        let room = self.keep_from.map_or(0, |from| (self.len - from) as usize).max(TAIL_BYTES);
+        let unkept = &unkept[unkept.len().saturating_sub(room)..];
+        self.tail.drain(..(self.tail.len() + unkept.len()).saturating_sub(room));
         self.tail.extend(unkept);
     }
 
@@ -94,6 +100,13 @@ impl Spool {
         Excerpt { gap: end_at - from - start.len() as u64, start, end }
     }
 
+    /// The offset of the first byte that is kept, from `from` on.
+    pub fn first_kept(&self, from: u64) -> u64 {
+        let is_there = from < self.head.len() as u64
+            || !self.read(from, self.saved.clamp(from, from + 1)).is_empty();
+        if is_there { from } else { from.max(self.tail_start()) }
+    }
+
     fn kept_from_start(&self) -> u64 {
         self.saved.max(self.head.len() as u64)
     }
@@ -111,7 +124,7 @@ impl Spool {
     }
 
     /// As much of the range as is kept without a break, from its start.
-    fn read(&self, from: u64, to: u64) -> Vec<u8> {
+    pub fn read(&self, from: u64, to: u64) -> Vec<u8> {
         let mut bytes = Vec::new();
         let at = |bytes: &Vec<u8>| from + bytes.len() as u64;
         bytes.extend(
@@ -125,7 +138,13 @@ impl Spool {
             }
         }
         if let Some(skip) = at(&bytes).checked_sub(self.tail_start()) {
-            bytes.extend(self.tail.range(skip as usize..(to - self.tail_start()) as usize));
+            let (mut skip, mut wanted) = (skip as usize, (to - at(&bytes)) as usize);
+            for part in <[_; 2]>::from(self.tail.as_slices()) {
+                let rest = &part[skip.min(part.len())..];
+                bytes.extend_from_slice(&rest[..wanted.min(rest.len())]);
+                (skip, wanted) =
+                    (skip.saturating_sub(part.len()), wanted.saturating_sub(rest.len()));
+            }
         }
         bytes
     }
@@ -158,7 +177,7 @@ mod tests {
         ) {
             let folder = tempfile::tempdir().unwrap();
             let folder = if has_disk { folder.path() } else { Path::new("/dev/null") };
-            let mut spool = Spool::at(folder.join("out"));
+            let mut spool = Spool::at(folder.join("out"), true);
             let mut stream = Vec::new();
             for length in writes {
                 let start = stream.len();

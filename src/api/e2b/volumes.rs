@@ -1,0 +1,7 @@
+//! The routes about volumes.
+
+use super::Routes;
+
+pub fn routes() -> Routes {
+    Routes::new()
+}
