@@ -146,6 +146,15 @@ impl Service {
         Preview { sandbox, port, bearer, .. }: Preview,
     ) -> Result<PortConnection, PreviewRefusal> {
         let (owner, is_owner) = (sandbox.owner.clone(), bearer.is_some());
+        let is_held = {
+            let record = sandbox.record();
+            let may_resume = record.expiry.resumes_by_itself || !record.config.public_traffic;
+            record.suspension.is_some() && !may_resume && !is_owner
+        };
+        // Anyone could otherwise undo a pause.
+        if is_held {
+            return Err(PreviewRefusal::NoSandbox);
+        }
         let (reader, cancel) = (NoticeReader::Unconfirmed, CancellationToken::new());
         let connect = |call: Call| async move {
             call.add_affected([&sandbox.id]);

@@ -26,6 +26,7 @@ pub struct NetworkConfig {
     deny_out: Option<Vec<String>>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
+    mask_request_host: Option<String>,
     /// A preview always reaches a server that listens on loopback alone.
     #[serde(rename = "exposeLocalhostPorts")]
     _loopback_ports: Option<Value>,
@@ -43,8 +44,8 @@ async fn replace(
     Json(config): Json<NetworkConfig>,
 ) -> Result<StatusCode> {
     let work = async move |call: Call| {
-        if config.allow_public_traffic.is_some() {
-            return Err(unsupported("changing allowPublicTraffic"));
+        if config.allow_public_traffic.is_some() || config.mask_request_host.is_some() {
+            return Err(unsupported("changing allowPublicTraffic or maskRequestHost"));
         }
         let access = config.access(&call, config.allow_internet_access)?;
         call.update(&id, Update { access, ..Update::default() }).await
@@ -62,6 +63,7 @@ impl NetworkConfig {
     ) -> service::Result<()> {
         new.access = self.access(call, has_internet)?;
         new.public_traffic = Some(self.allow_public_traffic.unwrap_or(true));
+        new.request_host = self.mask_request_host;
         Ok(())
     }
 
@@ -102,6 +104,7 @@ pub fn describe(Record { config, .. }: &Record) -> Value {
     let denied: Vec<String> = config.deny_hosts.iter().cloned().chain(others).collect();
     json!({
         "allowPublicTraffic": config.public_traffic,
+        "maskRequestHost": config.request_host,
         "allowOut": config.allow_hosts,
         "denyOut": denied,
     })
