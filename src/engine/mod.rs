@@ -73,8 +73,14 @@ pub use capacity::limits::{Limits, MIN_RESOURCES, check_envs};
 pub use error::{Code, Error, Result};
 pub use host::{HostReport, Totals};
 pub use ids::Owner;
+pub use images::templates::{
+    Action, BuildEvent, BuildPhase, Launch, Observer, Template, TemplateBase, TemplateFiles,
+    TemplateRecipe, TemplateStep, check_template_word,
+};
 pub use images::{Build, BuildReport, ImageInfo, ImageName, ImageTask, Progress, Recipe, Versions};
-pub use mounts::{Access, Grant, NewMount, Share, Shares, VolumeInfo};
+pub use mounts::{
+    Access, Grant, NewMount, Ownership, Share, Shares, VolumeEntry, VolumeFiles, VolumeInfo,
+};
 pub use page::Page;
 pub use pool::Settings as PoolSettings;
 pub use prune::{Prune, Pruned};
@@ -86,7 +92,7 @@ pub use sandbox::ports::PortConnection;
 pub use sandbox::registry::Filter;
 pub use sandbox::update::Update;
 pub use sandbox::{Description, Sandbox, State};
-pub use secrets::{MAX_VALUE_BYTES as MAX_SECRET_BYTES, NewSecret, SecretInfo};
+pub use secrets::{MAX_VALUE_BYTES as MAX_SECRET_BYTES, NewSecret, SecretInfo, SecretVersion};
 pub use snapshots::{NewSnapshot, SnapshotInfo};
 pub use transfer::{Export, Import, ImportOptions, Transfer, TransferReport};
 pub use verification::Verification;

@@ -1,12 +1,15 @@
 //! Checks the secrets that callers set, and gives a sandbox its placeholders.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::capacity::limits::check_metadata;
 use super::sandbox::live_instance::LiveInstance;
 use super::sandbox::network_policy::rules;
 use super::{Code, Engine, Error, Owner, Result, blocking, check_envs};
-use crate::network::{Rule, Secret, placeholder};
+use crate::network::{Rule, Secret, SecretHistory, placeholder};
 use crate::wire::{AgentRequest, CA_BUNDLE, Envs, certificate_variables};
 
 const MAX_SECRETS: usize = 1000;
@@ -25,18 +28,33 @@ pub struct NewSecret {
     pub allow_http: bool,
 }
 
+pub struct SecretVersion {
+    pub name: String,
+    pub value: String,
+    /// Without it, the secret keeps what it has.
+    pub metadata: Option<BTreeMap<String, String>>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct SecretInfo {
     pub name: String,
     pub hosts: Vec<String>,
     pub allow_http: bool,
     pub updated_at: Timestamp,
+    #[serde(skip)]
+    pub history: SecretHistory,
 }
 
 impl From<&Secret> for SecretInfo {
-    fn from(Secret { name, hosts, allow_http, updated_at, .. }: &Secret) -> Self {
-        let hosts = hosts.iter().map(Rule::to_string).collect();
-        Self { name: name.clone(), hosts, allow_http: *allow_http, updated_at: *updated_at }
+    fn from(Secret { name, hosts, allow_http, updated_at, history, .. }: &Secret) -> Self {
+        let (hosts, history) = (hosts.iter().map(Rule::to_string).collect(), history.clone());
+        Self {
+            name: name.clone(),
+            hosts,
+            allow_http: *allow_http,
+            updated_at: *updated_at,
+            history,
+        }
     }
 }
 
@@ -53,21 +71,53 @@ impl Engine {
                  starting with a digit"
             )));
         }
-        let network = self.network.clone();
-        match network.secrets.get(&owner, &name) {
-            Some(old) if hosts.is_empty() => {
-                (hosts, allow_http) = (old.hosts.clone(), allow_http || old.allow_http)
-            }
-            None if hosts.is_empty() => {
-                return Err(Code::InvalidArgument.because("name at least one host that may get it"));
+        if let Some(old) = self.network.secrets.get(&owner, &name).filter(|_| hosts.is_empty()) {
+            (hosts, allow_http) = (old.hosts.clone(), allow_http || old.allow_http);
+        } else if hosts.is_empty() {
+            return Err(Code::InvalidArgument.because("name at least one host that may get it"));
+        }
+        self.store_secret(owner, SecretVersion { name, value, metadata: None }, (hosts, allow_http))
+            .await
+    }
+
+    /// A secret that exists keeps its hosts, and a new one has none. No error shows the value.
+    pub async fn add_secret_version(
+        &self,
+        owner: &Owner,
+        new: SecretVersion,
+    ) -> Result<SecretInfo> {
+        let (owner, value) = (owner.to_string(), check_value(&new.value)?.into());
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+        if !(1..=MAX_NAME_BYTES).contains(&new.name.len()) || !new.name.chars().all(is_plain) {
+            return Err(Code::InvalidArgument.because(format!(
+                "a secret's name has up to {MAX_NAME_BYTES} letters, digits, _ and -; choose another"
+            )));
+        }
+        new.metadata.iter().try_for_each(check_metadata)?;
+        let old = self.network.secrets.get(&owner, &new.name);
+        let reach = old.map(|it| (it.hosts.clone(), it.allow_http)).unwrap_or_default();
+        self.store_secret(owner, SecretVersion { value, ..new }, reach).await
+    }
+
+    async fn store_secret(
+        &self,
+        owner: String,
+        SecretVersion { name, value, metadata }: SecretVersion,
+        (hosts, allow_http): (Vec<Rule>, bool),
+    ) -> Result<SecretInfo> {
+        let (network, updated_at) = (self.network.clone(), Timestamp::now());
+        let mut history = match network.secrets.get(&owner, &name) {
+            Some(old) => {
+                SecretHistory { replacements: old.history.replacements + 1, ..old.history.clone() }
             }
             None if network.secrets.owned_by(&owner).len() >= MAX_SECRETS => {
                 let most = format!("you may have {MAX_SECRETS} secrets; remove one first");
                 return Err(Code::LimitExceeded.because(most));
             }
-            _ => {}
-        }
-        let secret = Secret { owner, name, hosts, allow_http, updated_at: Timestamp::now(), value };
+            None => SecretHistory { created_at: Some(updated_at), ..SecretHistory::default() },
+        };
+        history.metadata = metadata.unwrap_or(history.metadata);
+        let secret = Secret { owner, name, hosts, allow_http, updated_at, value, history };
         let info = SecretInfo::from(&secret);
         blocking(move || Ok(network.secrets.set(secret).map(|()| info)?)).await
     }
@@ -93,9 +143,15 @@ impl Engine {
         already: &[String],
         asked: &[String],
     ) -> Result<Vec<String>> {
-        let is_unknown =
-            |name: &&String| self.network.secrets.get(&owner.to_string(), name).is_none();
-        asked.iter().find(is_unknown).map_or(Ok(()), |name| Err(unknown(name)))?;
+        for name in asked {
+            let secret = self.network.secrets.get(&owner.to_string(), name);
+            if secret.ok_or_else(|| unknown(name))?.hosts.is_empty() {
+                return Err(Code::InvalidArgument.because(format!(
+                    "the secret {name} names no host that may get it; the user can set it again \
+                     with `cryobox secret set`"
+                )));
+            }
+        }
         let names = std::collections::BTreeSet::from_iter(already.iter().chain(asked).cloned());
         if names.len() > MAX_FOR_SANDBOX {
             let most = format!("a sandbox may have {MAX_FOR_SANDBOX} secrets; give it fewer");

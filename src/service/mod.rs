@@ -18,6 +18,7 @@ mod previews;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod templates;
 mod tokens;
 mod transfers;
 mod volumes;
@@ -35,8 +36,12 @@ use previews::LinkKey;
 use tokens::Tokens;
 
 pub use crate::engine::{
-    Access, Grant, MAX_SECRET_BYTES, Mount, MountSource, NewMount, NewSecret, PortConnection,
-    SecretInfo, Share, Shares, VolumeInfo,
+    Access, Grant, MAX_SECRET_BYTES, Mount, MountSource, NewMount, NewSecret, Ownership,
+    PortConnection, SecretInfo, SecretVersion, Share, Shares, VolumeEntry, VolumeFiles, VolumeInfo,
+};
+pub use crate::engine::{
+    Action, BuildEvent, BuildPhase, Launch, Observer, Template, TemplateBase, TemplateFiles,
+    TemplateRecipe, TemplateStep, check_template_word,
 };
 pub use crate::engine::{Batch, Expiry, Follower, LogKind, Record, Suspension};
 pub use crate::engine::{
@@ -54,6 +59,7 @@ pub use listener::{HttpAccess, HttpAddress};
 pub use previews::{Credentials, PASS_PARAMETER, PASS_SECONDS, PreviewRefusal};
 pub use sandboxes::Creation;
 pub use tokens::{Bearer, Scope};
+pub use volumes::VolumeName;
 
 pub struct Settings {
     pub downloads: PathBuf,

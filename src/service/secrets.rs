@@ -4,13 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::audit::{AuditEntry, AuditLog};
-use super::{Call, NewSecret, Result, SecretInfo};
+use super::{Call, NewSecret, Result, SecretInfo, SecretVersion};
 use crate::engine::{Engine, SecretUse};
 
 impl Call {
     pub async fn set_secret(&self, new: NewSecret) -> Result<SecretInfo> {
         let secret = self.engine().set_secret(&self.owner, new).await?;
         // Not before, since a slip may have put the value where the name goes.
+        self.set_subject(&secret.name);
+        Ok(secret)
+    }
+
+    pub async fn add_secret_version(&self, new: SecretVersion) -> Result<SecretInfo> {
+        let secret = self.engine().add_secret_version(&self.owner, new).await?;
         self.set_subject(&secret.name);
         Ok(secret)
     }

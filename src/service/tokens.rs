@@ -33,13 +33,15 @@ pub struct Bearer {
     key: hmac::Key,
 }
 
-/// What a token for one sandbox opens.
+/// What a token for one sandbox or volume opens.
 #[derive(Clone, Copy)]
 pub enum Scope {
     /// Its commands and files.
     Access,
     /// Its ports.
     Traffic,
+    /// A volume's files.
+    Volume,
 }
 
 impl Scope {
@@ -47,6 +49,7 @@ impl Scope {
         match self {
             Self::Access => format!("access to {id}"),
             Self::Traffic => format!("traffic to {id}"),
+            Self::Volume => format!("files of {id}"),
         }
     }
 }

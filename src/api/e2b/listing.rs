@@ -60,6 +60,14 @@ struct Several {
 
 pub type Page = (HeaderMap, Json<Vec<Value>>);
 
+/// The query of a list that has no choice of order.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Paging {
+    next_token: Option<String>,
+    limit: Option<usize>,
+}
+
 pub fn routes() -> Routes {
     Router::new()
         .route("/sandboxes", get(list_running))
@@ -98,6 +106,12 @@ pub fn page(
         headers.insert("x-next-token", token);
     }
     (headers, Json(entries.into_iter().take(limit).map(|(_, entry)| entry).collect()))
+}
+
+impl Paging {
+    pub fn newest_first(self, entries: impl Iterator<Item = (Timestamp, String, Value)>) -> Page {
+        page(entries, Order::Desc, self.next_token, self.limit)
+    }
 }
 
 impl Search {

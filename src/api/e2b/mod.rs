@@ -5,7 +5,7 @@
 //! | `client` | Checking a caller's key, and making calls for them |
 //! | `body`, `error` | Reading requests, and wording refusals |
 //! | `sandboxes`, `lifecycle`, `listing`, `network`, `snapshots` | The routes about sandboxes |
-//! | `templates`, `volumes`, `secrets` | The other control routes |
+//! | `templates`, `volumes`, `volume_files`, `secrets` | The other control routes |
 //! | `envd` | What E2B serves from inside a sandbox: processes, files and the code interpreter |
 
 mod body;
@@ -19,6 +19,7 @@ mod sandboxes;
 mod secrets;
 mod snapshots;
 mod templates;
+mod volume_files;
 mod volumes;
 
 use std::sync::Arc;
@@ -52,13 +53,15 @@ pub struct E2b {
 struct Shared {
     service: Arc<Service>,
     creations: sandboxes::Creations,
+    builds: templates::Builds,
 }
 
 type Routes = Router<Arc<Shared>>;
 
 impl E2b {
     pub fn new(service: Arc<Service>) -> Self {
-        let shared = Arc::new(Shared { service, creations: Default::default() });
+        let (creations, builds) = Default::default();
+        let shared = Arc::new(Shared { service, creations, builds });
         let finish = |routes: Routes| {
             routes.fallback(unknown).method_not_allowed_fallback(unknown).with_state(shared.clone())
         };
@@ -70,6 +73,7 @@ impl E2b {
             snapshots::routes(),
             templates::routes(),
             volumes::routes(),
+            volume_files::routes(),
             secrets::routes(),
         ];
         let control = control.into_iter().fold(Router::new(), Router::merge);

@@ -137,7 +137,7 @@ impl Creation {
         };
         let mut mounts = Vec::new();
         for VolumeMount { name, path } in self.volume_mounts.unwrap_or_default() {
-            if !call.list_volumes().await?.iter().any(|volume| volume.name == name) {
+            if !call.volume_names().iter().any(|volume| volume.name == name) {
                 let unknown = format!("you have no volume {name:.200}; create it first");
                 return Err(Code::InvalidArgument.because(unknown));
             }

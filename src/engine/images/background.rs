@@ -31,7 +31,10 @@ pub struct Progress {
 }
 
 #[derive(Default)]
-pub struct Table(Mutex<HashMap<(Owner, String), Arc<Running>>>);
+pub struct Table {
+    running: Mutex<HashMap<(Owner, String), Arc<Running>>>,
+    owners: Mutex<HashMap<Owner, CancellationToken>>,
+}
 
 struct Running {
     build: Option<Build>,
@@ -42,9 +45,21 @@ struct Running {
 
 impl Table {
     pub fn cancel_all_of(&self, owner: &Owner) {
-        let mut table = self.0.lock();
-        table.extract_if(|key, _| key.0 == *owner).for_each(|(_, it)| it.cancel.cancel());
+        self.running.lock().retain(|key, _| key.0 != *owner);
+        self.owners.lock().remove(owner).inspect(|all| all.cancel());
     }
+
+    /// It is cancelled when all of the owner's images are removed.
+    pub fn until_removed(&self, owner: &Owner) -> CancellationToken {
+        self.owners.lock().entry(owner.clone()).or_default().child_token()
+    }
+}
+
+pub async fn within_time_limit<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(TIME_LIMIT, work).await.unwrap_or_else(|_| {
+        let hours = TIME_LIMIT.as_secs() / 3600;
+        Err(Code::LimitExceeded.because(format!("it took over {hours} hours; shorten it")))
+    })
 }
 
 impl Engine {
@@ -63,7 +78,7 @@ impl Engine {
         let _ = timeout(wait, running.result.subscribe().wait_for(Option::is_some)).await;
         let result = running.result.borrow().clone();
         if result.is_some() {
-            self.images.background.0.lock().retain(|_, other| !Arc::ptr_eq(other, &running));
+            self.images.background.running.lock().retain(|_, other| !Arc::ptr_eq(other, &running));
         }
         let log = Vec::from(std::mem::take(&mut *running.log.lock()));
         Ok(Progress { log: String::from_utf8_lossy(&log).into(), report: result.transpose()? })
@@ -74,7 +89,7 @@ impl Engine {
         key: &(Owner, String),
         recipe: Option<Recipe>,
     ) -> Result<Arc<Running>> {
-        let mut table = self.images.background.0.lock();
+        let mut table = self.images.background.running.lock();
         let build = match &recipe {
             Some(Recipe::Dockerfile(build)) => Some(build.clone()),
             _ => None,
@@ -100,7 +115,8 @@ impl Engine {
             let message = format!("you are making {MAX_PER_OWNER} images; wait for one");
             return Err(Code::Unavailable.because(message));
         }
-        let (log, result, cancel) = Default::default();
+        let ((log, result), cancel) =
+            (Default::default(), self.images.background.until_removed(&key.0));
         let running = Arc::new(Running { build, log, result, cancel });
         table.insert(key.clone(), running.clone());
         tokio::spawn(running.clone().run(self.clone(), key.clone(), recipe));
@@ -124,12 +140,8 @@ impl Running {
             Recipe::Sandbox(sandbox) => task.commit(&sandbox).map(BuildReport::Built),
             Recipe::Dockerfile(build) => running.build(task, &build),
         };
-        let done = timeout(TIME_LIMIT, ImageTask::run(&engine, &owner, target, &self.cancel, work));
-        let too_slow = |_| {
-            let hours = TIME_LIMIT.as_secs() / 3600;
-            Err(Code::LimitExceeded.because(format!("it took over {hours} hours; shorten it")))
-        };
-        self.result.send_replace(Some(done.await.unwrap_or_else(too_slow)));
+        let done = within_time_limit(ImageTask::run(&engine, &owner, target, &self.cancel, work));
+        self.result.send_replace(Some(done.await));
     }
 
     fn build(&self, task: &ImageTask, build: &Build) -> Result<BuildReport> {
@@ -145,7 +157,7 @@ impl Running {
         };
         for reference in missing {
             log(format!("pulling {reference}\n").as_bytes());
-            task.pull(&reference)
+            task.pull(&reference, None)
                 .map_err(|error: Error| error.context(format_args!("cannot pull {reference:?}")))?;
         }
         task.build(build, None, &log)

@@ -8,6 +8,7 @@
 //! | `pull` | Pulling for a caller, under the network policy |
 //! | `build` | Building a Dockerfile |
 //! | `background` | Commits and builds that outlive the call that began them |
+//! | `templates` | Images that come with sizes, tags and a start command |
 //! | `versions` | The versions of an image's languages |
 
 mod background;
@@ -16,6 +17,7 @@ mod certificates;
 mod commit;
 mod pull;
 mod task;
+pub mod templates;
 mod versions;
 
 use std::sync::Arc;
@@ -65,13 +67,23 @@ pub struct Images {
     /// More of one owner's tasks than these wait for their turn.
     tasks: KeyedSemaphore<Owner>,
     background: background::Table,
+    /// Held while an owner's templates, and so the snapshots that these need, change.
+    tagging: KeyedSemaphore<Owner>,
 }
 
 impl Images {
     pub(super) fn new(storage: Arc<Storage>, pool: Arc<Pool>, configured: Option<String>) -> Self {
         let (tasks, (versions, background)) =
             (KeyedSemaphore::new(2 * host_cpus()), Default::default());
-        Self { storage, pool, configured, versions, tasks, background }
+        Self {
+            storage,
+            pool,
+            configured,
+            versions,
+            tasks,
+            background,
+            tagging: KeyedSemaphore::new(1),
+        }
     }
 
     /// Their own and the shared ones, in the order of their names.

@@ -1,5 +1,5 @@
-//! Pulls an image for a caller who cannot do so themselves. It has no login, and reaches only what
-//! a sandbox could.
+//! Pulls an image for a caller who cannot do so themselves. It has no login but the caller's, and
+//! reaches only what a sandbox could.
 
 use std::sync::Arc;
 
@@ -30,9 +30,13 @@ impl Http for UnderPolicy {
 
 impl ImageTask {
     /// The image becomes the owner's own, under its reference.
-    pub(super) fn pull(&self, reference: &str) -> Result<ImageInfo> {
+    pub(super) fn pull(
+        &self,
+        reference: &str,
+        login: Option<(String, String)>,
+    ) -> Result<ImageInfo> {
         let http = UnderPolicy(self.gateway(&NetworkRequest::default())?);
-        let repository = Repository::new(http, registry::parse(reference)?, None, false)?;
+        let repository = Repository::new(http, registry::parse(reference)?, login, false)?;
         let remote = self.until_cancelled(async { Ok(repository.resolve().await?) })?;
         let stored =
             self.engine.images.count_stored(&self.owner, &layout::layer_ids(&remote.layers))?;

@@ -28,6 +28,16 @@ pub struct ImageTask {
 }
 
 impl ImageTask {
+    /// For work that is too short to need a turn.
+    pub(super) fn new(
+        engine: &Arc<Engine>,
+        owner: &Owner,
+        target: ImageName,
+        cancel: CancellationToken,
+    ) -> Self {
+        Self { engine: engine.clone(), owner: owner.clone(), cancel, target, began: Instant::now() }
+    }
+
     pub async fn run<T: Send + 'static>(
         engine: &Arc<Engine>,
         owner: &Owner,
@@ -35,8 +45,8 @@ impl ImageTask {
         cancel: &CancellationToken,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (engine, owner, over) = (engine.clone(), owner.clone(), engine.closing.child_token());
-        let task = Self { engine, owner, cancel: over.clone(), target, began: Instant::now() };
+        let over = engine.closing.child_token();
+        let task = Self::new(engine, owner, target, over.clone());
         task.check_name(&task.target)?;
         let turn =
             cancel.run_until_cancelled(task.engine.images.tasks.of(&task.owner).acquire_owned());

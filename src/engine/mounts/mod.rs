@@ -5,6 +5,7 @@
 
 mod request;
 mod shares;
+mod volume_files;
 mod volumes;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use crate::wire::{AgentRequest, Feature, Note};
 
 pub use request::{Access, Grant, NewMount, merged};
 pub use shares::{Share, Shares};
+pub use volume_files::{Ownership, VolumeEntry, VolumeFiles};
 pub use volumes::{Volume, VolumeInfo, Volumes};
 
 const DETACHED: &str = "it was the exporting host's; make a copy with a mount of its own";

@@ -51,7 +51,7 @@ pub struct NewSandbox {
     pub image: Option<String>,
     /// Without `image`: the language for which to choose one.
     pub language: Option<Language>,
-    /// In place of either.
+    /// In place of either, an image that a build has made. `image` is then only what it is called.
     pub build_step: Option<Image>,
     pub from_snapshot: Option<String>,
     pub identity: Identity,
@@ -271,7 +271,10 @@ impl Engine {
     async fn image_source(&self, owner: &Owner, new: &NewSandbox) -> Result<BootSource> {
         let host = self.host().await?;
         let Named { name, owner, image } = match new.build_step.clone() {
-            Some(image) => Named { name: BUILD_STEP.into(), owner: Some(owner.to_string()), image },
+            Some(image) => {
+                let name = new.image.clone().unwrap_or(BUILD_STEP.into());
+                Named { name, owner: Some(owner.to_string()), image }
+            }
             None => self.images.choose(owner, new.image.as_deref(), new.language)?,
         };
         let ImageConfig { user, is_build_step, .. } = image.config();

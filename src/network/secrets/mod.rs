@@ -38,10 +38,22 @@ const HTTPS_PORT: u16 = 443;
 pub struct Secret {
     pub owner: String,
     pub name: String,
+    /// Without any, it goes only where a sandbox's injected headers send it.
     pub hosts: Vec<Rule>,
     pub allow_http: bool,
     pub updated_at: Timestamp,
     pub value: String,
+    #[serde(default)]
+    pub history: History,
+}
+
+/// What a secret keeps when its value is replaced.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    pub created_at: Option<Timestamp>,
+    pub replacements: u64,
+    pub metadata: BTreeMap<String, String>,
 }
 
 /// A value has been put into a request.

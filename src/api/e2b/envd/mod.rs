@@ -120,8 +120,8 @@ impl FromRequestParts<Arc<Shared>> for Visitor {
         let traffic = head.uri.path().starts_with("/contexts").then_some(Scope::Traffic);
         for scope in [Some(Scope::Access), traffic].into_iter().flatten() {
             let header = match scope {
-                Scope::Access => "x-access-token",
                 Scope::Traffic => "e2b-traffic-access-token",
+                _ => "x-access-token",
             };
             let token = body::text(&head.headers, header).unwrap_or_default();
             if let Some(bearer) = shared.service.authenticate_for(scope, &sandbox, token).await {

@@ -22,11 +22,11 @@ use crate::network::Failure;
 const MAX_MATCHES: usize = 100_000;
 
 /// One thing to copy.
-struct Item {
-    node: Node,
+pub(super) struct Item {
+    pub node: Node,
     /// What it is called, if it goes into a folder.
-    name: PathBuf,
-    may_be_tarball: bool,
+    pub name: PathBuf,
+    pub may_be_tarball: bool,
 }
 
 impl Builder<'_> {
@@ -41,10 +41,6 @@ impl Builder<'_> {
         let owner = copy.chown.as_ref().map(|it| owner_of(state, &expand(it)?)).transpose()?;
         let mode = copy.chmod.as_ref().map(|it| parse_mode(&expand(it)?)).transpose()?;
         let destination = expand(&copy.destination)?;
-        let (target, view) = (state.absolute(&destination), state.view()?);
-        let is_into_folder = destination.ends_with('/')
-            || destination.rsplit('/').next() == Some(".")
-            || view.has_folder(&target);
 
         // Holds what is neither in the context nor in a stage.
         let (mut scratch, mut items, mut digests) = (None, Vec::new(), Vec::new());
@@ -56,6 +52,21 @@ impl Builder<'_> {
             }
             check_count(items.len())?;
         }
+        self.put_items(state, (&items, digests), &destination, (owner, mode))
+    }
+
+    /// The digests stand for the items in the cache's key.
+    pub(super) fn put_items(
+        &mut self,
+        state: &State,
+        (items, digests): (&[Item], Vec<(PathBuf, String)>),
+        destination: &str,
+        (owner, mode): (Option<(u32, u32)>, Option<u32>),
+    ) -> Result<Layer> {
+        let (target, view) = (state.absolute(destination), state.view()?);
+        let is_into_folder = destination.ends_with('/')
+            || destination.rsplit('/').next() == Some(".")
+            || view.has_folder(&target);
         if items.len() > 1 && !is_into_folder && !items[0].node.meta.is_dir() {
             return Err(invalid("it has several sources, so end the destination with a /"));
         }
@@ -65,10 +76,11 @@ impl Builder<'_> {
         };
         let (parent, new) = (state.files.as_ref(), Attributes::new(0o755));
         let new = Attributes { owner: owner.unwrap_or_default(), ..new };
-        let key = ("COPY", copy.is_add, &target, is_into_folder, owner, mode, digests);
+        let unpacks = items.iter().any(|item| item.may_be_tarball);
+        let key = ("COPY", unpacks, &target, is_into_folder, owner, mode, digests);
         self.cached(parent, key, |builder| {
             let mut draft = builder.draft(parent)?;
-            for item in &items {
+            for item in items {
                 item.write(&mut draft, (&target, is_into_folder), &new, &adjust)?;
             }
             Ok(draft)
@@ -256,7 +268,7 @@ pub fn digest(node: &Node, layer: Option<&Layer>) -> Result<String> {
 }
 
 /// A number alone names the group too.
-fn owner_of(state: &State, user: &str) -> Result<(u32, u32)> {
+pub fn owner_of(state: &State, user: &str) -> Result<(u32, u32)> {
     let account = state.account(user)?;
     Ok((account.uid, if user.parse::<u32>().is_ok() { account.uid } else { account.gid }))
 }

@@ -1,11 +1,13 @@
 //! Builds a Dockerfile. Each RUN has a sandbox of its own. The daemon writes the layers of COPY,
 //! ADD and WORKDIR itself, since they run nothing.
 
+mod account;
 mod copy;
 mod mounts;
 mod plan;
 mod run;
 mod stage;
+mod template;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -24,6 +26,8 @@ use crate::layers::View;
 use crate::wire::{Envs, NetworkMode};
 use plan::{Input, Plan};
 use stage::State;
+
+pub(super) use template::login_shell;
 
 /// A step that no build has needed for this long leaves the cache.
 const CACHE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -61,6 +65,7 @@ struct Builder<'a> {
     build: &'a Build,
     file: &'a Dockerfile,
     plan: Plan,
+    no_cache: bool,
     log: &'a dyn Fn(&[u8]),
     /// A tarball until a step needs it.
     tarball: Option<File>,
@@ -89,18 +94,8 @@ impl ImageTask {
             return Ok(BuildReport::Needs(plan.missing.into_iter().collect()));
         }
         self.store().prune_cache(&self.owner.to_string(), CACHE_LIFETIME)?;
-        let (context, tarball, (stages, kept_sandbox)) = (None, context, Default::default());
-        let mut builder = Builder {
-            task: self,
-            build,
-            file: &file,
-            plan,
-            log,
-            tarball,
-            context,
-            stages,
-            kept_sandbox,
-        };
+        let mut builder =
+            Builder { tarball: context, ..Builder::new(self, (build, &file), plan, log) };
         match builder.run() {
             Ok(State { files, config, .. }) => self
                 .finish(self.store().configure(files.as_ref(), &config)?)
@@ -113,7 +108,18 @@ impl ImageTask {
     }
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
+    fn new(
+        task: &'a ImageTask,
+        (build, file): (&'a Build, &'a Dockerfile),
+        plan: Plan,
+        log: &'a dyn Fn(&[u8]),
+    ) -> Self {
+        let (no_cache, (tarball, context, stages, kept_sandbox)) =
+            (build.no_cache, Default::default());
+        Self { task, build, file, plan, no_cache, log, tarball, context, stages, kept_sandbox }
+    }
+
     fn run(&mut self) -> Result<State> {
         let mut last = State::default();
         for index in self.plan.stages.clone() {
@@ -139,7 +145,7 @@ impl Builder<'_> {
         make: impl FnOnce(&mut Self) -> Result<Draft>,
     ) -> Result<Layer> {
         let (key, owner) = (cache_key((parent.map(Layer::id), key))?, self.task.owner.to_string());
-        if !self.build.no_cache
+        if !self.no_cache
             && let Some(layer) = self.task.store().cached(&owner, &key)?
         {
             self.say("    cached");

@@ -166,7 +166,7 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn set_workdir(&mut self, state: &mut State, path: &str) -> Result<()> {
+    pub(super) fn set_workdir(&mut self, state: &mut State, path: &str) -> Result<()> {
         let folder = state.absolute(path);
         if !state.view()?.has_folder(&folder) {
             let Account { uid, gid, .. } =
