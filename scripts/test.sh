@@ -56,6 +56,17 @@ unpack_packages() (
     cp usr/bin/* bin
 )
 
+# Usage: ensure_e2b_environment NAME. The SDKs and the frameworks pin versions that conflict, so each
+# list of requirements has an environment of its own.
+ensure_e2b_environment() {
+    local list=$CLIENTS/e2b/requirements/$1.txt folder=$TARGET/e2b/$1
+    ! cmp -s "$list" "$folder/installed" || return 0
+    say "Installing $list"
+    /usr/bin/python3 -m venv --clear --without-pip "$folder"
+    "$VENV/bin/pip" --python "$folder/bin/python" install -q --no-compile -r "$list"
+    cp "$list" "$folder/installed"
+}
+
 ensure_tools() {
     ensure_rust
     ensure_runsc "$runsc"
@@ -74,8 +85,10 @@ ensure_tools() {
         "$VENV/bin/pip" download -q -d "$TARGET/wheels" -r $CLIENTS/language-server.txt
         cp $CLIENTS/language-server.txt "$TARGET/wheels/installed"
     fi
+    ensure_e2b_environment newest
+    ensure_e2b_environment older
     if ! cmp -s $CLIENTS/package-lock.json $CLIENTS/node_modules/installed; then
-        say "Installing the TypeScript SDK, Vite and linters"
+        say "Installing the TypeScript SDKs, Vite and linters"
         npm ci --silent --prefix $CLIENTS
         cp $CLIENTS/package-lock.json $CLIENTS/node_modules/installed
     fi

@@ -16,6 +16,7 @@ mod commands;
 mod compatibility;
 mod connections;
 mod crashes;
+mod e2b;
 mod examples;
 mod failing_hosts;
 mod files;

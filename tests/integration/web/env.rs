@@ -5,7 +5,6 @@ use std::net::TcpListener;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::exports;
 use crate::support::*;
 
 #[test]

@@ -5,21 +5,9 @@ mod env;
 mod previews;
 mod tls;
 
-use std::collections::BTreeMap;
-use std::process::Command;
-
 use serde_json::json;
 
 use crate::support::*;
-
-/// The variables that `cryobox e2b env` sets.
-fn exports(mut command: Command) -> BTreeMap<String, String> {
-    let pair = |line: &str| {
-        let (name, value) = line.strip_prefix("export ").unwrap().split_once('=').unwrap();
-        (name.into(), value.into())
-    };
-    stdout_of(command.args(["e2b", "env"])).lines().map(pair).collect()
-}
 
 /// Starts `tests/hosts/preview_app.py`, and returns the link to it.
 fn serve_app(sandbox: &Sandbox) -> String {

@@ -7,7 +7,7 @@ use std::net::TcpStream;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{exports, link_to, serve_app};
+use super::{link_to, serve_app};
 use crate::support::*;
 
 const NO_SUCH_ID: &str = "sbx-000000000000";

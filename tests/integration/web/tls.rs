@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use super::{exports, serve_app};
+use super::serve_app;
 use crate::support::*;
 
 /// Every name leads to the listener.
