@@ -71,7 +71,7 @@ pub enum Command {
     Apply {
         #[command(flatten)]
         folders: project::Folders,
-        /// Also overwrite files that have changed on the host
+        /// Also overwrite files that have changed on the host, and write those that its programs obey
         #[arg(short, long)]
         force: bool,
     },

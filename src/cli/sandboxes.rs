@@ -66,7 +66,7 @@ pub struct Create {
     #[arg(short, long = "env", value_name = "NAME[=VALUE]", value_parser = variable)]
     #[serde(serialize_with = "as_map")]
     envs: Vec<(String, String)>,
-    /// Mount a folder of the host. MODE is ro, or unprotected to let it change .git/hooks and the
+    /// Mount a folder of the host. MODE is ro, or unprotected to let it change .git and the
     /// like; may be repeated
     #[arg(long = "mount", value_name = "HOST:GUEST[:MODE]", value_parser = mount)]
     mounts: Vec<String>,

@@ -28,7 +28,7 @@ pub enum Command {
         #[arg(short, long, conflicts_with = "json")]
         quiet: bool,
     },
-    /// Destroy volumes that no sandbox has, with their files
+    /// Destroy volumes that no sandbox or snapshot has, with their files
     Rm {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,

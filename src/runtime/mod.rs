@@ -276,7 +276,7 @@ impl Runtime {
     /// state file, and signals the pid in that file, which after a reboot is someone else's.
     pub async fn destroy(&self, name: &str) -> Result<()> {
         let (paths, own_tree) = (self.paths(name), self.cgroups.clone());
-        blocking(move || {
+        let paths = blocking(move || {
             // An instance of records format 1 has no `cgroup.json` of its own.
             let shared = || CgroupTree::load_saved(&paths.run_dir).filter(|_| is_root());
             let tree = CgroupTree::load_saved(&paths.folder).or_else(shared);
@@ -287,9 +287,11 @@ impl Runtime {
             tree.filter(|tree| Some(tree) != own_tree.as_deref())
                 .iter()
                 .for_each(CgroupTree::remove_if_empty);
-            killed.and(paths.remove_run_files()).and_then(|()| paths.remove_folder())
+            killed.and(paths.remove_run_files()).map(|()| paths)
         })
         .await?;
+        self.clean_up_mounts(&paths).await;
+        blocking(move || paths.remove_folder()).await?;
         self.disk_pool.release(name);
         Ok(())
     }

@@ -54,6 +54,10 @@ impl InstancePaths {
         self.folder.join("heap-baseline")
     }
 
+    pub fn writable_mounts(&self) -> PathBuf {
+        self.folder.join("mounts.json")
+    }
+
     pub fn pid_file(&self) -> PathBuf {
         self.folder.join("pid")
     }

@@ -137,6 +137,12 @@ pub struct Mount {
     pub read_only: bool,
     /// The paths in a host folder that are read-only even so.
     pub protected: Vec<PathBuf>,
+    /// Those that the guest could write to at first, and may still have open.
+    #[serde(default)]
+    pub protected_later: Vec<PathBuf>,
+    /// Whether each wake looks for more to protect.
+    #[serde(default)]
+    pub protects_new_names: bool,
     /// The guest's user and group that stand for the host's.
     pub guest_ids: (u32, u32),
 }

@@ -10,6 +10,7 @@ pub mod mount;
 pub mod namespace;
 pub mod pidfd;
 pub mod proc;
+pub mod protected;
 pub mod quota;
 #[cfg(test)]
 pub mod testing;

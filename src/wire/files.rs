@@ -66,7 +66,7 @@ pub enum Target {
     File { path: String, name: String, executable: bool },
     /// A tar stream, merged into a folder.
     Folder { path: String },
-    /// What the host now has of the files in a folder, as a [`Baseline`](super::project::Baseline).
+    /// What the host now has of the files in a folder, as an [`Applied`](super::project::Applied).
     Baseline { path: String },
 }
 

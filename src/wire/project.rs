@@ -4,7 +4,10 @@
 //! changes is a list of [`Change`]s as lines of JSON, each followed by its new content, and then
 //! `null`. The host changes a file only if it still has the baseline's version, which a guest
 //! cannot name without knowing the file.
+//!
+//! Each host folder that changes were applied to has a baseline of its own for those files.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::Path;
@@ -15,6 +18,17 @@ use crate::util::folder::Found;
 
 /// By path from the folder. None stands for a file that is gone.
 pub type Baseline = Vec<(OsString, Option<Version>)>;
+
+/// What an `apply` has left in one host folder.
+#[derive(Serialize, Deserialize)]
+pub struct Applied {
+    /// Stands for the folder, and tells a guest nothing of it.
+    pub destination: String,
+    pub baseline: Baseline,
+}
+
+/// One file's version in each destination that has had it applied.
+pub type AppliedVersions = BTreeMap<String, Option<Version>>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
@@ -33,7 +47,10 @@ pub enum Kind {
 #[derive(Serialize, Deserialize)]
 pub struct Change {
     pub path: OsString,
+    /// As it was uploaded.
     pub base: Option<Version>,
+    #[serde(default)]
+    pub applied: AppliedVersions,
     /// With the size of its content.
     pub new: Option<(Kind, u64)>,
 }

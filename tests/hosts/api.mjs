@@ -20,15 +20,24 @@ function answer(request, reply) {
   const [, verb, ...rest] = request.url.split("?")[0].split("/");
   const header = request.headers.authorization ?? "";
   if (verb === "open") return reply.end("open\n");
+  if (verb === "stored") return reply.end(`${read("token")}\n`);
+  if (verb === "asked") {
+    const names = ["te", "range", "if-range", "request-range"].filter((it) => request.headers[it]);
+    return reply.end(`${names.map((it) => `${it}=${request.headers[it]}`)}\n`);
+  }
   log(`api ${request.headers.host ?? request.authority} ${verb} ${tokenOf(request)}`);
   if (tokenOf(request) !== read("token").toString()) {
     return reply.writeHead(401, { "www-authenticate": 'Basic realm="api"' }).end("unauthorized\n");
   }
   if (verb === "version") return reply.end(`${request.httpVersion}\n`);
   if (verb === "echo") return reply.writeHead(200, { "x-echo": header }).end(`${header}\n`);
-  if (verb === "gzip") return reply.writeHead(200, { "content-encoding": verb }).end(gzipSync(header));
+  if (verb === "gzip")
+    return reply.writeHead(200, { "content-encoding": verb }).end(gzipSync(header));
   if (verb === "br") {
     return reply.writeHead(200, { "content-encoding": verb }).end(brotliCompressSync(header));
+  }
+  if (verb === "coded") {
+    return reply.writeHead(200, { "transfer-encoding": "gzip, chunked" }).end(gzipSync(header));
   }
   if (verb === "redirect") {
     return reply.writeHead(302, { location: `https://b.test:8443/${tokenOf(request)}` }).end();

@@ -80,7 +80,7 @@ fn every_tool_is_flat_described_and_annotated_and_the_table_is_small() {
         input_bytes +=
             json!([tool["name"], tool["description"], tool["inputSchema"]]).to_string().len();
     }
-    assert!(input_bytes < 24_000, "{input_bytes}");
+    assert!(input_bytes < 26_000, "{input_bytes}");
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn an_ordinary_user_has_mounts_and_volumes_too() {
     let daemon = with_image(own_daemon(""));
     let folder = daemon.scratch().display().to_string();
     shell(&format!(
-        "cd {folder}; git init -q; touch held roots; chown -R {USER}:{USER} .; chown 0 roots; chmod 600 roots"
+        "cd {folder}; git init -q; mkdir -p sub/.vscode; touch held roots; chown -R {USER}:{USER} .; chown 0 roots; chmod 600 roots"
     ));
     let id = stdout_of(&mut daemon.command(&[
         "create",
@@ -45,7 +45,10 @@ fn an_ordinary_user_has_mounts_and_volumes_too() {
     ]));
     let sandbox = Sandbox { client: daemon.client(), id: id.trim().into() };
     sandbox.bash("exec 7< /p/held; echo 1 | tee /p/new /v/new");
+    sandbox
+        .output("cd /p; mkdir shut; touch shut/f; chmod 6755 shut/f; chmod 0 shut; ! mv sub old");
     sandbox.hibernate();
+    assert_eq!(shell(&format!("stat -c %a {folder}/shut/f")), "755\n");
     shell(&format!("rm {folder}/held"));
     assert_eq!(
         sandbox.output("cat /p/new /v/new; ! cat /p/roots && ! touch /p/.git/hooks/x"),

@@ -176,6 +176,26 @@ fn a_secret_goes_only_to_its_hosts_and_never_comes_back() {
 }
 
 #[test]
+fn a_value_does_not_come_back_in_ranges_in_a_transfer_coding_or_once_it_is_replaced() {
+    let (daemon, host) = TestHost::start("");
+    let _api = ApiHost::start(&host, VALUE);
+    set(&daemon, "TOKEN --host a.test:8443", VALUE);
+    let sandbox = daemon.sandbox_with(json!({"image": "base", "secrets": ["TOKEN"]}));
+    let curl = |arguments: &str| sandbox.output(&format!("{CURL} --http1.1 {arguments}"));
+    let asking = "-r 0-9 -H 'If-Range: x' -H 'Request-Range: bytes=0-9' -H 'TE: gzip, trailers'";
+    assert_eq!(curl(&format!("{asking} {API}/asked")), "te=trailers\n");
+    assert_eq!(curl(&format!("-H 'TE: gzip' {API}/asked")), "\n");
+    assert_eq!(sandbox.output(&format!("curl -sS -r 0-9 {API}/asked")), "range=bytes=0-9\n");
+    has(curl(&format!("--raw {API}/coded")), "cannot be checked");
+
+    let masked = format!("{}\n", "*".repeat(VALUE.len()));
+    set(&daemon, "TOKEN", "the-second-value");
+    assert_eq!(curl(&format!("{API}/stored")), masked);
+    stdout_of(&mut daemon.command(&["secret", "rm", "TOKEN"]));
+    assert_eq!(curl(&format!("{API}/stored")), masked);
+}
+
+#[test]
 fn secrets_belong_to_their_owner_and_a_bad_one_is_refused() {
     let daemon = Daemon::configured(Web::CONFIG);
     for (arguments, value, cause) in [

@@ -9,14 +9,15 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, OFlags, unlinkat};
 
 use super::{Comparison, Entry, Folders};
 use crate::api::control::ControlRequest;
 use crate::cli::client::Client;
 use crate::cli::print;
 use crate::util::folder::{self, Next};
-use crate::wire::project::{Baseline, Kind};
+use crate::util::protected::is_protected;
+use crate::wire::project::{Applied, Baseline, Kind};
 
 const MAX_NAMED: usize = 20;
 const MAX_LINK_BYTES: u64 = 4096;
@@ -29,6 +30,11 @@ pub async fn apply(client: &Client, folders: Folders, force: bool) -> Result<()>
         conflicts,
         "have changed on the host too",
         "merge them by hand, or overwrite them with --force",
+    )?;
+    refuse(
+        changed.iter().filter(|entry| is_protected(&entry.path) && !force),
+        "are of a kind that the host's programs run or obey unasked",
+        "read them with `cryobox diff`, and write them with --force",
     )?;
     let deleted = changed.iter().filter(|it| it.new.is_none()).map(|it| &*it.path).collect();
     let written = changed.iter().filter(|it| it.new.is_some()).map(|it| &*it.path).collect();
@@ -93,7 +99,7 @@ fn write(comparison: &Comparison, entry: &Entry) -> Result<()> {
     let (mut drafts, mut content) = (tempfile::Builder::new(), comparison.content(entry)?);
     drafts.prefix(".cryobox-");
     if target.symlink_metadata().is_ok_and(|meta| meta.is_dir()) {
-        fs::remove_dir(&target)?;
+        remove_empty_folders(host, path)?;
     }
     if version.kind == Kind::Link {
         let mut bytes = Vec::new();
@@ -122,25 +128,37 @@ fn create_folders(host: &File, path: &Path) -> io::Result<File> {
 
 /// As git does, it also removes the folders that this leaves empty.
 fn remove(host: &File, path: &Path) -> io::Result<()> {
-    let with = |path: &Path, remove: fn(std::path::PathBuf) -> io::Result<()>| {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
-        let parent = folder::open(host, parent, OFlags::PATH)?;
-        remove(folder::path_of(&parent).join(name))
-    };
-    with(path, fs::remove_file)?;
-    let _not_empty = path.ancestors().skip(1).try_for_each(|folder| with(folder, fs::remove_dir));
+    unlink(host, path, AtFlags::empty())?;
+    let _not_empty =
+        path.ancestors().skip(1).try_for_each(|it| unlink(host, it, AtFlags::REMOVEDIR));
     Ok(())
+}
+
+/// Fails if there is anything but folders in it.
+fn remove_empty_folders(host: &File, path: &Path) -> io::Result<()> {
+    let mut folders = vec![path.to_owned()];
+    let visit = |found: &folder::Found| {
+        folders.push(path.join(&found.path));
+        Ok(Next::Enter)
+    };
+    folder::walk(&folder::entry(host, path)?, visit, |_, error| Err(error))?;
+    folders.iter().rev().try_for_each(|it| unlink(host, it, AtFlags::REMOVEDIR))
+}
+
+fn unlink(host: &File, path: &Path, flags: AtFlags) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    Ok(unlinkat(folder::open(host, parent, OFlags::PATH)?, name, flags)?)
 }
 
 /// Tells the sandbox what the host now has, so that the next changes count from here.
 async fn record(
     client: &Client,
-    Comparison { sandbox, folder, entries, .. }: Comparison,
+    Comparison { sandbox, folder, destination, entries, .. }: Comparison,
 ) -> Result<()> {
     let baseline: Baseline =
         entries.iter().map(|it| (it.path.clone().into(), it.new_version())).collect();
     let mut file = tempfile::tempfile()?;
-    serde_json::to_writer(io::BufWriter::new(&file), &baseline)?;
+    serde_json::to_writer(io::BufWriter::new(&file), &Applied { destination, baseline })?;
     file.rewind()?;
     let request = ControlRequest::Applied { sandbox, path: folder };
     let recorded = client.ask::<serde_json::Value>(&request, Some(&file)).await;

@@ -12,6 +12,7 @@ use std::io::{self, BufReader, ErrorKind, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
 
@@ -42,6 +43,7 @@ struct Comparison {
     sandbox: String,
     folder: String,
     host: File,
+    destination: String,
     /// Holds the new contents.
     received: File,
     entries: Vec<Entry>,
@@ -83,8 +85,9 @@ impl Comparison {
         let exported = copy::receive(client, &request, received.try_clone()?).await?;
         exported.notes.iter().for_each(|note| warn(&note.text));
         let (sandbox, folder) = (sandbox.into(), folder.into());
-        let mut comparison =
-            Self { sandbox, folder, host: File::open(&host)?, received, entries: Vec::new() };
+        let (opened, entries) = (File::open(&host)?, Vec::new());
+        let destination = destination(&opened)?;
+        let mut comparison = Self { sandbox, folder, host: opened, destination, received, entries };
         comparison.read().context("cannot compare the folders")?;
         let ignored = ignored(&host, &comparison.entries)?;
         comparison.entries.retain(|entry| !ignored.contains(&entry.path));
@@ -94,7 +97,8 @@ impl Comparison {
     fn read(&mut self) -> Result<()> {
         let (mut input, mut paths) = (BufReader::new(&self.received), HashSet::new());
         input.rewind()?;
-        while let Some(Change { path, base, new }) = file_changes::receive(&mut input)? {
+        while let Some(Change { path, base, mut applied, new }) = file_changes::receive(&mut input)?
+        {
             let path = PathBuf::from(path);
             let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
             let is_valid = is_plain && path.file_name().is_some() && !is_in_git(&path);
@@ -111,6 +115,11 @@ impl Comparison {
                 io::Result::Ok((Version::new(kind, input.by_ref().take(size))?, start, size))
             };
             let new = new.map(&mut content).transpose()?;
+            let base = applied.remove(&self.destination).unwrap_or(base);
+            // It has changed only for another destination.
+            if new.as_ref().map(|(version, ..)| version) == base.as_ref() {
+                continue;
+            }
             let on_host = version_at(&self.host, &path).with_context(|| format!("{path:?}"))?;
             self.entries.push(Entry { path, base, on_host, new });
         }
@@ -122,6 +131,14 @@ impl Comparison {
         (&self.received).seek(io::SeekFrom::Start(start))?;
         Ok((&self.received).take(size))
     }
+}
+
+/// Names a host folder to the guest. One that is made anew at the same path is another.
+fn destination(host: &File) -> io::Result<String> {
+    let (path, made) = (folder::path_of(host).canonicalize()?, host.metadata()?.created().ok());
+    let made = made.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+    let identity = [&made.as_nanos().to_le_bytes(), path.as_os_str().as_bytes()].concat();
+    Ok(blake3::hash(&identity).to_string())
 }
 
 /// None if no file or link is there.

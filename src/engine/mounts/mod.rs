@@ -8,6 +8,7 @@ mod shares;
 mod volume_files;
 mod volumes;
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
@@ -15,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::sandbox::Sandbox;
 use super::sandbox::live_instance::LiveInstance;
 use super::{Engine, Owner, Result, blocking};
-use crate::runtime::mounts::{Attachment, HostFolder, Source};
+use crate::runtime::mounts::{Attachment, HostFolder, Outcome, Source};
 use crate::store::{Mount, MountSource, SandboxConfig};
 use crate::wire::{AgentRequest, Feature, Note};
 
@@ -50,6 +51,8 @@ impl Engine {
                 source: source.unwrap_or_else(|error| Source::StandIn(error.message)),
                 read_only: mount.read_only,
                 protected: mount.protected.clone(),
+                protected_later: mount.protected_later.clone(),
+                protects_new_names: mount.protects_new_names,
             });
         }
         attachments
@@ -92,20 +95,21 @@ impl Engine {
         if mounts.is_empty() {
             return Ok(());
         }
-        if live.mount_failures.is_none() && live.channel.supports(Feature::Mounts) {
+        if live.mount_outcomes.is_none() && live.channel.supports(Feature::Mounts) {
             let attachments =
                 self.attachments(Some(&sandbox.owner), mounts, live.instance.name()).await;
             let attached = self.runtime.attach(&live.instance, attachments).await?;
-            live.mount_failures = Some(attached.finish().await);
+            live.mount_outcomes = Some(attached.finish().await);
         }
         if !has_hung {
             let paths = mounts.iter().map(|mount| mount.path.clone()).collect();
             live.execute(&AgentRequest::Mount { paths }).await?;
         }
-        let failures = mounts.iter().zip(live.mount_failures.iter().flatten());
-        let notes = failures.filter_map(|(mount, cause)| Some(not_mounted(mount, cause.as_ref()?)));
-        sandbox.add_notes(notes.collect());
-        self.keep_protected(live, mounts);
+        let mut mounts = mounts.clone();
+        for (mount, outcome) in mounts.iter_mut().zip(live.mount_outcomes.iter().flatten()) {
+            take_in(sandbox, mount, outcome);
+        }
+        self.keep_protected(live, &mounts);
         Ok(())
     }
 
@@ -121,7 +125,7 @@ impl Engine {
     }
 
     fn keep_protected(&self, live: &mut LiveInstance, mounts: &[Mount]) {
-        let slots: Vec<_> = mounts.iter().map(|mount| mount.protected.clone()).collect();
+        let slots: Vec<_> = mounts.iter().map(Mount::all_protected).collect();
         if slots.iter().all(Vec::is_empty) {
             return;
         }
@@ -134,6 +138,25 @@ impl Engine {
         };
         live.protection = Some(AbortOnDropHandle::new(tokio::spawn(protect)));
     }
+}
+
+/// Tells the caller what has become of a mount, and keeps what is newly protected in the record.
+fn take_in(sandbox: &Sandbox, mount: &mut Mount, Outcome { failure, appeared }: &Outcome) {
+    sandbox.add_notes(failure.iter().map(|cause| not_mounted(mount, cause)).collect());
+    if appeared.is_empty() {
+        return;
+    }
+    mount.protected_later.extend(appeared.iter().cloned());
+    for recorded in sandbox.record().config.mounts.iter_mut().filter(|it| it.path == mount.path) {
+        recorded.protected_later = mount.protected_later.clone();
+    }
+    let paths = appeared.iter().map(|name| Path::new(&mount.path).join(name).display().to_string());
+    let note = format!(
+        "these are new, and read-only from now on, since the host's programs obey them: {}. If the \
+         sandbox made them, the user should read them before working in that folder",
+        paths.collect::<Vec<_>>().join(", ")
+    );
+    sandbox.add_notes(vec![note.into()]);
 }
 
 fn not_mounted(Mount { path, source, .. }: &Mount, cause: &str) -> Note {
@@ -160,6 +183,15 @@ fn note_on(mounts: &[Mount], consequence: &str) -> Vec<Note> {
 }
 
 impl Mount {
+    pub(super) fn new(path: String, source: MountSource, read_only: bool) -> Self {
+        let (protected, protected_later, protects_new_names, guest_ids) = Default::default();
+        Self { path, source, read_only, protected, protected_later, protects_new_names, guest_ids }
+    }
+
+    fn all_protected(&self) -> Vec<PathBuf> {
+        [&self.protected[..], &self.protected_later].concat()
+    }
+
     fn access(&self) -> Access {
         if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
     }

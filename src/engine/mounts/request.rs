@@ -8,8 +8,9 @@ use crate::engine::capacity::limits;
 use crate::engine::storage::Artifacts;
 use crate::engine::{Code, Engine, Error, Owner, Result, blocking};
 use crate::image;
-use crate::runtime::mounts::{HostFolder, is_protected};
+use crate::runtime::mounts::{HostFolder, Search};
 use crate::store::{Mount, MountSource, SandboxConfig};
+use crate::util::protected::is_protected;
 use crate::wire::{AGENT_DIR, Account, MAX_MOUNTS, Note};
 
 const RESERVED: [&str; 4] = ["/dev", "/proc", "/sys", AGENT_DIR];
@@ -100,13 +101,13 @@ impl Engine {
         owner: &Owner,
         (config, artifacts): (&SandboxConfig, &Artifacts),
         asked: &[NewMount],
+        notes: &mut Vec<Note>,
     ) -> Result<Vec<Mount>> {
         check_count(asked.len())?;
         let mut mounts = Vec::new();
         for NewMount { path, source, access } in asked {
             let (path, read_only) = (normal_path(path)?, *access == Some(Access::ReadOnly));
-            let (protected, guest_ids) = Default::default();
-            mounts.push(Mount { path, source: source.clone(), read_only, protected, guest_ids });
+            mounts.push(Mount::new(path, source.clone(), read_only));
         }
         merged(config.mounts.clone(), mounts.clone())?;
         for (mount, asked) in mounts.iter_mut().zip(asked) {
@@ -119,9 +120,11 @@ impl Engine {
             };
             let protect = asked.access != Some(Access::Unprotected);
             let inspected = self.runtime.inspect_folder(folder, mount.read_only, protect).await;
-            mount.protected = inspected.map_err(|error| {
+            let Search { protected, stopped_at } = inspected.map_err(|error| {
                 Code::InvalidArgument.because(format!("{path:?} cannot be mounted: {error:#}"))
             })?;
+            (mount.protected, mount.protects_new_names) = (protected, protect && !mount.read_only);
+            notes.extend(stopped_at.map(|at| partly_searched(&mount.path, &at)));
         }
         for mount in &mounts {
             if let MountSource::Volume(name) = &mount.source {
@@ -134,8 +137,17 @@ impl Engine {
     }
 }
 
+fn partly_searched(mount: &str, stopped_at: &Path) -> Note {
+    let note = format!(
+        "{mount} has too many files to search for what the host's programs obey, such as .git. From \
+         {stopped_at:?} on, and in deeper folders, those stay writable; mount a smaller folder"
+    );
+    note.into()
+}
+
 /// Each keeps its place in the list, which is its slot.
 pub fn merged(mut mounts: Vec<Mount>, more: Vec<Mount>) -> Result<Vec<Mount>> {
+    let had = mounts.len();
     for mount in more {
         let is_in_place = |it: &&mut Mount| it.path == mount.path;
         match mounts.iter_mut().find(is_in_place) {
@@ -149,7 +161,29 @@ pub fn merged(mut mounts: Vec<Mount>, more: Vec<Mount>) -> Result<Vec<Mount>> {
             None => mounts.push(mount),
         }
     }
-    check_count(mounts.len()).map(|()| mounts)
+    check_count(mounts.len())?;
+    protect_inner_mounts(&mut mounts, had);
+    Ok(mounts)
+}
+
+/// A guest can also reach a read-only mount's files through a writable mount of a folder around
+/// it. It has `had` the first mounts before.
+fn protect_inner_mounts(mounts: &mut [Mount], had: usize) {
+    let folder = |mount: &Mount| match &mount.source {
+        MountSource::Host(folder) => Some(folder.clone()),
+        _ => None,
+    };
+    let read_only: Vec<_> = mounts.iter().filter(|it| it.read_only).filter_map(folder).collect();
+    for (slot, mount) in mounts.iter_mut().enumerate().filter(|(_, it)| !it.read_only) {
+        let Some(outer) = folder(mount) else { continue };
+        for inner in read_only.iter().filter_map(|it| it.strip_prefix(&outer).ok()) {
+            if inner != "" && !mount.all_protected().iter().any(|it| it == inner) {
+                let list =
+                    if slot < had { &mut mount.protected_later } else { &mut mount.protected };
+                list.push(inner.into());
+            }
+        }
+    }
 }
 
 fn check_count(count: usize) -> Result<()> {

@@ -149,10 +149,10 @@ impl Engine {
         // A sandbox that comes after this waits for us, and then makes a new one.
         let volume = self.volumes.table.lock().remove(&key).ok_or_else(|| unknown(name))?;
         let (store, id) = (self.storage.store.clone(), volume.disk.id().to_owned());
-        let removed = match &self.users_of(owner, name)[..] {
+        let removed = match &[self.users_of(owner, name), self.snapshots_with(owner, name)].concat()[..] {
             [] => blocking(move || Ok(store.remove_volume(&id)?)).await,
             users => Err(Code::Conflict.because(format!(
-                "the volume {name} is in use by {:.200}; end those first",
+                "the volume {name} is in use by {:.200}; kill those sandboxes and delete those snapshots first",
                 users.join(", ")
             ))),
         };
@@ -177,6 +177,15 @@ impl Engine {
         let record = VolumeRecord { id, owner, name, size_mb, created_at, in_pool };
         let record = blocking(move || Ok(store.save_volume(&record).map(|()| record)?)).await?;
         Ok(self.volumes.insert(disk, record))
+    }
+
+    fn snapshots_with(&self, owner: &Owner, name: &str) -> Vec<String> {
+        let (snapshots, source) =
+            (self.snapshots.table.owned_by(owner), MountSource::Volume(name.into()));
+        let records = snapshots.iter().map(|snapshot| &snapshot.record);
+        let users =
+            records.filter(|it| it.config.mounts.iter().any(|mount| mount.source == source));
+        users.map(|record| record.id.clone()).collect()
     }
 
     fn users_of(&self, owner: &Owner, name: &str) -> Vec<String> {

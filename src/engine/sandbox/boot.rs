@@ -140,11 +140,11 @@ impl Engine {
                         Some(self.runtime.attach_for_restore(&container, attachments, from).await?);
                 }
                 let started = container.start(instance_spec, from).await;
-                let mount_failures = OptionFuture::from(attached.map(Attached::finish)).await;
+                let mount_outcomes = OptionFuture::from(attached.map(Attached::finish)).await;
                 verified.clone().await?;
                 let mut live =
                     LiveInstance::new(self, started.map_err(explain_if_other_cpu)?, link);
-                live.mount_failures = mount_failures;
+                live.mount_outcomes = mount_outcomes;
                 live.handshake(allow_hung).await?;
                 if from.is_some_and(|it| it.files_only) {
                     let meter = live.instance.meter.clone();

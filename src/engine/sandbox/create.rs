@@ -24,7 +24,7 @@ use crate::store::{
     Checkpoint, Durability, EndReason, Expiry, Initial, Mount, MountSource, Record, RunscRecord,
     SandboxConfig,
 };
-use crate::wire::{Envs, Identity, ImageConfig, Language, NetworkMode};
+use crate::wire::{Envs, Identity, ImageConfig, Language, NetworkMode, Note};
 
 const DEFAULT_CPUS: f64 = 2.0;
 const DEFAULT_MEMORY_MB: u64 = 2048;
@@ -183,9 +183,9 @@ impl Engine {
             None => self.image_source(owner, &new).await,
         };
 
-        let inherited =
+        let mut notes =
             source.as_ref().map(|it| mounts::not_copied(&it.0.mounts)).unwrap_or_default();
-        let source = async { self.fit_out(owner, source?, &new).await }.await;
+        let source = async { self.fit_out(owner, source?, &new, &mut notes).await }.await;
         let given = std::mem::replace(&mut new.envs, secrets::variables(&new.secrets));
         new.envs.extend(given);
 
@@ -229,7 +229,7 @@ impl Engine {
         let is_plain = new.envs.is_empty() && is_roots && workdir.is_none();
         let sandbox = Sandbox::new(self, owner.clone(), record, artifacts, ephemeral);
         index.insert(sandbox.clone(), self.limits.max_sandboxes)?;
-        sandbox.add_notes(inherited);
+        sandbox.add_notes(notes);
         let for_python = is_plain && new.language.is_none_or(|it| it == Language::PYTHON);
         let origin = Origin::New { envs: new.envs, lifetime, for_python };
         sandbox.mailbox.start(origin);
@@ -373,6 +373,7 @@ impl Engine {
         owner: &Owner,
         source: BootSource,
         new: &NewSandbox,
+        notes: &mut Vec<Note>,
     ) -> Result<BootSource> {
         let (config, checkpoint, artifacts) = source;
         let mut config = self.resized(config, new)?;
@@ -383,7 +384,7 @@ impl Engine {
         config.public_traffic = new.public_traffic.unwrap_or(config.public_traffic);
         config.request_host = new.request_host.clone().or(config.request_host);
         config.secrets = self.with_secrets(owner, &config.secrets, &new.secrets)?;
-        config.mounts = self.with_mounts(owner, (&config, &artifacts), &new.mounts).await?;
+        config.mounts = self.with_mounts(owner, (&config, &artifacts), &new.mounts, notes).await?;
         Ok((config, checkpoint, artifacts))
     }
 

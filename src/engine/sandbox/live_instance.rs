@@ -11,6 +11,7 @@ use crate::engine::capacity::host_memory::Growth;
 use crate::engine::capacity::{Capacity, disk_use, oom};
 use crate::engine::{Code, Engine, Error, Result, blocking, ids};
 use crate::network::{Gateway, Link};
+use crate::runtime::mounts;
 use crate::runtime::{Instance, Pipes, RuntimeBinaries};
 use crate::wire::{
     AgentRequest, Command, Envs, JobKind, LiveJob, MAX_LIVE_JOBS, NewJob, Note, Report,
@@ -32,8 +33,8 @@ pub struct LiveInstance {
     capacity: Weak<Capacity>,
     frozen: bool,
     link: Option<Link>,
-    /// Set once its mounts are attached: for each, why it has only a stand-in.
-    pub mount_failures: Option<Vec<Option<String>>>,
+    /// Set once its mounts are attached.
+    pub mount_outcomes: Option<Vec<mounts::Outcome>>,
     /// Keeps parts of its mounts read-only.
     pub protection: Option<AbortOnDropHandle<()>>,
 }
@@ -56,7 +57,7 @@ impl LiveInstance {
             capacity,
             frozen: false,
             link,
-            mount_failures: None,
+            mount_outcomes: None,
             protection: None,
         })
     }

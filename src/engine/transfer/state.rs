@@ -86,9 +86,10 @@ impl Import<'_> {
         let is_restore = self.options.is_restore;
         let mount = |mount: &Mount| match is_restore {
             true => mount.clone(),
-            false => {
-                Mount { source: MountSource::Detached, protected: Vec::new(), ..mount.clone() }
-            }
+            false => Mount {
+                guest_ids: mount.guest_ids,
+                ..Mount::new(mount.path.clone(), MountSource::Detached, mount.read_only)
+            },
         };
         let config = SandboxConfig {
             cpus: theirs.cpus.min(most.cpus).max(least.cpus),

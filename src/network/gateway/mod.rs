@@ -164,6 +164,13 @@ impl Gateway {
         state.secrets.1.iter().filter_map(|it| self.network.secrets.get(&self.owner, it)).collect()
     }
 
+    /// Those, and what they were before they were changed or removed. A host may still have that.
+    pub(super) fn masked_secrets(&self) -> Vec<Arc<Secret>> {
+        let (mut secrets, state) = (self.secrets(), self.state());
+        secrets.extend(self.network.secrets.retired(&self.owner, &state.secrets.1));
+        secrets
+    }
+
     pub(super) fn sandbox(&self) -> String {
         self.state().secrets.0.clone()
     }

@@ -22,6 +22,9 @@ use super::{Secret, Use, placeholder, websocket};
 use crate::network::Gateway;
 use crate::network::rule::normal_name;
 
+/// A reply in ranges could have a value in parts, none of which would be recognised.
+const RANGE_HEADERS: [&str; 3] = ["range", "if-range", "request-range"];
+
 pub enum Sender {
     Http1(tokio::sync::Mutex<http1::SendRequest<Body>>),
     Http2(http2::SendRequest<Body>),
@@ -56,8 +59,9 @@ impl Exchanges {
             return self
                 .refuse(StatusCode::MISDIRECTED_REQUEST, "takes no request for another Host");
         }
-        let secrets = self.gateway.secrets();
-        self.insert_values(request.headers_mut(), &secrets);
+        self.insert_values(request.headers_mut(), &self.gateway.secrets());
+        // Read second, so that a value that is replaced meanwhile is among them.
+        let secrets = self.gateway.masked_secrets();
         let guest = self.narrow(&mut request);
         let patterns = Patterns::of(secrets.iter().map(|secret| &*secret.value));
         let mut reply = self.send(request).await.map_err(io::Error::other)?;
@@ -116,6 +120,9 @@ impl Exchanges {
                     (*value, is_used) = (filled, true);
                 }
             }
+            if is_used {
+                RANGE_HEADERS.iter().for_each(|name| drop(headers.remove(*name)));
+            }
             if let Some(audit) = self.gateway.network.secrets.auditor.get().filter(|_| is_used) {
                 audit(Use { secret, sandbox: &self.gateway.sandbox(), host: &self.host() });
             }
@@ -130,6 +137,13 @@ impl Exchanges {
         for name in [header::SEC_WEBSOCKET_EXTENSIONS.as_str(), "grpc-accept-encoding"] {
             headers.remove(name);
         }
+        // gRPC needs trailers. Anything else here asks for compression.
+        let codings = headers.get_all(header::TE).iter().filter_map(|it| it.to_str().ok());
+        let mut codings = codings.flat_map(|it| it.split(','));
+        match codings.any(|it| it.trim().eq_ignore_ascii_case("trailers")) {
+            true => headers.insert(header::TE, HeaderValue::from_static("trailers")),
+            false => headers.remove(header::TE),
+        };
         let upgrade = headers.remove(header::UPGRADE);
         let upgrade = upgrade.filter(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
         *self.wants_upgrade.lock() = upgrade.is_some();

@@ -42,7 +42,9 @@ pub struct Target {
 impl Gateway {
     /// Whether the guest may speak plain HTTP with a secret on this route.
     pub(in crate::network) fn has_plain_secret(&self, route: &Route) -> bool {
-        self.secrets().iter().any(|secret| secret.covers(route.to, route.names.last(), false))
+        self.masked_secrets()
+            .iter()
+            .any(|secret| secret.covers(route.to, route.names.last(), false))
     }
 }
 
@@ -52,7 +54,7 @@ pub async fn identify(
     route: &Route,
     (guest, server): (&mut TcpStream, &TcpStream),
 ) -> io::Result<(Vec<u8>, Option<Target>)> {
-    let (secrets, mut read) = (gateway.secrets(), Vec::new());
+    let (secrets, mut read) = (gateway.masked_secrets(), Vec::new());
     let is_plain = gateway.has_plain_secret(route);
     if !is_plain && !secrets.iter().any(|secret| secret.may_use_port(route.to.port())) {
         return Ok((read, None));

@@ -152,6 +152,12 @@ pub fn reply(reply: Response<Incoming>, patterns: Patterns) -> Option<Response<B
     if body.is_end_stream() {
         return Some(Response::from_parts(head, Body::empty()));
     }
+    // hyper undoes one `chunked`, and passes on whatever lies under it.
+    match head.headers.get_all(header::TRANSFER_ENCODING).iter().collect::<Vec<_>>()[..] {
+        [] => {}
+        [only] if only.as_bytes().eq_ignore_ascii_case(b"chunked") => {}
+        _ => return None,
+    }
     let encodings = head.headers.get_all(header::CONTENT_ENCODING).iter();
     let encodings: Vec<_> = encodings.map(|it| it.as_bytes().to_ascii_lowercase()).collect();
     let decoder = match &encodings.iter().map(Vec::as_slice).collect::<Vec<_>>()[..] {

@@ -32,6 +32,9 @@ use super::proxy::HTTP_PORT;
 use crate::util::authority::Authority;
 
 const HTTPS_PORT: u16 = 443;
+/// How many earlier values are still masked: of one secret, and of all of an owner's.
+const MAX_RETIRED: usize = 4;
+const MAX_RETIRED_OF_OWNER: usize = 256;
 
 /// Each has a file of its own, so that removing it leaves no copy in a database's free pages.
 #[derive(Serialize, Deserialize)]
@@ -69,6 +72,8 @@ type Auditor = Box<dyn Fn(Use) + Send + Sync>;
 pub struct Secrets {
     folder: PathBuf,
     by_owner: RwLock<HashMap<String, BTreeMap<String, Arc<Secret>>>>,
+    /// By owner, the newest first. They are only in memory, so that no file has a removed value.
+    retired: RwLock<HashMap<String, Vec<Arc<Secret>>>>,
     /// Also locked while a secret's file is changed.
     authority: Mutex<Option<Arc<Authority>>>,
     auditor: OnceLock<Auditor>,
@@ -128,6 +133,12 @@ impl Secrets {
         self.by_owner.read().get(owner).into_iter().flat_map(BTreeMap::values).cloned().collect()
     }
 
+    pub(super) fn retired(&self, owner: &str, names: &[String]) -> Vec<Arc<Secret>> {
+        let retired = self.retired.read();
+        let owned = retired.get(owner).into_iter().flatten();
+        owned.filter(|secret| names.contains(&secret.name)).cloned().collect()
+    }
+
     pub fn count(&self) -> usize {
         self.by_owner.read().values().map(BTreeMap::len).sum()
     }
@@ -138,6 +149,11 @@ impl Secrets {
         draft.write_all(&serde_json::to_vec(&secret)?)?;
         draft.as_file().sync_all()?;
         draft.persist(self.path(&secret.owner, &secret.name))?;
+        if let Some(old) =
+            self.get(&secret.owner, &secret.name).filter(|it| it.value != secret.value)
+        {
+            self.retire(old);
+        }
         self.insert(secret);
         Ok(File::open(&self.folder)?.sync_all()?)
     }
@@ -145,10 +161,9 @@ impl Secrets {
     /// Returns whether there was one.
     pub fn remove(&self, owner: &str, name: &str) -> Result<bool> {
         let _alone = self.authority.lock();
-        if self.get(owner, name).is_none() {
-            return Ok(false);
-        }
+        let Some(old) = self.get(owner, name) else { return Ok(false) };
         fs::remove_file(self.path(owner, name))?;
+        self.retire(old);
         self.by_owner.write().get_mut(owner).map(|secrets| secrets.remove(name));
         Ok(File::open(&self.folder)?.sync_all().map(|()| true)?)
     }
@@ -161,6 +176,17 @@ impl Secrets {
         }
         let authority = Authority::open(&self.folder.join("authority.pem"), "cryobox gateway")?;
         Ok(slot.insert(authority.into()).clone())
+    }
+
+    fn retire(&self, old: Arc<Secret>) {
+        let (mut retired, mut versions) = (self.retired.write(), 0);
+        let owned = retired.entry(old.owner.clone()).or_default();
+        owned.insert(0, old.clone());
+        owned.retain(|it| {
+            versions += usize::from(it.name == old.name);
+            it.name != old.name || versions <= MAX_RETIRED
+        });
+        owned.truncate(MAX_RETIRED_OF_OWNER);
     }
 
     fn insert(&self, secret: Secret) {

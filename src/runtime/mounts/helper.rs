@@ -11,10 +11,12 @@ use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::OFlags;
 use serde::Serialize;
 
+use super::cleanup::{self, FileTime};
 use super::held::Held;
 use super::host_user::HostUser;
 use super::placeholders::{Placeholders, StandIn};
-use super::{Attachment, HostFolder, Pids, Request, Source, protection};
+use super::protection::{self, Search};
+use super::{Attachment, HostFolder, Outcome, Pids, Request, Source};
 use crate::runtime::disk::mount_subvolume;
 use crate::runtime::is_root;
 use crate::util::{folder, mount, namespace};
@@ -34,6 +36,7 @@ pub fn run(as_service: bool) -> Result<()> {
             answer(inspect(&folder, read_only, protect))
         }
         Request::Protect { pids, slots } => answer(protect_again(pids, &slots)),
+        Request::CleanUp { folders, since } => answer(clean_up(&folders, since)),
         Request::Attach { pids, slots } => {
             let (mut placeholders, mut stand_ins) = (Vec::new(), Vec::new());
             answer(attach(pids, &slots, &mut placeholders, &mut stand_ins))?;
@@ -50,15 +53,28 @@ fn answer(result: Result<impl Serialize>) -> Result<()> {
     Ok(io::Write::write_all(&mut stdout(), format!("{text}\n").as_bytes())?)
 }
 
-fn inspect(host: &HostFolder, read_only: bool, protect: bool) -> Result<Vec<PathBuf>> {
+fn inspect(host: &HostFolder, read_only: bool, protect: bool) -> Result<Search> {
     let (user, opened) = HostUser::open(host, is_root())?;
     if is_root() {
         user.copy_mount(&opened, host.guest_ids)?;
     }
     match protect && !read_only {
         true => user.act(|| protection::find(&opened))?,
-        false => Ok(Vec::new()),
+        false => Ok(Search::default()),
     }
+}
+
+fn clean_up(folders: &[HostFolder], since: FileTime) -> Result<()> {
+    let has_root = is_root();
+    // A guest may have closed a folder to its own user.
+    namespace::become_root()?;
+    let clean = |host: &HostFolder| match HostUser::open(host, has_root) {
+        Ok((user, opened)) => {
+            cleanup::run(&user, opened, since).context(format!("{:?}", host.path))
+        }
+        Err(_has_gone) => Ok(()),
+    };
+    folders.iter().map(clean).collect::<Vec<_>>().into_iter().collect()
 }
 
 fn attach(
@@ -66,7 +82,7 @@ fn attach(
     slots: &[(Attachment, Vec<Held>)],
     placeholders: &mut Vec<Placeholders>,
     stand_ins: &mut Vec<StandIn>,
-) -> Result<Vec<Option<String>>> {
+) -> Result<Vec<Outcome>> {
     let (gofer, has_root) = (Gofer::find(pids)?, is_root());
     namespace::become_root_around(&gofer.namespace)?;
     if !has_root {
@@ -93,11 +109,24 @@ fn attach(
     for (slot, tree) in trees.iter().enumerate() {
         mount::attach(tree, gofer.slot(slot)?)?;
     }
-    let protected = slots.iter().zip(&failures).map(|((attachment, _), failure)| match failure {
-        None => &attachment.protected[..],
-        Some(_) => &[],
-    });
-    gofer.protect(protected).map(|()| failures)
+    let (mut outcomes, mut protected) = (Vec::new(), Vec::new());
+    for (slot, ((attachment, held), failure)) in slots.iter().zip(failures).enumerate() {
+        let (mut appeared, mut paths) = (Vec::new(), Vec::new());
+        if failure.is_none() {
+            let Attachment { protected, protected_later, .. } = attachment;
+            if attachment.protects_new_names {
+                appeared = protection::find_at_top(&gofer.slot(slot)?);
+                appeared.retain(|it| !protected.contains(it) && !protected_later.contains(it));
+            }
+            // A restore fails if a file that is open for writing has become read-only.
+            let is_free = |path: &&PathBuf| !held.iter().any(|it| it.path.starts_with(path));
+            let later = protected_later.iter().chain(&appeared).filter(is_free);
+            paths.extend(protected.iter().chain(later).cloned());
+        }
+        protected.push(paths);
+        outcomes.push(Outcome { failure, appeared });
+    }
+    gofer.protect(&protected).map(|()| outcomes)
 }
 
 /// Returns a mount that is not attached yet.
@@ -128,7 +157,7 @@ fn protect_again(pids: Pids, slots: &[Vec<PathBuf>]) -> Result<()> {
     let gofer = Gofer::find(pids)?;
     namespace::become_root_around(&gofer.namespace)?;
     gofer.enter()?;
-    gofer.protect(slots.iter().map(Vec::as_slice))
+    gofer.protect(slots)
 }
 
 struct Gofer {
@@ -161,13 +190,16 @@ impl Gofer {
 
     /// Linux refuses to rename or remove a mount point only if it is one in the caller's own
     /// namespace, and gVisor's kernel does those itself. So its namespace gets a copy of each
-    /// folder that has a new one. The copies lie on top of its root, where it never looks.
-    fn protect<'a>(&self, slots: impl Iterator<Item = &'a [PathBuf]>) -> Result<()> {
+    /// slot that has a new one. The copies lie on top of its root, where it never looks.
+    fn protect(&self, slots: &[Vec<PathBuf>]) -> Result<()> {
         let mut copies = Vec::new();
-        for (slot, paths) in slots.enumerate() {
+        for (slot, paths) in slots.iter().enumerate() {
             let root = self.slot(slot)?;
-            for folder in protection::apply(&root, paths)? {
-                copies.push(mount::copy(folder::entry(&root, folder)?)?);
+            let folders = protection::apply(&root, paths)?;
+            if folders.iter().any(|folder| *folder != "") {
+                copies.push(mount::copy(protection::pin(&root, &folders)?)?);
+            } else if !folders.is_empty() {
+                copies.push(mount::copy(&root)?);
             }
         }
         setns(&self.sentrys_namespace, CloneFlags::CLONE_NEWNS)?;

@@ -18,9 +18,6 @@ use rustix::fs::OFlags;
 use super::HostFolder;
 use crate::util::{folder, mount};
 
-/// gVisor makes every file as root, and then gives it to its user. So if that is not root, root
-/// needs an id on the host too. This is one that no account has.
-const FOREIGN_ID: u32 = 0x7ffd_ffff;
 const NOGROUP: u32 = 65534;
 /// A mapping has at most 340 lines.
 const MAX_GROUPS: usize = 200;
@@ -87,6 +84,10 @@ impl HostUser {
             let others = others.filter(|group| ![*gid, guest_ids.1, 0].contains(group));
             let others: std::collections::BTreeSet<_> = others.take(MAX_GROUPS).collect();
             let others: String = others.iter().map(|id| format!("{id} {id} 1\n")).collect();
+            let mapping = |host: u32, guest: u32| match guest {
+                0 => format!("{host} 0 1\n"),
+                _ => format!("{host} {guest} 1\n{} 0 1\n", foreign_id(*uid)),
+            };
             let ids =
                 namespace(&mapping(*uid, guest_ids.0), &(mapping(*gid, guest_ids.1) + &others))?;
             mount::set(&tree, 0, Some(&ids)).map_err(|error| {
@@ -100,9 +101,10 @@ impl HostUser {
     }
 }
 
-fn mapping(host: u32, guest: u32) -> String {
-    let root = if guest == 0 { String::new() } else { format!("{FOREIGN_ID} 0 1\n") };
-    format!("{host} {guest} 1\n{root}")
+/// gVisor makes every file as root, and then gives it to its user. So if that is not root, root
+/// needs an id on the host too. This is one that no account has, and each host user has their own.
+pub fn foreign_id(uid: u32) -> u32 {
+    0x7ffd_ffff - (uid & 0x07ff_ffff)
 }
 
 /// A user namespace with these maps. Only a process can make one.

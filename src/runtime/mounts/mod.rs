@@ -12,7 +12,9 @@
 //! | `protection` | Keeping what would run code on the host read-only |
 //! | `held` | Finding the files that a checkpoint will open again |
 //! | `placeholders` | Standing in for those that have gone |
+//! | `cleanup` | Mending set-ID bits and owners when an instance has ended |
 
+mod cleanup;
 mod held;
 mod helper;
 mod host_user;
@@ -23,6 +25,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -39,13 +42,16 @@ use tokio::io::unix::AsyncFd;
 use super::paths::InstancePaths;
 use super::{CheckpointFiles, CreatedContainer, Instance, Runtime, blocking};
 use crate::wire::MAX_MOUNTS;
+use cleanup::FileTime;
 use held::Held;
 
 pub use helper::run as helper;
-pub use protection::is_protected;
+pub use protection::Search;
 
 /// A folder on a network file system that has gone can hang whoever touches it.
 const HELPER_TIMEOUT: Duration = Duration::from_secs(20);
+/// The cleanup of a large folder goes on after this, with nobody waiting for it.
+const CLEANUP_WAIT: Duration = Duration::from_secs(2);
 
 /// What goes on one slot.
 #[derive(Clone, Serialize, Deserialize)]
@@ -54,6 +60,19 @@ pub struct Attachment {
     pub read_only: bool,
     /// The paths in it that are read-only even so.
     pub protected: Vec<PathBuf>,
+    /// The same, unless a checkpoint has them open. Those are left to `keep_protected`.
+    pub protected_later: Vec<PathBuf>,
+    /// Whether protected names that have appeared at its top are added to the latter.
+    pub protects_new_names: bool,
+}
+
+/// What has become of one slot.
+#[derive(Serialize, Deserialize)]
+pub struct Outcome {
+    /// Why it has a stand-in.
+    pub failure: Option<String>,
+    /// The protected names that are new at its top.
+    pub appeared: Vec<PathBuf>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -82,13 +101,13 @@ pub struct HostFolder {
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    /// Answered by the paths to protect.
+    /// Answered by a `Search`.
     Inspect {
         folder: HostFolder,
         read_only: bool,
         protect: bool,
     },
-    /// Answered by why each slot has a stand-in, if it has.
+    /// Answered by each slot's `Outcome`.
     Attach {
         pids: Pids,
         slots: Vec<(Attachment, Vec<Held>)>,
@@ -96,6 +115,10 @@ enum Request {
     Protect {
         pids: Pids,
         slots: Vec<Vec<PathBuf>>,
+    },
+    CleanUp {
+        folders: Vec<HostFolder>,
+        since: FileTime,
     },
 }
 
@@ -114,21 +137,20 @@ impl Pids {
 
 /// The helper of an attachment. Until it is finished, files that have gone have placeholders.
 pub struct Attached {
-    /// For each slot, why it has a stand-in.
-    pub failures: Vec<Option<String>>,
+    outcomes: Vec<Outcome>,
     helper: UnixStream,
 }
 
 impl Attached {
     /// Call this once the guest has been restored.
-    pub async fn finish(self) -> Vec<Option<String>> {
-        let Self { failures, mut helper } = self;
+    pub async fn finish(self) -> Vec<Outcome> {
+        let Self { outcomes, mut helper } = self;
         let wait = move || {
             helper.shutdown(Shutdown::Write)?;
             Ok(helper.read_to_end(&mut Vec::new())?)
         };
         let _only_tidying = blocking(wait).await;
-        failures
+        outcomes
     }
 }
 
@@ -139,7 +161,7 @@ impl Runtime {
         folder: HostFolder,
         read_only: bool,
         protect: bool,
-    ) -> Result<Vec<PathBuf>> {
+    ) -> Result<Search> {
         let own = [&self.settings.state, &self.settings.run_dir];
         let overlaps = |own: &PathBuf| {
             own.starts_with(&folder.path) || folder.path.starts_with(own.parent().unwrap_or(own))
@@ -188,6 +210,20 @@ impl Runtime {
         }
     }
 
+    /// For an instance whose processes have ended. A failure must not keep it from being removed.
+    pub(super) async fn clean_up_mounts(&self, paths: &InstancePaths) {
+        let Ok(list) = File::open(paths.writable_mounts()) else { return };
+        let clean_up = async {
+            let meta = list.metadata()?;
+            let (folders, since) =
+                (serde_json::from_reader(BufReader::new(list))?, (meta.mtime(), meta.mtime_nsec()));
+            self.ask_helper::<()>(Request::CleanUp { folders, since }).await
+        };
+        if let Ok(Err(error)) = tokio::time::timeout(CLEANUP_WAIT, clean_up).await {
+            tracing::warn!(instance = paths.name, "cannot clean up a mount: {error:#}");
+        }
+    }
+
     /// The folder on which each instance gets its slots.
     pub(super) fn slots_folder(&self) -> PathBuf {
         self.settings.state.join(super::SLOTS)
@@ -200,12 +236,13 @@ impl Runtime {
         held: Vec<Held>,
     ) -> Result<Attached> {
         let pids = Pids::of(paths)?;
+        list_writable(paths, &attachments).context("recording the sandbox's mounts")?;
         let in_slot = |slot: usize| held.iter().filter_map(move |it| it.below(&slot.to_string()));
         let slots = attachments.into_iter().enumerate();
         let slots = slots.map(|(slot, attachment)| (attachment, in_slot(slot).collect())).collect();
         let asked = self.ask_helper(Request::Attach { pids, slots }).await;
-        let (failures, helper) = asked.context("attaching the sandbox's mounts")?;
-        Ok(Attached { failures, helper })
+        let (outcomes, helper) = asked.context("attaching the sandbox's mounts")?;
+        Ok(Attached { outcomes, helper })
     }
 
     async fn ask_helper<T: DeserializeOwned + Send + 'static>(
@@ -233,6 +270,19 @@ impl Runtime {
         })
         .await
     }
+}
+
+/// For whichever daemon destroys the instance. The file's time tells when the guest got them.
+fn list_writable(paths: &InstancePaths, attachments: &[Attachment]) -> Result<()> {
+    let writable = attachments.iter().filter_map(|it| match &it.source {
+        Source::Host(folder) if !it.read_only => Some(folder),
+        _ => None,
+    });
+    let writable: Vec<_> = writable.collect();
+    if !writable.is_empty() {
+        fs::write(paths.writable_mounts(), serde_json::to_vec(&writable)?)?;
+    }
+    Ok(())
 }
 
 /// Covers `folder` with the slots. The caller has a mount namespace of its own.

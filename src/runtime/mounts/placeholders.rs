@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Result, anyhow};
 use rustix::fs::{AtFlags, OFlags, fstatvfs, mkdirat, unlinkat};
@@ -25,8 +26,14 @@ const NOTICE: &str = "NOT_MOUNTED.txt";
 pub struct Placeholders {
     user: HostUser,
     root: File,
-    /// Each with its inode.
-    made: Vec<(PathBuf, u64)>,
+    made: Vec<Made>,
+}
+
+struct Made {
+    path: PathBuf,
+    inode: u64,
+    /// When its folder had last been modified, before and after.
+    folder_times: [Option<SystemTime>; 2],
 }
 
 impl Placeholders {
@@ -34,11 +41,15 @@ impl Placeholders {
         let mut placeholders = Self { user, root, made: Vec::new() };
         let Self { user, root, made } = &mut placeholders;
         for entry in held {
+            let before = folder_time(root, &entry.path);
             let inode = user.act(|| provide(root, entry))?.map_err(|error| {
                 let path = &entry.path;
                 anyhow!("a process has {path:?} open there, which cannot be opened again ({error})")
             })?;
-            made.extend(inode.map(|inode| (entry.path.clone(), inode)));
+            made.extend(inode.map(|inode| {
+                let folder_times = [before, folder_time(root, &entry.path)];
+                Made { path: entry.path.clone(), inode, folder_times }
+            }));
         }
         Ok(placeholders)
     }
@@ -46,12 +57,17 @@ impl Placeholders {
 
 impl Drop for Placeholders {
     fn drop(&mut self) {
-        let remove = |(path, inode): &(PathBuf, u64)| {
+        let remove = |Made { path, inode, folder_times: [before, after] }: &Made| {
             let (meta, (parent, name)) =
                 (folder::entry(&self.root, path)?.metadata()?, split(&self.root, path)?);
             if meta.ino() == *inode && (meta.is_dir() || meta.len() == 0) {
                 let flags = if meta.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-                unlinkat(parent, name, flags)?;
+                let is_untouched = folder_time(&self.root, path) == *after;
+                unlinkat(&parent, name, flags)?;
+                // Build tools and backups would take the folder for changed.
+                if let Some(before) = before.filter(|_| is_untouched) {
+                    folder::open(parent, ".", OFlags::DIRECTORY)?.set_modified(before)?;
+                }
             }
             io::Result::Ok(())
         };
@@ -74,6 +90,10 @@ fn provide(root: &File, Held { path, is_folder }: &Held) -> io::Result<Option<u6
         folder::open(root, path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
     }
     Ok(Some(folder::entry(root, path)?.metadata()?.ino()))
+}
+
+fn folder_time(root: &File, path: &Path) -> Option<SystemTime> {
+    split(root, path).ok()?.0.metadata().ok()?.modified().ok()
 }
 
 fn split<'a>(root: &File, path: &'a Path) -> io::Result<(File, &'a std::ffi::OsStr)> {

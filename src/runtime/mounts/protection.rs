@@ -1,99 +1,99 @@
 //! Keeps those files of a writable mount read-only that the host's programs run or obey unasked.
 //!
-//! Each gets a read-only mount of its own. A `.git` folder stays writable, so that a guest can
-//! commit, and is a mount too, so that the guest cannot put another in its place.
+//! Each gets a read-only mount of its own. That goes for all of `.git`: even its index can lead git
+//! to a repository of the guest's making, and so to that one's settings.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Read};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, OFlags, StatxAttributes, StatxFlags, mkdirat, statx};
+use rustix::fs::{AtFlags, StatVfsMountFlags, StatxAttributes, StatxFlags, fstatvfs, statx};
+use serde::{Deserialize, Serialize};
 
 use crate::util::folder::{self, Found, Next};
 use crate::util::mount;
+use crate::util::protected::{NAMES, is_protected_name};
 
 const GIT: &str = ".git";
-const IN_GIT: &[&str] =
-    &["commondir", "config", "config.worktree", "hooks", "modules", "worktrees"];
-#[rustfmt::skip]
-const NAMES: &[&str] = &[
-    // Version control.
-    GIT, ".gitconfig", ".githooks", ".hg", ".husky", ".pre-commit-config.yaml",
-    // Editors and coding agents.
-    ".claude", ".codex", ".cursor", ".devcontainer", ".gemini", ".idea", ".mcp.json", ".vscode",
-    // Shells and logins.
-    ".bash_login", ".bash_logout", ".bash_profile", ".bashrc", ".envrc", ".profile", ".ssh",
-    ".zprofile", ".zshenv", ".zshrc",
-];
 /// How far below the top a project is looked for.
 const MAX_DEPTH: usize = 3;
 const MAX_ENTRIES: usize = 20_000;
 const MAX_PROTECTED: usize = 2000;
+const MAX_GITMODULES_BYTES: u64 = 1 << 20;
 
-/// Whether this path on the host lies in what a writable mount would protect.
-pub fn is_protected(path: &Path) -> bool {
-    path.iter().any(is_protected_name)
+/// What a search of a folder has found.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Search {
+    pub protected: Vec<PathBuf>,
+    /// If it had too many entries, the first that was not looked at.
+    pub stopped_at: Option<PathBuf>,
 }
 
-fn is_protected_name(name: &OsStr) -> bool {
-    NAMES.iter().any(|protected| name.eq_ignore_ascii_case(protected))
-}
-
-/// The paths to protect, each after any folder that it is in.
-pub fn find(root: &File) -> Result<Vec<PathBuf>> {
-    let (mut paths, mut seen) = (Vec::new(), 0);
-    let visit = |Found { path, meta, .. }: &Found| {
-        let name = path.file_name().unwrap_or_default();
-        if is_protected_name(name) && path.to_str().is_some() {
-            paths.push(path.clone());
-            if name == GIT && meta.is_dir() {
-                let _may_be_read_only = complete_git_folder(&folder::entry(root, path)?);
-                let inside = IN_GIT.iter().map(|name| path.join(name));
-                paths.extend(inside.filter(|path| folder::entry(root, path).is_ok()));
-            }
-        }
+pub fn find(root: &File) -> Result<Search> {
+    let (mut paths, mut seen, mut stopped_at) = (BTreeSet::new(), 0, None);
+    let visit = |Found { path, .. }: &Found| {
+        let (name, depth) = (path.file_name().unwrap_or_default(), path.iter().count());
         seen += 1;
+        if depth > 1 && seen > MAX_ENTRIES {
+            stopped_at = Some(path.to_string_lossy().into_owned().into());
+            return Ok(Next::Stop);
+        }
+        if is_protected_name(name) && path.to_str().is_some() {
+            paths.insert(path.clone());
+        }
         let is_project = !name.as_encoded_bytes().starts_with(b".") && name != "node_modules";
-        Ok(match path.iter().count() {
-            2.. if seen > MAX_ENTRIES => Next::Stop,
-            ..=MAX_DEPTH if is_project => Next::Enter,
-            _ => Next::Skip,
-        })
+        Ok(if is_project && depth <= MAX_DEPTH { Next::Enter } else { Next::Skip })
     };
     folder::walk(root, visit, |_, _| Ok(()))?;
+    add_submodules(root, &mut paths);
     anyhow::ensure!(
         paths.len() <= MAX_PROTECTED,
         "it has too many projects to protect; mount one of them, or mount it read-only"
     );
-    Ok(paths)
+    Ok(Search { protected: paths.into_iter().collect(), stopped_at })
 }
 
-/// Only what exists can be made read-only. A `commondir` that a guest wrote would lead git to the
-/// guest's own settings, and one that says `.` changes nothing.
-fn complete_git_folder(git: &File) -> io::Result<()> {
-    let create = |name: &str, text: &str| {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        folder::open(git, name, flags).and_then(|mut file| file.write_all(text.as_bytes()))
-    };
-    folder::entry(git, "HEAD")?;
-    let _ = (mkdirat(git, "hooks", 0o777.into()), create("commondir", ".\n"));
-    let config = Found::at(git, "config".into()).ok().filter(|it| it.meta.is_file());
-    let config = config.map(|it| io::read_to_string(io::Read::take(it.open()?, 1 << 20)));
-    if config.transpose()?.is_some_and(|text| text.to_lowercase().contains("worktreeconfig")) {
-        create("config.worktree", "")?;
+/// A search that is quick enough for every wake.
+pub fn find_at_top(root: &File) -> Vec<PathBuf> {
+    NAMES.iter().filter(|name| folder::entry(root, name).is_ok()).map(PathBuf::from).collect()
+}
+
+/// `git status` enters each submodule, however deep it lies. One that is not checked out is an
+/// empty folder, in which a guest could make a repository.
+fn add_submodules(root: &File, paths: &mut BTreeSet<PathBuf>) {
+    let mut repositories: Vec<_> = paths.iter().filter(|it| it.ends_with(GIT)).cloned().collect();
+    while let Some(git) = repositories.pop().filter(|_| paths.len() <= MAX_PROTECTED) {
+        for submodule in submodules(root, git.with_file_name(".gitmodules")).unwrap_or_default() {
+            let inner = submodule.join(GIT);
+            if folder::entry(root, &inner).is_err() {
+                paths.extend(folder::entry(root, &submodule).map(|_| submodule));
+            } else if paths.insert(inner.clone()) {
+                repositories.push(inner);
+            }
+        }
     }
-    Ok(())
 }
 
-/// Protects each that exists and is not protected yet, and returns folders that have all of those
-/// in them. The caller is in the mount's namespace.
-pub fn apply<'a>(root: &File, paths: &'a [PathBuf]) -> Result<Vec<&'a Path>> {
+fn submodules(root: &File, list: PathBuf) -> Option<Vec<PathBuf>> {
+    let (found, mut bytes) = (Found::at(root, list).ok().filter(|it| it.meta.is_file())?, vec![]);
+    found.open().ok()?.take(MAX_GITMODULES_BYTES).read_to_end(&mut bytes).ok()?;
+    let path_in = |line: &str| {
+        let (key, value) = line.split_once('=')?;
+        let path = Path::new(value.trim().trim_matches('"'));
+        let is_plain = path != "" && path.components().all(|it| matches!(it, Component::Normal(_)));
+        (key.trim() == "path" && is_plain).then(|| found.path.with_file_name(path))
+    };
+    Some(String::from_utf8_lossy(&bytes).lines().filter_map(path_in).collect())
+}
+
+/// Protects each that exists and is not protected yet, and returns the folders that those are in.
+/// The caller is in the mount's namespace.
+pub fn apply<'a>(root: &File, paths: &'a [PathBuf]) -> Result<BTreeSet<&'a Path>> {
     let mut folders = BTreeSet::new();
     for path in paths {
-        let protect = |entry: io::Result<File>| match entry.map(|entry| cover(path, &entry)) {
+        let protect = |entry: io::Result<File>| match entry.map(|entry| cover(&entry)) {
             Ok(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
                 Err(error).with_context(|| format!("protecting {path:?}"))
             }
@@ -107,17 +107,33 @@ pub fn apply<'a>(root: &File, paths: &'a [PathBuf]) -> Result<Vec<&'a Path>> {
             folders.insert(Path::new(""));
         }
     }
-    let is_outermost = |folder: &&Path| !folder.ancestors().skip(1).any(|it| folders.contains(it));
-    Ok(folders.iter().copied().filter(is_outermost).collect())
+    Ok(folders)
 }
 
-/// Returns false if it is a mount already.
-fn cover(path: &Path, entry: &File) -> io::Result<bool> {
+/// Keeps a guest from moving these folders away, and making others in their place. Linux refuses to
+/// rename what is a mount point anywhere in the caller's namespace. So each becomes one in a copy of
+/// `root`, which is returned. In `root` itself, no file could then be renamed from one to another.
+pub fn pin(root: &File, folders: &BTreeSet<&Path>) -> io::Result<File> {
+    let copy = File::from(mount::copy(root)?);
+    mount::attach(&copy, File::open("/")?)?;
+    let all: BTreeSet<_> = folders.iter().flat_map(|folder| folder.ancestors()).collect();
+    for path in all.into_iter().filter(|path| *path != "") {
+        match folder::entry(&copy, path).and_then(|it| mount::attach(mount::copy(&it)?, &it)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            pinned => pinned?,
+        }
+    }
+    Ok(copy)
+}
+
+/// Returns false if it is a read-only mount already.
+fn cover(entry: &File) -> io::Result<bool> {
     let attributes = statx(entry, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?.stx_attributes;
-    if attributes.contains(StatxAttributes::MOUNT_ROOT) {
+    let is_read_only = fstatvfs(entry)?.f_flag.contains(StatVfsMountFlags::RDONLY);
+    if attributes.contains(StatxAttributes::MOUNT_ROOT) && is_read_only {
         return Ok(false);
     }
-    let (tree, is_git) = (mount::copy(entry)?, path.ends_with(GIT) && entry.metadata()?.is_dir());
-    mount::set(&tree, if is_git { 0 } else { libc::MOUNT_ATTR_RDONLY }, None)?;
+    let tree = mount::copy(entry)?;
+    mount::set(&tree, libc::MOUNT_ATTR_RDONLY, None)?;
     mount::attach(&tree, entry).map(|()| true)
 }

@@ -95,49 +95,6 @@ fn a_mount_gives_no_more_than_its_caller_could_open() {
 }
 
 #[test]
-fn what_the_host_would_run_is_read_only_and_git_still_works() {
-    let daemon = Daemon::start();
-    on_host(
-        &daemon,
-        "git init -q p; cd p; mkdir .vscode; git init -q sub/inner; rm -r .git/hooks; chown -R 61001 .",
-    );
-    let client = sharing(&daemon, "--share-rw");
-    client.refused("createSandbox", mounting(&daemon, &["p:/p:unprotected"]), "forbidden");
-    client.refused("createSandbox", mounting(&daemon, &["p/.git:/g:rw"]), "forbidden");
-    let sandbox = Sandbox::create(client, mounting(&daemon, &["p:/p"]));
-    sandbox
-        .output(&format!("cd /p; echo 1 > f; git add f; {COMMIT} -m first; git checkout -qb next"));
-    assert_eq!(
-        on_host(&daemon, "cd p; git log --format=%s; git branch --show-current"),
-        "first\nnext\n"
-    );
-    let succeeding = || {
-        sandbox.output(
-            "cd /p; for try in 'touch .git/hooks/pre-commit' 'echo >> .git/config' 'git config a.b c' \
-             'echo x > .git/commondir' 'mv .git old' 'mv .git/hooks old' 'ln .git/config hard' \
-             'touch .vscode/tasks.json' 'echo >> sub/inner/.git/config'; do \
-             sh -c \"$try\" 2>&- && echo $try; done; true",
-        )
-    };
-    assert_eq!(succeeding(), "");
-    // git replaces the file, which takes the mount off it.
-    let gofer_mounts = || shell(&format!("cat /proc/{}/mountinfo", daemon.gofer(&sandbox.id)));
-    for restart in [None, Some(Signal::SIGKILL), Some(Signal::SIGTERM)] {
-        restart.into_iter().for_each(|signal| daemon.restart(signal));
-        sandbox.output("true");
-        on_host(
-            &daemon,
-            &format!("cd p; git config user.name '{restart:?}'; chown 61001 .git/config"),
-        );
-        eventually("it is protected again", || gofer_mounts().contains("/0/.git/config "));
-        assert_eq!(succeeding(), "");
-    }
-    let mount = format!("{}/p:/p:unprotected", daemon.scratch().display());
-    let id = stdout_of(&mut daemon.command(&["create", "base", "--mount", &mount]));
-    stdout_of(&mut daemon.command(&["exec", id.trim(), "git", "-C", "/p", "config", "a.b", "c"]));
-}
-
-#[test]
 fn a_token_gets_only_the_folders_that_the_settings_name() {
     let daemon = Daemon::configured(Web::CONFIG);
     on_host(&daemon, "mkdir in out; echo 1 > in/f");

@@ -2,6 +2,7 @@
 
 mod folders;
 mod projects;
+mod protection;
 mod sleeping;
 mod volumes;
 

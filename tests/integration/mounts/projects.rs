@@ -16,7 +16,7 @@ fn changes_come_back_but_for_what_is_ignored_or_has_changed_on_the_host() {
     on_host(
         &daemon,
         &format!(
-            "git init -q p; cd p; mkdir -p old/deep kind; echo '*.log' > .gitignore; echo local > .git/info/exclude
+            "git init -q p; cd p; mkdir -p old/deep kind/empty/too; echo '*.log' > .gitignore; echo local > .git/info/exclude
             for f in edited untouched both run old/deep/gone kind/f tracked.log; do echo 1 > $f; done
             git add -Af; {COMMIT} -m first; cd ..; cp -a p original"
         ),
@@ -59,6 +59,33 @@ fn changes_come_back_but_for_what_is_ignored_or_has_changed_on_the_host() {
         "M edited\n"
     );
     assert_eq!(stdout_of(&mut command(&daemon, &["diff", "box:p", "p"])), "");
+}
+
+#[test]
+fn each_host_folder_gets_the_changes_that_it_lacks() {
+    let daemon = Daemon::start();
+    on_host(&daemon, "mkdir p; echo 1 | tee p/f p/gone; cp -a p trial; ln -s p link");
+    let sandbox = daemon.sandbox_with(json!({"image": "base", "sandbox_name": "box"}));
+    stdout_of(&mut command(&daemon, &["cp", "p", "box:p"]));
+    let apply = |folder| stdout_of(&mut command(&daemon, &["apply", "box:p", folder]));
+    sandbox.output("cd p; echo 2 | tee f new; rm gone");
+    assert_eq!(apply("trial"), "D gone\nM f\nA new\n");
+    on_host(&daemon, "rm -r trial; cp -a p trial");
+    assert_eq!([apply("trial"), apply("p")], ["D gone\nM f\nA new\n"; 2]);
+    sandbox.output("cd p; echo 1 > f; rm new");
+    assert_eq!([apply("link"), apply("trial")], ["D new\nM f\n"; 2]);
+    assert_eq!(apply("p"), "");
+}
+
+#[test]
+fn apply_writes_what_the_host_would_run_only_when_forced() {
+    let daemon = Daemon::start();
+    on_host(&daemon, "mkdir p");
+    let sandbox = daemon.sandbox_with(json!({"image": "base", "sandbox_name": "box"}));
+    sandbox.output("mkdir -p p/.vscode; cd p; touch .envrc .vscode/tasks.json plain");
+    has(stderr_of(&mut command(&daemon, &["apply", "box:p", "p"])), "(.envrc, .vscode/tasks.json)");
+    assert_eq!(on_host(&daemon, "ls -A p"), "");
+    has(stdout_of(&mut command(&daemon, &["apply", "--force", "box:p", "p"])), "A .envrc");
 }
 
 #[test]

@@ -27,9 +27,12 @@ fn it_wakes_and_is_copied_whatever_has_become_of_the_hosts_files() {
     let snapshot = sandbox.snapshot();
     sandbox.hibernate();
     on_host(&daemon, "rm -r p/deep p/mapped ro/data; echo longer > p/kept");
+    let modified = || on_host(&daemon, "stat -c %y ro");
+    let before = modified();
     let woken =
         sandbox.python("log.write('a\\n'); open('new', 'w').close(); x, kept.read(), gone.read()");
     check(&woken, json!({"value": "(42, 'longer\\n', '')", "notes": null}));
+    assert_eq!(modified(), before);
     assert_eq!(
         on_host(&daemon, "cat p/log; find p ro | sort | xargs"),
         "a\np p/kept p/log p/renamed p/work p/work/new ro\n"

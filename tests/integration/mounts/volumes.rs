@@ -30,7 +30,10 @@ fn a_volume_is_shared_outlives_its_sandboxes_and_is_its_owners_alone() {
     assert_eq!(stdout_of(&mut daemon.command(&["volume", "ls", "-q"])), "cache\n");
     let id = stdout_of(&mut daemon.command(&["create", "base", "-v", "cache:/c"]));
     assert_eq!(stdout_of(&mut daemon.command(&["exec", id.trim(), "cat", "/c/f"])), "1\n");
+    let snapshot = Sandbox { client: daemon.client(), id: id.trim().into() }.snapshot();
     stdout_of(&mut daemon.command(&["kill", id.trim()]));
+    has(stderr_of(&mut daemon.command(&["volume", "rm", "cache"])), text(&snapshot));
+    daemon.client().call("deleteSnapshot", json!({"snapshot_id": snapshot}));
     stdout_of(&mut daemon.command(&["volume", "rm", "cache"]));
     assert_eq!([daemon.stored("volumes"), daemon.subvolumes()].concat(), [""; 0]);
 }

@@ -73,10 +73,11 @@ fn another_encoding_a_url_and_a_long_job_are_told_for_what_they_are() {
     has(notes("latin"), "not UTF-8");
     assert!(!notes("cut").contains("UTF-8"));
 
-    for tool in ["listSandboxFiles", "readSandboxFile", "downloadSandboxFiles"] {
-        let url = json!({"path": "file:///home/user/latin"});
-        has(sandbox.refused(tool, url, "invalid_argument"), "is a URL");
+    let url = json!({"path": "file:///home/user/latin"});
+    for tool in ["readSandboxFile", "downloadSandboxFiles"] {
+        has(sandbox.refused(tool, url.clone(), "invalid_argument"), "is a URL");
     }
+    has(sandbox.refused("listSandboxFiles", url, "forbidden"), "shared folder");
 
     let long = format!("cd /tmp\n{}sleep 98\n", "export A=1\n".repeat(50));
     for cmd in ["cd /tmp\n\n  sleep 99", &long] {
