@@ -200,7 +200,7 @@ os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')";
             std::io::stderr().write_all(aloud.as_bytes()).unwrap();
             daemon.expect_errors();
             has(
-                sandbox.refused("updateSandbox", json!({"hibernate": true}), "internal"),
+                sandbox.refused("updateSandbox", json!({"hibernate": true}), "conflict"),
                 "lives on as it was",
             );
         } else {

@@ -55,12 +55,12 @@ impl Draft {
     }
 }
 
-/// gVisor gives the path from the top of its own mount, which starts with the slot.
+/// gVisor gives the path from the top of its own mount, which for a host folder starts with the slot.
 fn stale(path: &str) -> Error {
     let name = path.trim_start_matches(['/']).trim_start_matches(|c: char| c.is_ascii_digit());
     Code::Conflict.because(format!(
-        "a process is using {:?} in a mount or volume, and gVisor cannot save that since it has been \
-         deleted or replaced; close it, or end the process",
+        "a process is using {:?}, and gVisor cannot save that since it has been deleted or \
+         replaced; close it, or end the process",
         name.trim_start_matches('/')
     ))
 }
