@@ -54,7 +54,7 @@ use storage::Storage;
 use teardown::Teardown;
 
 pub use crate::network::{
-    PortReservation, SecretUse, Settings as NetworkSettings, helper as link_helper,
+    PortReservation, SecretUse, Settings as NetworkSettings, helper as link_helper, placeholder,
 };
 pub use crate::runtime::mounts::helper as mount_helper;
 pub use crate::runtime::{

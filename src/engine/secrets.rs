@@ -8,12 +8,15 @@ use serde::{Deserialize, Serialize};
 use super::capacity::limits::check_metadata;
 use super::sandbox::live_instance::LiveInstance;
 use super::sandbox::network_policy::rules;
-use super::{Code, Engine, Error, Owner, Result, blocking, check_envs};
-use crate::network::{Rule, Secret, SecretHistory, placeholder};
-use crate::wire::{AgentRequest, CA_BUNDLE, Envs, certificate_variables};
+use super::{Code, Engine, Error, Owner, Result, Sandbox, blocking, check_envs};
+use crate::network::{Gateway, Injection, Rule, Secret, SecretHistory, placeholder};
+use crate::store::SandboxConfig;
+use crate::wire::{AgentRequest, CA_BUNDLE, Envs, InjectedHeader, certificate_variables};
 
 const MAX_SECRETS: usize = 1000;
 const MAX_FOR_SANDBOX: usize = 32;
+const MAX_INJECTED: usize = 100;
+const MAX_INJECTED_BYTES: usize = 64 << 10;
 const MAX_NAME_BYTES: usize = 128;
 /// A shorter value would turn up in replies by chance, and be masked there.
 const MIN_VALUE_BYTES: usize = 8;
@@ -160,30 +163,67 @@ impl Engine {
         Ok(names.into_iter().collect())
     }
 
-    /// What is added to the certificates of a guest that has these secrets.
-    pub(super) fn secrets_certificate(&self, names: &[String]) -> Result<String> {
-        let authority = (!names.is_empty()).then(|| self.network.secrets.authority());
+    /// What is added to the certificates of a guest.
+    pub(super) fn secrets_certificate(&self, config: &SandboxConfig) -> Result<String> {
+        let authority = config.is_intercepted().then(|| self.network.secrets.authority());
         Ok(authority.transpose()?.map(|it| it.certificate.clone()).unwrap_or_default())
     }
 
-    /// Has a running guest trust the gateway, if it has secrets.
-    pub(super) async fn trust_gateway(&self, live: &LiveInstance, names: &[String]) -> Result<()> {
-        if names.is_empty() {
+    /// Has a running guest trust the gateway, if it needs to.
+    pub(super) async fn trust_gateway(
+        &self,
+        live: &LiveInstance,
+        config: &SandboxConfig,
+    ) -> Result<()> {
+        if !config.is_intercepted() {
             return Ok(());
         }
+        live.execute(&self.trust_request().await?).await
+    }
+
+    /// For a sandbox that is about to get its first injected header.
+    pub(super) async fn begin_trusting(&self, sandbox: &Sandbox) -> Result<()> {
+        let (request, lease) = (self.trust_request().await?, sandbox.enter().await?);
+        lease.channel.ask::<()>(&request).await?;
+        lease.configure(trust_variables()).await
+    }
+
+    async fn trust_request(&self) -> Result<AgentRequest> {
         let network = self.network.clone();
         let authority = blocking(move || Ok(network.secrets.authority()?)).await?;
-        live.execute(&AgentRequest::Trust { certificate: authority.certificate.clone() }).await
+        Ok(AgentRequest::Trust { certificate: authority.certificate.clone() })
     }
 }
 
-/// The variables of a guest that has these secrets.
-pub(super) fn variables(names: &[String]) -> Envs {
-    let mut envs: Envs = names.iter().map(|name| (name.clone(), placeholder(name))).collect();
-    if !envs.is_empty() {
-        envs.extend(certificate_variables("the gateway's"));
-        envs.insert("GIT_SSL_CAINFO".into(), CA_BUNDLE.into());
+pub(super) fn check_injected(headers: &[InjectedHeader]) -> Result<()> {
+    let bytes: usize = headers.iter().map(|it| it.name.len() + it.value.len()).sum();
+    if headers.len() > MAX_INJECTED || bytes > MAX_INJECTED_BYTES {
+        return Err(Code::LimitExceeded.because(format!(
+            "a sandbox may have {MAX_INJECTED} injected headers, of {} KiB in all; give it fewer",
+            MAX_INJECTED_BYTES >> 10
+        )));
     }
+    let checked = headers.iter().try_for_each(|header| Injection::new(header).map(drop));
+    checked.map_err(|cause| Code::InvalidArgument.because(cause))
+}
+
+pub(super) fn tell_gateway(gateway: &Gateway, sandbox: &str, config: &SandboxConfig) {
+    let injections = config.injected_headers.iter().flat_map(Injection::new).collect();
+    gateway.set_secrets(sandbox, config.secrets.clone(), injections);
+}
+
+/// The variables of a guest that has these secrets and headers.
+pub(super) fn variables(names: &[String], injected: &[InjectedHeader]) -> Envs {
+    let mut envs: Envs = names.iter().map(|name| (name.clone(), placeholder(name))).collect();
+    if !envs.is_empty() || !injected.is_empty() {
+        envs.extend(trust_variables());
+    }
+    envs
+}
+
+fn trust_variables() -> Envs {
+    let mut envs = certificate_variables("the gateway's");
+    envs.insert("GIT_SSL_CAINFO".into(), CA_BUNDLE.into());
     envs
 }
 

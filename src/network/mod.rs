@@ -47,7 +47,9 @@ pub use link::{Link, helper};
 pub use peer::uid_of_peer;
 pub use policy::Policy;
 pub use rule::Rule;
-pub use secrets::{History as SecretHistory, Secret, Secrets, Use as SecretUse, placeholder};
+pub use secrets::{
+    History as SecretHistory, Injection, Secret, Secrets, Use as SecretUse, placeholder,
+};
 pub use settings::{Audience, Provisioning, Settings};
 
 /// How long the list of the host's own addresses is trusted.

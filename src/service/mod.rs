@@ -41,7 +41,7 @@ pub use crate::engine::{
 };
 pub use crate::engine::{
     Action, BuildEvent, BuildPhase, Launch, Observer, Template, TemplateBase, TemplateFiles,
-    TemplateRecipe, TemplateStep, check_template_word,
+    TemplateRecipe, TemplateStep, check_template_word, placeholder,
 };
 pub use crate::engine::{Batch, Expiry, Follower, LogKind, Record, Suspension};
 pub use crate::engine::{

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{Identity, LiveJob, NetworkMode};
+use crate::wire::{Identity, InjectedHeader, LiveJob, NetworkMode};
 
 /// What is known of a sandbox, live or ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,12 +121,21 @@ pub struct SandboxConfig {
     /// The names of its owner's secrets that it may use.
     #[serde(default)]
     pub secrets: Vec<String>,
+    #[serde(default)]
+    pub injected_headers: Vec<InjectedHeader>,
     /// Anyone who has the URL of one of its ports may use it.
     #[serde(default)]
     pub public_traffic: bool,
     /// The Host header that its previews' servers see, with `${PORT}` for the port.
     #[serde(default)]
     pub request_host: Option<String>,
+}
+
+impl SandboxConfig {
+    /// Whether the gateway ends some of its TLS connections, and so needs its trust.
+    pub fn is_intercepted(&self) -> bool {
+        !self.secrets.is_empty() || !self.injected_headers.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

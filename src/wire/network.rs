@@ -49,3 +49,13 @@ pub fn certificate_variables(certificates: &str) -> Envs {
     let needed = variables.into_iter().filter(|_| !certificates.is_empty());
     needed.map(|(name, path)| (name.into(), path.into())).collect()
 }
+
+/// A header that the gateway sets on each HTTPS request to a host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct InjectedHeader {
+    pub host: String,
+    pub name: String,
+    pub value: String,
+    /// The names of the secrets whose placeholders are in the value.
+    pub secrets: Vec<String>,
+}

@@ -230,3 +230,51 @@ fn secrets_belong_to_their_owner_and_a_bad_one_is_refused() {
     );
     assert_eq!(curl(&[&format!("{URL}/secrets")]).0, 401);
 }
+
+#[test]
+fn an_injected_header_reaches_only_its_host_and_its_secret_never_comes_back() {
+    let (daemon, host) = TestHost::start(Web::CONFIG);
+    let (_api, web) = (ApiHost::start(&host, VALUE), Web::new(&daemon, "ci"));
+    let e2b = |method: &str, route: &str, body: serde_json::Value| {
+        let (key, body) = (format!("X-API-Key: {}", web.token), body.to_string());
+        let (status, reply) =
+            curl(&[&format!("{URL}{route}"), "-X", method, "-H", &key, "-d", &body]);
+        assert!(status < 300, "{reply}");
+        serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap_or(json!({}))
+    };
+    let rules = |value: &str| {
+        let rule =
+            json!([{"transform": {"headers": {"Authorization": format!("Bearer {value}")}}}]);
+        json!({"rules": {"a.test:8443": rule, "a.test:8080": rule}})
+    };
+    let get = |sandbox: &serde_json::Value, url: &str| {
+        let cmd = format!("curl -sS -H 'Authorization: Bearer own' {url}");
+        let run = web.call("runCommand", json!({"sandbox_id": sandbox["sandboxID"], "cmd": cmd}));
+        run.unwrap().to_string()
+    };
+    let (echo, masked) = (&format!("{API}/echo"), &format!("Bearer {}", "*".repeat(VALUE.len())));
+    let network = rules("${e2b.secrets.api-key}");
+    e2b("POST", "/secrets", json!({"name": "api-key", "value": VALUE}));
+    let first = e2b("POST", "/sandboxes", json!({"templateID": "base", "network": network}));
+    has(get(&first, echo), masked);
+    has(get(&first, "https://twin.test:8443/echo"), "unauthorized");
+    has(get(&first, "http://a.test:8080/echo"), "unauthorized");
+
+    let second = e2b("POST", "/sandboxes", json!({"templateID": "base"}));
+    let route = format!("/sandboxes/{}/network", text(&second["sandboxID"]));
+    has(get(&second, echo), "unauthorized");
+    e2b("PUT", &route, rules(VALUE));
+    has(get(&second, echo), VALUE);
+    e2b("PUT", &route, json!({}));
+    has(get(&second, echo), "unauthorized");
+
+    daemon.restart(Signal::SIGKILL);
+    has(get(&first, echo), masked);
+    e2b("DELETE", "/secrets/api-key", json!({}));
+    has(get(&first, echo), "Authorization was not sent");
+
+    // A secret that names its hosts goes to no other, whatever a rule says.
+    assert!(web.curl("/secrets/BOUND?host=b.test:8443", &["-X", "PUT", "-d", VALUE]).0 < 300);
+    e2b("PUT", &route, rules("${e2b.secrets.BOUND}"));
+    has(get(&second, echo), "Authorization was not sent");
+}

@@ -12,6 +12,7 @@ mod body;
 mod client;
 mod envd;
 mod error;
+mod injection;
 mod lifecycle;
 mod listing;
 mod network;

@@ -13,6 +13,7 @@ use super::Routes;
 use super::body::Json;
 use super::client::Client;
 use super::error::{Result, unsupported};
+use super::injection::{self, Rules};
 use crate::service::{self, Call, NetworkRequest, NewSandbox, Record, Update};
 use crate::wire::NetworkMode;
 
@@ -30,6 +31,7 @@ pub struct NetworkConfig {
     /// A preview always reaches a server that listens on loopback alone.
     #[serde(rename = "exposeLocalhostPorts")]
     _loopback_ports: Option<Value>,
+    rules: Option<Rules>,
     #[serde(flatten)]
     others: BTreeMap<String, Value>,
 }
@@ -48,7 +50,8 @@ async fn replace(
             return Err(unsupported("changing allowPublicTraffic or maskRequestHost"));
         }
         let access = config.access(&call, config.allow_internet_access)?;
-        call.update(&id, Update { access, ..Update::default() }).await
+        let injected_headers = Some(config.rules.unwrap_or_default().headers(&call)?);
+        call.update(&id, Update { access, injected_headers, ..Update::default() }).await
     };
     client.call("e2b.sandbox.network", work).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -62,6 +65,7 @@ impl NetworkConfig {
         new: &mut NewSandbox,
     ) -> service::Result<()> {
         new.access = self.access(call, has_internet)?;
+        new.injected_headers = self.rules.map(|rules| rules.headers(call)).transpose()?;
         new.public_traffic = Some(self.allow_public_traffic.unwrap_or(true));
         new.request_host = self.mask_request_host;
         Ok(())
@@ -107,5 +111,6 @@ pub fn describe(Record { config, .. }: &Record) -> Value {
         "maskRequestHost": config.request_host,
         "allowOut": config.allow_hosts,
         "denyOut": denied,
+        "rules": injection::describe(&config.injected_headers),
     })
 }

@@ -51,7 +51,7 @@ impl ImageTask {
                 false,
             ))?),
         };
-        let gateways = engine.secrets_certificate(&source.config.secrets)?;
+        let gateways = engine.secrets_certificate(&source.config)?;
         let provisioned = (&source.config.provisioned[..], &*gateways);
         let layer = self.install(self.capture(changes, &image, vec![], provisioned)?.layer)?;
 

@@ -85,12 +85,12 @@ impl Engine {
         &self,
         sandbox: &Sandbox,
         live: &mut LiveInstance,
-        SandboxConfig { mounts, secrets, .. }: &SandboxConfig,
+        config @ SandboxConfig { mounts, .. }: &SandboxConfig,
     ) -> Result<()> {
         // A guest agent that has hung would not answer, and has had these before.
         let has_hung = live.health.borrow().silent;
         if !has_hung {
-            self.trust_gateway(live, secrets).await?;
+            self.trust_gateway(live, config).await?;
         }
         if mounts.is_empty() {
             return Ok(());

@@ -283,6 +283,7 @@ impl Shape {
             identity: Default::default(),
             mounts: Vec::new(),
             secrets: Vec::new(),
+            injected_headers: Vec::new(),
             public_traffic: false,
             request_host: None,
             ..config.clone()

@@ -24,7 +24,7 @@ use crate::store::{
     Checkpoint, Durability, EndReason, Expiry, Initial, Mount, MountSource, Record, RunscRecord,
     SandboxConfig,
 };
-use crate::wire::{Envs, Identity, ImageConfig, Language, NetworkMode, Note};
+use crate::wire::{Envs, Identity, ImageConfig, InjectedHeader, Language, NetworkMode, Note};
 
 const DEFAULT_CPUS: f64 = 2.0;
 const DEFAULT_MEMORY_MB: u64 = 2048;
@@ -62,6 +62,8 @@ pub struct NewSandbox {
     /// Each host folder has had its grant.
     pub mounts: Vec<NewMount>,
     pub secrets: Vec<String>,
+    /// Without them, a copy has its snapshot's.
+    pub injected_headers: Option<Vec<InjectedHeader>>,
     /// Without it, a copy has its snapshot's, and any other sandbox is private.
     pub public_traffic: Option<bool>,
     /// The Host header for its previews' servers, with `${PORT}` for the port. Without it, a copy
@@ -186,7 +188,8 @@ impl Engine {
         let mut notes =
             source.as_ref().map(|it| mounts::not_copied(&it.0.mounts)).unwrap_or_default();
         let source = async { self.fit_out(owner, source?, &new, &mut notes).await }.await;
-        let given = std::mem::replace(&mut new.envs, secrets::variables(&new.secrets));
+        let injected = new.injected_headers.as_deref().unwrap_or_default();
+        let given = std::mem::replace(&mut new.envs, secrets::variables(&new.secrets, injected));
         new.envs.extend(given);
 
         // One lock covers the search and the insertion, so that two calls cannot both create.
@@ -313,6 +316,7 @@ impl Engine {
             provisioned: self.network.provisioning.files.keys().cloned().collect(),
             mounts: Vec::new(),
             secrets: Vec::new(),
+            injected_headers: Vec::new(),
             public_traffic: false,
             request_host: None,
         };
@@ -383,6 +387,8 @@ impl Engine {
         }
         config.public_traffic = new.public_traffic.unwrap_or(config.public_traffic);
         config.request_host = new.request_host.clone().or(config.request_host);
+        config.injected_headers = new.injected_headers.clone().unwrap_or(config.injected_headers);
+        secrets::check_injected(&config.injected_headers)?;
         config.secrets = self.with_secrets(owner, &config.secrets, &new.secrets)?;
         config.mounts = self.with_mounts(owner, (&config, &artifacts), &new.mounts, notes).await?;
         Ok((config, checkpoint, artifacts))

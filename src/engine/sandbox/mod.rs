@@ -220,7 +220,7 @@ impl Sandbox {
             let config = self.record().config.clone();
             let policy = network_policy::policy(&config);
             let gateway = Gateway::new(self.network.clone(), self.owner.to_string(), policy);
-            gateway.set_secrets(&self.id, config.secrets);
+            super::secrets::tell_gateway(&gateway, &self.id, &config);
             gateway
         })
     }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::lifecycle::RequiredState;
 use super::{Sandbox, SandboxRequest};
 use crate::engine::capacity::limits::{at_most, check_envs};
-use crate::engine::{Code, Description, Engine, NetworkRequest, Result, State};
+use crate::engine::{Code, Description, Engine, NetworkRequest, Result, State, secrets};
 use crate::store::{Expiry, SandboxConfig, Suspension};
-use crate::wire::{Envs, Note};
+use crate::wire::{Envs, InjectedHeader, Note};
 
 #[derive(Default)]
 pub struct Update {
@@ -23,6 +23,8 @@ pub struct Update {
     /// So are these.
     pub envs: Envs,
     pub access: NetworkRequest,
+    /// They replace those that it has.
+    pub injected_headers: Option<Vec<InjectedHeader>>,
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
     pub disk_mb: Option<u64>,
@@ -53,6 +55,11 @@ impl Engine {
             update.disk_mb.is_some_and(|new| new != before.disk_mb) && !before.runsc.host_storage;
         let envs = std::mem::take(&mut update.envs);
         check_envs(&envs)?;
+        let injected = update.injected_headers.as_deref().unwrap_or_default();
+        secrets::check_injected(injected)?;
+        if !injected.is_empty() && !before.is_intercepted() {
+            self.begin_trusting(sandbox).await?;
+        }
         sandbox.ask(|reply| SandboxRequest::Update(Box::new(update), reply)).await?;
         if !envs.is_empty() {
             sandbox.enter().await?.configure(envs).await?;

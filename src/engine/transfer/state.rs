@@ -100,6 +100,7 @@ impl Import<'_> {
             deny_hosts: policy.denied_entries(),
             mounts: theirs.mounts.iter().take(MAX_MOUNTS).map(mount).collect(),
             secrets: if is_restore { theirs.secrets.clone() } else { Vec::new() },
+            injected_headers: if is_restore { theirs.injected_headers.clone() } else { Vec::new() },
             public_traffic: is_restore && theirs.public_traffic,
             ..base.clone()
         };
@@ -111,6 +112,10 @@ impl Import<'_> {
             ("the network was narrowed to what this host allows", network < theirs.network),
             ("its mounts and volumes stay behind", config.mounts != theirs.mounts),
             ("its secrets stay behind", config.secrets != theirs.secrets),
+            (
+                "its injected headers stay behind",
+                config.injected_headers != theirs.injected_headers,
+            ),
             ("its ports are no longer public", config.public_traffic != theirs.public_traffic),
         ];
         for (note, _) in changes.into_iter().filter(|(_, applies)| *applies) {

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::handshake::Handshakes;
 use super::outbound::OutboundActivity;
 use super::policy::{Denial, PolicyCheck};
-use super::{Network, Policy, Secret, proxy};
+use super::{Injection, Network, Policy, Secret, proxy};
 use crate::wire::Note;
 
 pub const MAX_CONNECTIONS: usize = 512;
@@ -54,6 +54,7 @@ struct State {
     policy: Policy,
     /// The sandbox's id, and the names of its secrets.
     secrets: (String, Vec<String>),
+    injections: Arc<[Injection]>,
     /// The answers that the guest has been given, oldest first.
     names: VecDeque<(IpAddr, String)>,
     /// Until when the guest may hold answers that another gateway gave.
@@ -154,8 +155,16 @@ impl Gateway {
         self.cut(|connection| connection.destination.as_ref().is_some_and(is_denied)).await;
     }
 
-    pub fn set_secrets(&self, sandbox: &str, names: Vec<String>) {
-        self.state().secrets = (sandbox.into(), names);
+    pub fn set_secrets(&self, sandbox: &str, mut names: Vec<String>, injections: Vec<Injection>) {
+        names.extend(injections.iter().flat_map(Injection::secret_names).cloned());
+        names.sort();
+        names.dedup();
+        let mut state = self.state();
+        (state.secrets, state.injections) = ((sandbox.into(), names), injections.into());
+    }
+
+    pub(super) fn injections(&self) -> Arc<[Injection]> {
+        self.state().injections.clone()
     }
 
     /// With the values that they have now.

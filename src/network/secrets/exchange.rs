@@ -113,17 +113,22 @@ impl Exchanges {
 
     fn insert_values(&self, headers: &mut HeaderMap, secrets: &[Arc<Secret>]) {
         let (name, is_tls) = (self.target.name.as_ref(), self.target.protocols.is_some());
+        let mut used = Vec::new();
         for secret in secrets.iter().filter(|secret| secret.covers(self.to, name, is_tls)) {
-            let mut is_used = false;
             for (_, value) in headers.iter_mut().filter(|(name, _)| *name != header::HOST) {
                 if let Some(filled) = fill(value.as_bytes(), secret) {
-                    (*value, is_used) = (filled, true);
+                    *value = filled;
+                    used.push(secret.clone());
                 }
             }
-            if is_used {
-                RANGE_HEADERS.iter().for_each(|name| drop(headers.remove(*name)));
-            }
-            if let Some(audit) = self.gateway.network.secrets.auditor.get().filter(|_| is_used) {
+        }
+        if is_tls {
+            used.extend(self.gateway.inject(headers, (self.to, name)));
+        }
+        used.dedup_by(|a, b| a.name == b.name);
+        for secret in &used {
+            RANGE_HEADERS.iter().for_each(|name| drop(headers.remove(*name)));
+            if let Some(audit) = self.gateway.network.secrets.auditor.get() {
                 audit(Use { secret, sandbox: &self.gateway.sandbox(), host: &self.host() });
             }
         }

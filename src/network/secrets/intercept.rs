@@ -56,7 +56,9 @@ pub async fn identify(
 ) -> io::Result<(Vec<u8>, Option<Target>)> {
     let (secrets, mut read) = (gateway.masked_secrets(), Vec::new());
     let is_plain = gateway.has_plain_secret(route);
-    if !is_plain && !secrets.iter().any(|secret| secret.may_use_port(route.to.port())) {
+    let (injections, port) = (gateway.injections(), route.to.port());
+    let may_inject = injections.iter().any(|it| it.may_use_port(port));
+    if !is_plain && !may_inject && !secrets.iter().any(|secret| secret.may_use_port(port)) {
         return Ok((read, None));
     }
     let (mut acceptor, mut first) = (Acceptor::default(), [0]);
@@ -82,7 +84,8 @@ pub async fn identify(
         let offered = hello.alpn().map_or(vec![HTTP1], Iterator::collect);
         let known = [H2, HTTP1].into_iter().filter(|it| offered.contains(it));
         let protocols: Vec<_> = known.map(Vec::from).collect();
-        let is_ours = secrets.iter().any(|secret| secret.covers(route.to, name.as_ref(), true));
+        let is_ours = secrets.iter().any(|secret| secret.covers(route.to, name.as_ref(), true))
+            || injections.iter().any(|it| it.covers(route.to, name.as_ref()));
         let is_ours = is_ours && !protocols.is_empty();
         return Ok((read, is_ours.then_some(Target { name, protocols: Some(protocols) })));
     }

@@ -7,10 +7,12 @@
 //! |---|---|
 //! | `intercept` | Taking over a connection |
 //! | `exchange` | One request and its reply |
+//! | `injection` | Headers that a sandbox's requests get unasked |
 //! | `mask` | Hiding values in a stream |
 //! | `websocket` | The same in a WebSocket's messages |
 
 mod exchange;
+mod injection;
 pub(super) mod intercept;
 mod mask;
 mod websocket;
@@ -30,6 +32,8 @@ use serde::{Deserialize, Serialize};
 use super::Rule;
 use super::proxy::HTTP_PORT;
 use crate::util::authority::Authority;
+
+pub use injection::Injection;
 
 const HTTPS_PORT: u16 = 443;
 /// How many earlier values are still masked: of one secret, and of all of an owner's.

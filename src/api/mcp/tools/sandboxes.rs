@@ -123,6 +123,7 @@ impl Tool for CreateSandbox {
             image: self.image,
             language: None,
             build_step: None,
+            injected_headers: None,
             public_traffic: None,
             request_host: None,
             expiry: Default::default(),

@@ -64,6 +64,9 @@ impl Task {
                     (policy.mode, policy.entries());
                 record.config.deny_hosts = policy.denied_entries();
                 record.metadata = metadata.clone();
+                if let Some(headers) = &update.injected_headers {
+                    record.config.injected_headers = headers.clone();
+                }
             });
             result = committed.await;
         }
@@ -73,6 +76,8 @@ impl Task {
         }
         result?;
         self.sandbox.gateway().set_policy(policy).await;
+        let config = self.sandbox.record().config.clone();
+        secrets::tell_gateway(self.sandbox.gateway(), &self.sandbox.id, &config);
         Ok(())
     }
 
@@ -115,6 +120,7 @@ impl Task {
         let config = SandboxConfig {
             mounts: mounts::merged(then.mounts.clone(), now.mounts)?,
             secrets: [&then.secrets[..], &gained].concat(),
+            injected_headers: now.injected_headers,
             cpus: now.cpus,
             memory_mb: now.memory_mb.max(then.memory_mb),
             disk_mb: then.disk_mb.max(if then.runsc.sized_overlay { 0 } else { now.disk_mb }),
@@ -126,8 +132,8 @@ impl Task {
         let checkpoint = Some(snapshot.record.checkpoint.clone());
         let boot_spec = BootSpec { config, checkpoint, artifacts: snapshot.artifacts.clone() };
         let live = self.restore_instance(&boot_spec, false).await?;
-        let (name, configured) =
-            (live.instance.name().to_owned(), live.configure(secrets::variables(&gained)).await);
+        let envs = secrets::variables(&gained, &boot_spec.config.injected_headers);
+        let (name, configured) = (live.instance.name().to_owned(), live.configure(envs).await);
         let live = self.engine.teardown.destroy_on_error(&name, configured.map(|()| live)).await?;
         let installed = self.record_instance(live, |record| {
             (record.config, record.checkpoint) =
@@ -142,7 +148,7 @@ impl Task {
         ));
         self.live = Some(live);
         self.sandbox.gateway().set_policy(network_policy::policy(&boot_spec.config)).await;
-        self.sandbox.gateway().set_secrets(&self.sandbox.id, boot_spec.config.secrets.clone());
+        secrets::tell_gateway(self.sandbox.gateway(), &self.sandbox.id, &boot_spec.config);
         self.sandbox.add_notes(mounts::not_rolled_back(&boot_spec.config.mounts));
         self.lifecycle.done(Step::Wake);
         self.lifecycle.set_changed(false);

@@ -153,7 +153,7 @@ impl Task {
         let personalize = async {
             if boot_spec.checkpoint.is_some() {
                 self.sandbox.add_notes(live.reseed().await);
-            } else if !config.mounts.is_empty() || !config.secrets.is_empty() {
+            } else if !config.mounts.is_empty() || config.is_intercepted() {
                 live.resume().await?;
                 self.engine.equip(&self.sandbox, &mut live, config).await?;
                 phase = Phase::Running;
