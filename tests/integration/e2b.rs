@@ -21,6 +21,9 @@ macro_rules! files {
 // `NAME: DAEMON` runs `test_NAME.py`. A file that builds templates needs `with_own_images`.
 files! {
     basics: E2b::on_one_port(),
+    secrets: E2b::on_one_port(),
+    templates: E2b::with_own_images(),
+    volumes: E2b::on_one_port(),
 }
 
 #[track_caller]

@@ -27,7 +27,6 @@ impl E2b {
     }
 
     /// On one port, with a store that templates may be built in.
-    #[allow(dead_code, reason = "no file builds templates yet")]
     pub fn with_own_images() -> Self {
         let config = "default_image = 'python'";
         let e2b = Self::with(Setup { config, own_images: true, ..Setup::default() });
