@@ -18,6 +18,7 @@ mod mounts;
 mod network;
 mod peer;
 mod plain;
+mod sdk;
 mod starting;
 mod steady;
 mod store;
@@ -35,6 +36,7 @@ const PARTS: &[(&str, Part)] = &[
     ("off", starting::pool_off),
     ("burst", starting::burst),
     ("calls", calls::run),
+    ("e2b", sdk::run),
     ("steady", steady::run),
     ("waking", waking::run),
     ("disks", disks::saving),

@@ -69,6 +69,7 @@ fn for_tools(remedy: Remedy) -> &'static str {
         CreateWorkingFolder => "create it first, or leave cwd out",
         UseShell => "for a command line, use: sh -c LINE",
         CheckPath => "check the path with listSandboxFiles",
+        DeleteFiles => "delete some files first",
         UploadAsFile => "put the data in a file with writeSandboxFiles",
         UploadFromUrl => "to bring in what a URL names, pass it to writeSandboxFiles as file",
         CopyExactText => "copy it exactly, with its spaces and tabs, from readSandboxFile",

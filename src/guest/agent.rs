@@ -145,14 +145,14 @@ impl GuestAgent {
 
     fn handle(&mut self, reply_to: ReplyTo, request: AgentRequest, body: Vec<u8>) -> Result<()> {
         match request {
-            AgentRequest::Hello { .. } => {
+            AgentRequest::Hello { readers, .. } => {
                 // The deferred requests belong to an earlier session. In a copy of a snapshot, they
                 // were meant for another sandbox.
                 drop(self.thaw());
                 (self.waiters, self.followers) = Default::default();
                 self.files.abandon_all();
-                self.jobs.detach_all();
-                self.watchers.detach_all();
+                self.jobs.keep_only(&readers);
+                self.watchers.keep_only(&readers);
                 self.outbox.start_session(reply_to.session);
                 self.outbox.answer(reply_to, Ok(Hello::ours()));
             }
@@ -192,8 +192,8 @@ impl GuestAgent {
                     Err(refusal) => outbox.refuse(reply_to, refusal),
                 });
             }
-            AgentRequest::Warm { python, shell } => {
-                self.jobs.warm(python, shell)?;
+            AgentRequest::Warm { python, shell, login } => {
+                self.jobs.warm(python, shell, login)?;
                 self.update_busy();
                 self.outbox.answer(reply_to, Ok(()));
             }
@@ -282,6 +282,7 @@ impl GuestAgent {
                 if files::may_change_programs(&request) {
                     self.jobs.mark_stale();
                 }
+                files::written_paths(&request).iter().for_each(|path| self.jobs.will_write(path));
                 self.files.serve(reply_to, request, body, caller)?
             }
         }

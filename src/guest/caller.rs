@@ -7,7 +7,10 @@ use std::os::unix::fs::chown;
 use std::path::PathBuf;
 use std::{fs, io};
 
-use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{
+    CapabilitySets, Gid, Uid, capabilities, set_capabilities, set_thread_groups,
+    set_thread_res_gid, set_thread_res_uid,
+};
 
 use super::{Result, environment, refuse};
 use crate::wire::{
@@ -20,15 +23,25 @@ pub struct Caller {
     pub account: Account,
     /// Unless it is the image's.
     workdir: Option<PathBuf>,
+    /// It has the user's ids, and root's capabilities.
+    is_privileged: bool,
 }
 
 impl Caller {
     pub fn root() -> Self {
-        Self { account: environment::root().clone(), workdir: None }
+        Self::of_account(environment::root().clone())
+    }
+
+    pub fn of_account(account: Account) -> Self {
+        Self { account, workdir: None, is_privileged: false }
     }
 
     /// Takes the identity off a request, whose paths then no longer depend on it.
     pub fn of(request: AgentRequest) -> Result<(Self, AgentRequest)> {
+        if let AgentRequest::Privileged(request) = request {
+            let (caller, request) = Self::of(*request)?;
+            return Ok((Self { is_privileged: true, ..caller }, request));
+        }
         let AgentRequest::As(Identity { user, workdir }, mut request) = request else {
             return Ok((Self::root(), request));
         };
@@ -46,7 +59,7 @@ impl Caller {
                 *path = format!("{}{slash}", absolute.display());
             }
         }
-        Ok((Self { account, workdir }, *request))
+        Ok((Self { account, workdir, is_privileged: false }, *request))
     }
 
     /// Whether what was started in advance suits it.
@@ -70,6 +83,10 @@ impl Caller {
         set_thread_res_gid(gid, gid, Gid::ROOT)?;
         // The saved id is the way back. An exec replaces it, and so drops every capability.
         set_thread_res_uid(uid, uid, Uid::ROOT)?;
+        if self.is_privileged {
+            let sets = capabilities(None)?;
+            set_capabilities(None, CapabilitySets { effective: sets.permitted, ..sets })?;
+        }
         Ok(work())
     }
 

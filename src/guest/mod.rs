@@ -106,7 +106,7 @@ fn refuse(action: impl std::fmt::Display, error: impl Into<io::Error>) -> Refusa
             RefusalKind::Limit.because(message).with(Remedy::EndJobs)
         }
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-            advise(RefusalKind::Limit, "delete some files first")
+            RefusalKind::Limit.because(message).with(Remedy::DeleteFiles)
         }
         ErrorKind::PermissionDenied if !rustix::process::geteuid().is_root() => {
             advise(RefusalKind::Invalid, "give a user who may, such as root")

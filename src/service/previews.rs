@@ -148,10 +148,9 @@ impl Service {
         let (owner, is_owner) = (sandbox.owner.clone(), bearer.is_some());
         let is_held = {
             let record = sandbox.record();
-            let may_resume = record.expiry.resumes_by_itself || !record.config.public_traffic;
-            record.suspension.is_some() && !may_resume && !is_owner
+            record.suspension.is_some() && !record.expiry.resumes_by_itself
         };
-        // Anyone could otherwise undo a pause.
+        // Any page that polls would otherwise undo a pause.
         if is_held {
             return Err(PreviewRefusal::NoSandbox);
         }

@@ -9,7 +9,8 @@ use super::FileKind;
 /// The most entries that one listing has.
 pub const MAX_ENTRIES: usize = 50_000;
 
-/// Answered by a `Vec<FileInfo>`, on the entries of a listing, or else on the file as it then is.
+/// Answered by `()`. The body has a [`FileInfo`] on each line: the entries of a listing, or else
+/// the file as it then is.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileOperation {

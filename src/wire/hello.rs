@@ -85,6 +85,7 @@ impl AgentRequest {
             | Self::Put { target: Target::Baseline { .. }, .. } => Some(Feature::ProjectChanges),
             Self::Run { job, .. } if job.work.is_programmatic() => Some(Feature::Programmatic),
             Self::Detach { .. }
+            | Self::Privileged(_)
             | Self::Processes
             | Self::Contexts
             | Self::CloseContext { .. }

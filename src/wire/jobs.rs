@@ -35,7 +35,7 @@ pub enum JobKind {
 }
 
 impl JobKind {
-    /// Such a job outlives its readers, who can come back to it.
+    /// Such a job outlives the call that starts it, and its readers wait through a hibernation.
     pub fn is_programmatic(&self) -> bool {
         match self {
             Self::Command(command) => command.label.is_some(),
@@ -61,6 +61,12 @@ pub struct Command {
     /// With this, it is listed as a [`Process`].
     #[serde(default)]
     pub label: Option<String>,
+    /// The shell reads its profiles. It goes with a label.
+    #[serde(default)]
+    pub is_login: bool,
+    /// Variables that those do not read, so that the shell can have started without them.
+    #[serde(default)]
+    pub markers: Envs,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,6 +10,9 @@ use super::Report;
 /// Byte offsets into stdout, stderr and the events, which are lines of JSON.
 pub type Position = [u64; 3];
 
+/// The id of a job or a watcher, and the number of one of its readers.
+pub type Reader = (String, u64);
+
 /// The reader that a log has from its start.
 pub const FIRST_READER: u64 = 0;
 

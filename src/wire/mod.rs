@@ -106,9 +106,11 @@ pub type RequestId = u32;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AgentRequest {
-    /// Opens a session. Answered by [`Hello`].
+    /// Opens a session, which all other readers of logs have left. Answered by [`Hello`].
     Hello {
         version: u32,
+        #[serde(default)]
+        readers: Vec<Reader>,
     },
     /// Sets the variables that every later process gets. Answered by `()`.
     Configure {
@@ -235,6 +237,9 @@ pub enum AgentRequest {
     Warm {
         python: bool,
         shell: bool,
+        /// The shell is this user's login shell.
+        #[serde(default)]
+        login: Option<String>,
     },
     /// Writes the body to the job's stdin. Answered by `true` once all of it is written, or by
     /// `false` after `wait_ms`.
@@ -266,6 +271,8 @@ pub enum AgentRequest {
     },
     /// Has a request that starts a job or touches files done for this identity.
     As(Identity, Box<AgentRequest>),
+    /// Has a request about files done with root's rights. What it makes is still its user's.
+    Privileged(Box<AgentRequest>),
 }
 
 /// Who a call acts as, and where. The default is root, in the image's working folder.
@@ -289,7 +296,7 @@ impl AgentRequest {
             Self::List { limit, .. } => SHORT + limit * (8 << 10),
             Self::Get { .. } | Self::Pull { .. } => SHORT + CHUNK_BYTES,
             Self::ReadLines(range) => SHORT + 6 * range.max_bytes,
-            Self::As(_, request) => request.max_answer_bytes(),
+            Self::As(_, request) | Self::Privileged(request) => request.max_answer_bytes(),
             _ => SHORT,
         }
     }

@@ -12,6 +12,8 @@ pub enum Remedy {
     RunDoctor,
     /// The host's disk is full.
     FreeHostDisk,
+    /// The sandbox's own is.
+    DeleteFiles,
     FindSandbox,
     CreateSandbox,
     KillSandboxes,

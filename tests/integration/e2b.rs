@@ -24,6 +24,11 @@ files! {
     secrets: E2b::on_one_port(),
     templates: E2b::with_own_images(),
     volumes: E2b::on_one_port(),
+    access: E2b::on_one_port(),
+    files: E2b::on_one_port(),
+    interpreter: E2b::on_one_port(),
+    lifecycle: E2b::on_one_port(),
+    processes: E2b::on_one_port(),
 }
 
 #[track_caller]

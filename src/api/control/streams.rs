@@ -61,7 +61,7 @@ impl Session<'_> {
                 drop(over.run_until_cancelled(self.pass_input(&lease, &run.job)).await)
             })
         };
-        follower.cancel().await;
+        follower.cancel();
         report
     }
 

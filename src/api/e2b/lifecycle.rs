@@ -1,18 +1,21 @@
 //! The routes that pause and resume a sandbox, and set when it ends.
 
+use std::sync::Arc;
+
 use axum::Router;
-use axum::extract::Path;
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::{post, put};
+use futures_util::future::OptionFuture;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Routes;
 use super::body::Json;
 use super::client::Client;
 use super::error::Result;
 use super::sandboxes::{DEFAULT_TIMEOUT, connection, suspension};
+use super::{Routes, Shared};
 use crate::service::{self, Call, Code, Expiry, NO_LIFETIME, Record, Suspension, Update};
 
 #[derive(Deserialize)]
@@ -54,8 +57,8 @@ struct Retention {
 }
 
 pub fn routes() -> Routes {
-    let resume = async |client, id, body| {
-        connect(client, id, body).await.map(|(_, it)| (StatusCode::CREATED, it))
+    let resume = async |shared, client, id, body| {
+        connect(shared, client, id, body).await.map(|(_, it)| (StatusCode::CREATED, it))
     };
     Router::new()
         .route("/sandboxes/{id}/connect", post(connect))
@@ -68,15 +71,31 @@ pub fn routes() -> Routes {
 }
 
 async fn connect(
+    State(shared): State<Arc<Shared>>,
     client: Client,
     Path(id): Path<String>,
     Json(asked): Json<Resumption>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let work = async move |call: Call| {
-        let (record, timeout) = (call.record(&id).await?, asked.timeout.unwrap_or(DEFAULT_TIMEOUT));
-        let Some(suspended) = record.suspension else {
-            return Ok((StatusCode::OK, extend(&call, record, timeout).await?));
+        let restarts = |record: &Record| {
+            record
+                .suspension
+                .is_some_and(|it| it == Suspension::FilesOnly || asked.memory == Some(false))
         };
+        // A second restart would end what the caller of the first has started.
+        let turn = restarts(&call.record(&id).await?)
+            .then(|| shared.restarts.of(&call.owner).acquire_owned());
+        let _turn = OptionFuture::from(turn).await;
+        let (record, timeout) = (call.record(&id).await?, asked.timeout.unwrap_or(DEFAULT_TIMEOUT));
+        if record.suspension.is_none() {
+            return Ok((StatusCode::OK, extend(&call, record, timeout).await?));
+        }
+        let (cpus, memory_mb, restart) = (asked.cpu_count, asked.memory_mb, restarts(&record));
+        if restart || cpus.is_some() || memory_mb.is_some() {
+            call.update(&id, Update { cpus, memory_mb, restart, ..Update::default() }).await?;
+        }
+        // It gets a deadline only once it is awake, so one that cannot wake stays paused.
+        let _awake = call.enter(&id).await?;
         let suspends = asked.auto_pause.map(|pauses| pauses.then_some(Suspension::WithMemory));
         let expiry =
             Expiry { suspends: suspends.unwrap_or(record.expiry.suspends), ..record.expiry };
@@ -85,14 +104,9 @@ async fn connect(
         let update = Update {
             max_alive_time: Some(if has_end { timeout.into() } else { NO_LIFETIME }),
             expiry: Some(expiry),
-            cpus: asked.cpu_count,
-            memory_mb: asked.memory_mb,
-            restart: suspended == Suspension::FilesOnly || asked.memory == Some(false),
             ..Update::default()
         };
-        call.update(&id, update).await?;
-        call.enter(&id).await?;
-        Ok((StatusCode::CREATED, call.record(&id).await?))
+        Ok((StatusCode::CREATED, call.update(&id, update).await?.0.record))
     };
     let (status, record) = client.call("e2b.sandbox.connect", work).await?;
     Ok((status, Json(connection(&client, &record))))
@@ -166,7 +180,7 @@ async fn set_retention(
     Json(asked): Json<Retention>,
 ) -> Result<StatusCode> {
     let work = async move |call: Call| {
-        let retention_seconds = asked.paused_retention_seconds;
+        let retention_seconds = check_retention(asked.paused_retention_seconds)?;
         let expiry = Some(Expiry { retention_seconds, ..call.record(&id).await?.expiry });
         call.update(&id, Update { expiry, ..Update::default() }).await
     };
@@ -182,6 +196,16 @@ async fn extend(call: &Call, record: Record, seconds: u32) -> service::Result<Re
     }
     let update = Update { max_alive_time: Some(seconds.into()), ..Update::default() };
     Ok(call.update(&record.id, update).await?.0.record)
+}
+
+/// As on E2B. A short one is more likely a slip than a wish to lose the sandbox.
+pub fn check_retention(seconds: Option<u32>) -> service::Result<Option<u32>> {
+    if seconds.is_some_and(|seconds| seconds < 3600) {
+        return Err(
+            Code::InvalidArgument.because("a paused sandbox is kept for at least 3600 seconds")
+        );
+    }
+    Ok(seconds)
 }
 
 pub fn require_running(record: &Record) -> service::Result<()> {

@@ -35,7 +35,8 @@ use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 
 use super::{HttpApi, Site};
-use crate::service::Service;
+use crate::service::{Owner, Service};
+use crate::util::quota::KeyedSemaphore;
 use error::ApiError;
 
 /// The SDKs decide by this version of E2B's guest program what they may ask for.
@@ -54,6 +55,8 @@ pub struct E2b {
 struct Shared {
     service: Arc<Service>,
     creations: sandboxes::Creations,
+    /// An owner's paused sandboxes restart one at a time.
+    restarts: KeyedSemaphore<Owner>,
     builds: templates::Builds,
 }
 
@@ -62,7 +65,8 @@ type Routes = Router<Arc<Shared>>;
 impl E2b {
     pub fn new(service: Arc<Service>) -> Self {
         let (creations, builds) = Default::default();
-        let shared = Arc::new(Shared { service, creations, builds });
+        let restarts = KeyedSemaphore::new(1);
+        let shared = Arc::new(Shared { service, creations, restarts, builds });
         let finish = |routes: Routes| {
             routes.fallback(unknown).method_not_allowed_fallback(unknown).with_state(shared.clone())
         };

@@ -133,7 +133,7 @@ impl Creation {
                 .filter(|_| self.auto_pause == Some(true)),
             resumes_by_itself: self.auto_resume.is_some_and(|it| it.enabled),
             lifetime_seconds: Some(timeout.max(DEFAULT_TIMEOUT)),
-            retention_seconds: self.paused_retention_seconds,
+            retention_seconds: super::lifecycle::check_retention(self.paused_retention_seconds)?,
         };
         let mut mounts = Vec::new();
         for VolumeMount { name, path } in self.volume_mounts.unwrap_or_default() {

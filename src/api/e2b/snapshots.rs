@@ -116,5 +116,6 @@ async fn fork(
 }
 
 fn describe(SnapshotInfo { record, .. }: &SnapshotInfo) -> Value {
-    json!({"snapshotID": record.id, "names": Vec::from_iter(&record.name)})
+    // A name stays good when a newer snapshot takes it over.
+    json!({"snapshotID": record.name.as_ref().unwrap_or(&record.id), "names": Vec::from_iter(&record.name)})
 }

@@ -8,6 +8,7 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
@@ -22,7 +23,7 @@ use crate::runtime::Pipes;
 use crate::util::clock::Clock;
 use crate::util::json_limits;
 use crate::wire::frame::{self, Decoder, Frame, Header};
-use crate::wire::{self, AgentRequest, Feature, Hello, Refusal, RequestId, message};
+use crate::wire::{self, AgentRequest, Feature, Hello, Reader, Refusal, RequestId, message};
 
 /// How long the guest agent may take over anything, beyond a wait that it was asked for.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
@@ -88,9 +89,10 @@ impl Channel {
         channel
     }
 
-    pub async fn handshake(&self) -> Result<()> {
+    pub async fn handshake(&self, readers: Vec<Reader>) -> Result<()> {
         let _ = self.frames.send(frame::padding()).await;
-        let hello: Hello = self.ask(&AgentRequest::Hello { version: wire::VERSION }).await?;
+        let hello: Hello =
+            self.ask(&AgentRequest::Hello { version: wire::VERSION, readers }).await?;
         if hello.version > wire::VERSION {
             return Err(Error::internal(format_args!(
                 "the guest agent speaks protocol {}, which is too new",
@@ -129,6 +131,10 @@ impl Channel {
         self.requests().is_hibernated = true;
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_cancelled()
+    }
+
     pub fn is_hibernated(&self) -> bool {
         self.requests().is_hibernated
     }
@@ -148,6 +154,15 @@ impl Channel {
     /// For a request whose answer does not matter.
     pub async fn tell(&self, request: &AgentRequest) {
         let _ = self.send(request, &[], Duration::ZERO).await;
+    }
+
+    /// The same without waiting. If there is room, it goes ahead of whatever is sent next.
+    pub fn tell_in_order(self: &Arc<Self>, request: AgentRequest) {
+        let channel = self.clone();
+        let mut told = Box::pin(async move { channel.tell(&request).await });
+        if (&mut told).now_or_never().is_none() {
+            tokio::spawn(told);
+        }
     }
 
     /// For a request that has no body and does not wait.

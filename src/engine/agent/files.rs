@@ -10,9 +10,10 @@ use super::channel::TIMEOUT;
 use crate::engine::capacity::limits;
 use crate::engine::{Code, Error, Lease, Result, blocking};
 use crate::network::Failure;
+use crate::util::json_limits;
 use crate::wire::{
     AgentRequest, CHUNK_BYTES, Edit, Exported, FileInfo, FileOperation, LineRange, Lines, Listing,
-    Remedy, RequestId, Source, Stored, Target,
+    MAX_ENTRIES, Remedy, RequestId, Source, Stored, Target,
 };
 
 pub struct Upload {
@@ -47,7 +48,17 @@ impl Lease {
             check_path("the destination", to)?;
         }
         let request = self.as_caller(AgentRequest::Operate { path, operation });
-        Ok(self.channel.send(&request, &[], TIMEOUT).await?.answer().await?.0)
+        let ((), body) = self.channel.send(&request, &[], TIMEOUT).await?.answer().await?;
+        let (mut entries, mut labels) = (Vec::new(), 0);
+        for line in body.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+            json_limits::check(line)?;
+            let entry: FileInfo = serde_json::from_slice(line).map_err(Error::internal)?;
+            labels += entries.push_mut(entry).labels.len();
+            if entries.len().max(labels / 4) > MAX_ENTRIES {
+                return Err(Code::LimitExceeded.because("the listing is too large; ask for less"));
+            }
+        }
+        Ok(entries)
     }
 
     /// Returns None for a picture.

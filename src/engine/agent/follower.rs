@@ -65,6 +65,9 @@ impl Lease {
     fn follower(&self, id: String, kind: LogKind, reader: u64, at: Option<Position>) -> Follower {
         let (sandbox, channel) = (self.sandbox.clone(), self.channel.clone());
         sandbox.watchers.fetch_add(usize::from(kind == LogKind::Watcher), Ordering::SeqCst);
+        if kind != LogKind::Call {
+            sandbox.readers.lock().attached.insert((id.clone(), reader));
+        }
         Follower { sandbox, channel, id, kind, reader, at, has_ended: false }
     }
 }
@@ -89,13 +92,19 @@ impl Follower {
     }
 
     /// Ends the job as its timeout would, or removes the watcher. It wakes nothing.
-    pub async fn cancel(self) {
+    pub fn cancel(self) {
         let request = match self.kind {
             LogKind::Watcher => AgentRequest::Unwatch { id: self.id.clone() },
             _ => AgentRequest::Cancel { job: self.id.clone(), request: 0 },
         };
-        if !self.has_ended {
-            self.channel.tell(&request).await;
+        self.tell(request);
+    }
+
+    fn tell(&self, request: AgentRequest) {
+        match self.channel.is_closed() {
+            _ if self.has_ended => {}
+            true if self.kind != LogKind::Call => self.sandbox.tell_later(request),
+            _ => self.channel.tell_in_order(request),
         }
     }
 
@@ -130,14 +139,7 @@ impl Drop for Follower {
     fn drop(&mut self) {
         let is_watcher = self.kind == LogKind::Watcher;
         self.sandbox.watchers.fetch_sub(usize::from(is_watcher), Ordering::SeqCst);
-        if !self.has_ended {
-            let (job, channel) = (std::mem::take(&mut self.id), self.channel.clone());
-            let request = AgentRequest::Detach { job, reader: self.reader, at: self.at };
-            // If there is room, it goes ahead of whatever the caller asks next.
-            let mut told = Box::pin(async move { channel.tell(&request).await });
-            if futures_util::FutureExt::now_or_never(&mut told).is_none() {
-                tokio::spawn(told);
-            }
-        }
+        self.sandbox.readers.lock().attached.remove(&(self.id.clone(), self.reader));
+        self.tell(AgentRequest::Detach { job: self.id.clone(), reader: self.reader, at: self.at });
     }
 }

@@ -34,6 +34,7 @@ pub struct Lease {
     pub(in crate::engine) channel: Arc<Channel>,
     pub(in crate::engine) kind: LeaseKind,
     pub(in crate::engine) identity: Identity,
+    pub(in crate::engine) is_privileged: bool,
     pub(in crate::engine) exporter: FileExporter,
 }
 
@@ -60,6 +61,12 @@ impl Lease {
         Ok(self)
     }
 
+    /// Gives a call about files root's rights. What it makes is still its user's.
+    pub fn privileged(mut self) -> Self {
+        self.is_privileged = true;
+        self
+    }
+
     /// Has the call act in this folder, which is made if need be.
     pub fn with_workdir(mut self, workdir: Option<String>) -> Result<Self> {
         self.identity =
@@ -78,7 +85,10 @@ impl Lease {
     pub(super) fn as_caller(&self, request: AgentRequest) -> AgentRequest {
         match self.identity == Identity::default() {
             true => request,
-            false => AgentRequest::As(self.identity.clone(), Box::new(request)),
+            false => {
+                let request = AgentRequest::As(self.identity.clone(), Box::new(request));
+                if self.is_privileged { AgentRequest::Privileged(request.into()) } else { request }
+            }
         }
     }
 

@@ -57,7 +57,14 @@ impl Lease {
         channel.inherit_features(&self.channel);
         let (identity, exporter) = (self.identity.clone(), self.exporter.clone());
         let kind = LeaseKind::FilesOnly;
-        let lease = Self { sandbox, channel: channel.clone(), kind, identity, exporter };
+        let lease = Self {
+            is_privileged: self.is_privileged,
+            sandbox,
+            channel: channel.clone(),
+            kind,
+            identity,
+            exporter,
+        };
         // The first lease keeps the sandbox running until the second guest agent has gone.
         tokio::spawn(async move {
             let cause = rescue.await.err().map(|error| format!(" ({error:#})")).unwrap_or_default();

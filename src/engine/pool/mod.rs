@@ -112,6 +112,8 @@ impl Pool {
         inventory.prune(self.settings);
         let shape = inventory.want_shape(boot_spec, Some(owner));
         shape.uses = shape.uses.saturating_add(1);
+        // The next ones get a shell for a caller like this one.
+        shape.boot_spec.config.identity = boot_spec.config.identity.clone();
         match shape.ready.pop() {
             Some(live) => Start::Ready(live),
             None => shape.template.clone().map_or(Start::Cold, Start::Template),

@@ -174,7 +174,8 @@ impl Refill {
                 self.engine.provision(&live).await?;
             }
             let python = starts_python(&boot_spec.config);
-            live.execute(&AgentRequest::Warm { python, shell }).await?;
+            let login = boot_spec.config.identity.user.clone();
+            live.execute(&AgentRequest::Warm { python, shell, login }).await?;
             let mut health = live.health.clone();
             let settled = timeout(WARMING_LIMIT, live.during(health.wait_for(|it| !it.busy)));
             let settled = self.engine.pool.closed.run_until_cancelled(settled).await;

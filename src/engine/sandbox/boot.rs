@@ -72,6 +72,15 @@ pub enum Purpose<'a> {
     Sandbox(&'a Sandbox),
 }
 
+impl Purpose<'_> {
+    fn readers(&self) -> Vec<crate::wire::Reader> {
+        match self {
+            Self::Sandbox(sandbox) => sandbox.readers.lock().attached.iter().cloned().collect(),
+            Self::Daemon | Self::Copy(_) => Vec::new(),
+        }
+    }
+}
+
 /// An instance after `runsc create`: it has its network link, and no guest yet.
 pub struct CreatedInstance {
     pub container: CreatedContainer,
@@ -145,7 +154,7 @@ impl Engine {
                 let mut live =
                     LiveInstance::new(self, started.map_err(explain_if_other_cpu)?, link);
                 live.mount_outcomes = mount_outcomes;
-                live.handshake(allow_hung).await?;
+                live.handshake(allow_hung, purpose.readers()).await?;
                 if from.is_some_and(|it| it.files_only) {
                     let meter = live.instance.meter.clone();
                     let envs = blocking(move || Ok(meter.disk.envs()?)).await?;

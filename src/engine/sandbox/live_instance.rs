@@ -123,9 +123,13 @@ impl LiveInstance {
     }
 
     /// Opens a session with the guest agent. With `allow_hung`, a missed deadline is not an error.
-    pub async fn handshake(&mut self, allow_hung: bool) -> Result<()> {
+    pub async fn handshake(
+        &mut self,
+        allow_hung: bool,
+        readers: Vec<crate::wire::Reader>,
+    ) -> Result<()> {
         self.start_watching();
-        match self.during(self.channel.handshake()).await {
+        match self.during(self.channel.handshake(readers)).await {
             Some(Err(_)) if allow_hung && self.health.borrow().silent => Ok(()),
             Some(result) => result,
             None => Err(Error::internal(format_args!(

@@ -11,6 +11,7 @@ mod mailbox;
 pub mod network_policy;
 pub mod notices;
 pub mod ports;
+mod readers;
 mod record_writer;
 pub mod registry;
 pub mod task;
@@ -158,6 +159,7 @@ pub struct Sandbox {
     /// How many followers its watchers have.
     pub watchers: AtomicUsize,
     pub presence: watch::Sender<Presence>,
+    pub(in crate::engine) readers: Mutex<readers::Readers>,
     pub(in crate::engine) pending_notices: Mutex<PendingNotices>,
     pub(in crate::engine) idle_since: Mutex<Instant>,
     pub(in crate::engine) writing: tokio::sync::Mutex<()>,
@@ -202,6 +204,7 @@ impl Sandbox {
             tunnels: 0.into(),
             preview_slots: tokio::sync::Semaphore::new(ports::MAX_CONNECTIONS).into(),
             watchers: 0.into(),
+            readers: Mutex::default(),
             presence: watch::Sender::new(Presence::Hibernated),
             pending_notices: Mutex::default(),
             idle_since: Instant::now().into(),

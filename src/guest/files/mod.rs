@@ -15,6 +15,7 @@ mod transfer;
 mod watchers;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::SystemTime;
@@ -62,9 +63,16 @@ impl Files {
             AgentRequest::List { path, depth, limit } => {
                 self.answer(reply_to, caller, move || list::list(&path, depth, limit))
             }
-            AgentRequest::Operate { path, operation } => self.answer(reply_to, caller, move || {
-                entries::apply(&environment::resolve(&path), operation)
-            }),
+            AgentRequest::Operate { path, operation } => {
+                let outbox = self.outbox.clone();
+                self.workers.spawn(reply_to, move || {
+                    let found =
+                        caller.serve(|| entries::apply(&environment::resolve(&path), operation));
+                    let lines = found.iter().flatten().filter_map(|it| serde_json::to_vec(it).ok());
+                    let body = lines.collect::<Vec<_>>().join(&b'\n');
+                    outbox.answer_with(reply_to, found.map(drop), &body)
+                })
+            }
             AgentRequest::FileMemory => {
                 let booted = self.booted;
                 self.answer(reply_to, caller, move || Ok(memory::estimate(booted)))
@@ -155,14 +163,26 @@ impl Files {
 
 /// Whether the request writes anywhere but where users keep their own files.
 pub fn may_change_programs(request: &AgentRequest) -> bool {
-    if let AgentRequest::Operate { operation, .. } = request {
-        return matches!(operation, FileOperation::Move { .. } | FileOperation::Remove);
-    }
-    let (AgentRequest::Put { target: Target::File { path, .. } | Target::Folder { path }, .. }
-    | AgentRequest::Edit(Edit { path, .. })) = request
-    else {
-        return false;
+    let is_users = |path: &PathBuf| {
+        !path.iter().any(|name| name == "..")
+            && [HOME, "/tmp"].iter().any(|it| path.starts_with(it))
     };
-    let resolved = environment::resolve(path);
-    path.contains("..") || ![HOME, "/tmp"].iter().any(|own| resolved.starts_with(own))
+    !written_paths(request).iter().all(is_users)
+}
+
+pub fn written_paths(request: &AgentRequest) -> Vec<PathBuf> {
+    use FileOperation::{MakeFolder, Move, Remove};
+    match request {
+        AgentRequest::Put {
+            target: Target::File { path, .. } | Target::Folder { path }, ..
+        }
+        | AgentRequest::Edit(Edit { path, .. })
+        | AgentRequest::Operate { path, operation: MakeFolder | Remove } => {
+            vec![environment::resolve(path)]
+        }
+        AgentRequest::Operate { path, operation: Move { to } } => {
+            vec![environment::resolve(path), environment::resolve(to)]
+        }
+        _ => Vec::new(),
+    }
 }

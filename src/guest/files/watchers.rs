@@ -15,7 +15,7 @@ use crate::guest::caller::Caller;
 use crate::guest::log::Log;
 use crate::guest::pipe::Interest;
 use crate::guest::{Result, environment, refuse};
-use crate::wire::{FileEvent, FileEventKind as Kind, NewWatcher, RefusalKind};
+use crate::wire::{FileEvent, FileEventKind as Kind, NewWatcher, Reader, RefusalKind};
 
 const MAX_WATCHERS: usize = 64;
 const MAX_FOLDERS: usize = 50_000;
@@ -76,8 +76,8 @@ impl Watchers {
         self.0.last_mut().map(|watcher| &mut watcher.log)
     }
 
-    pub fn detach_all(&mut self) {
-        self.0.iter_mut().for_each(|watcher| watcher.log.detach_all());
+    pub fn keep_only(&mut self, readers: &[Reader]) {
+        self.0.iter_mut().for_each(|watcher| watcher.log.keep_only(&watcher.asked.id, readers));
     }
 
     /// Whether a reader has events still to get.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::job::Job;
 use super::output::OutputPipes;
 use super::port::PortWatch;
-use super::{Launcher, terminal};
+use super::{Launcher, login, terminal};
 use crate::guest::caller::Caller;
 use crate::guest::pipe::InputPipe;
 use crate::guest::spawn::{Program, memory_file};
@@ -32,6 +32,7 @@ pub fn start(
     if command.terminal.is_some() {
         all_envs.retain(|name, value| !environment::UNATTENDED.contains(&(name, value)));
     }
+    all_envs.extend(command.markers.clone());
     all_envs.append(&mut envs);
     let (name, path) = program(&command, &cwd, &all_envs)?;
     let failed = |error| refuse(format_args!("start {name}"), error);
@@ -40,8 +41,19 @@ pub fn start(
         .then(|| memory_file(&command.line));
     let script = script.transpose().map_err(failed)?;
     let source = format!(". /proc/self/fd/{LONG_LINE_FD}");
+    let line = if script.is_some() { &source } else { &command.line };
+    let mut start_up = None;
+    if command.is_login && name == "bash" && !all_envs.contains_key("BASH_ENV") {
+        start_up = Some(memory_file(&login::start_up(&all_envs)).map_err(failed)?);
+        all_envs.insert("BASH_ENV".into(), format!("/proc/self/fd/{}", login::START_UP_FD));
+    }
+    if command.terminal.is_some() && command.argv.iter().any(|argument| argument == "-l") {
+        let restore = login::before_prompt(&all_envs);
+        all_envs.entry("PROMPT_COMMAND".into()).or_insert(restore);
+    }
     let argv = match &command.argv[..] {
-        [] => vec![name, "-c", "--", if script.is_some() { &source } else { &command.line }],
+        [] if command.is_login => vec![name, "-l", "-c", "--", line],
+        [] => vec![name, "-c", "--", line],
         given => given.iter().map(String::as_str).collect(),
     };
     // These must be the user's, or the program could not open `/dev/stdout`.
@@ -59,8 +71,9 @@ pub fn start(
     job.port = command.port.map(PortWatch::watch);
 
     let stdio = stdio.iter().flatten().map(AsFd::as_fd).zip(0..);
-    let fds: Vec<_> =
-        stdio.chain(script.iter().map(|script| (script.as_fd(), LONG_LINE_FD))).collect();
+    let files = [(&script, LONG_LINE_FD), (&start_up, login::START_UP_FD)];
+    let files = files.into_iter().filter_map(|(file, fd)| Some((file.as_ref()?.as_fd(), fd)));
+    let fds: Vec<_> = stdio.chain(files).collect();
     let terminal = terminal.as_deref();
     let program = Program {
         path: &path,

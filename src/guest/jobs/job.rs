@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal as Unix;
 use nix::unistd::Pid;
 
+use super::login::Login;
 use super::output::{Output, OutputPipes};
 use super::port::PortWatch;
 use super::summary;
@@ -93,6 +94,8 @@ pub struct Job {
     /// These two are set for a [`Process`](crate::wire::Process).
     pub label: Option<String>,
     pub user_pid: Option<u32>,
+    /// Set for the command of a login shell.
+    pub login: Option<Login>,
     /// It is of no use without its first reader.
     pub needs_reader: bool,
     pub port: Option<PortWatch>,
@@ -139,9 +142,10 @@ impl Job {
             language: None,
             uid,
             context: None,
+            needs_reader: new.piped && label.is_none(),
             label,
             user_pid: None,
-            needs_reader: new.piped && !new.work.is_programmatic(),
+            login: None,
             port: None,
             images: Vec::new(),
             output: Output::new(&new.id, new.piped),

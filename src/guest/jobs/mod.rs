@@ -8,6 +8,7 @@ mod command;
 mod contexts;
 mod interpreter;
 mod job;
+mod login;
 mod memory;
 mod output;
 mod port;
@@ -39,10 +40,11 @@ use super::spawn::Exit;
 use super::{Result, environment};
 use crate::wire::{
     Cell, Command, Envs, JobControl, JobKind, Language, LiveJob, MAX_LIVE_JOBS, NewJob, Note,
-    RefusalKind, Remedy, Report, Status,
+    Reader, RefusalKind, Remedy, Report, Status,
 };
 use contexts::SessionKey;
 use job::Job;
+use login::Login;
 use session::LanguageSession;
 use spare_shell::SpareShell;
 
@@ -148,7 +150,12 @@ impl Jobs {
         self.update_memory_baseline();
         match new.work {
             JobKind::Command(command) => {
-                let is_plain = new.envs.is_empty() && caller.account.is_root();
+                if command.is_login {
+                    let cwd = command::working_folder(command.cwd.as_deref())?;
+                    job.login = Some(Login { account: caller.account.clone(), cwd });
+                }
+                let is_plain =
+                    new.envs.is_empty() && (caller.account.is_root() || command.is_login);
                 if !(is_plain && self.spare_shell.run(&mut job, &command)) {
                     // The command may change how bash starts, which would make the spare shell
                     // stale.
@@ -218,16 +225,16 @@ impl Jobs {
 
     pub fn cancel(&mut self, id: &str) {
         if let Some(job) = self.table.get(id) {
-            job.output.log.detach_all();
+            job.output.log.keep_only(id, &[]);
             job.stop(Status::Killed);
         }
     }
 
-    /// The readers have gone with the previous session.
-    pub fn detach_all(&mut self) {
+    /// The other readers have gone with the previous session.
+    pub fn keep_only(&mut self, readers: &[Reader]) {
         for job in self.table.0.iter_mut().filter(|job| job.output.log.has_readers()) {
-            job.output.log.detach_all();
-            if job.needs_reader {
+            job.output.log.keep_only(&job.id, readers);
+            if job.needs_reader && !job.output.log.has_readers() {
                 job.stop(Status::Killed);
             }
         }
@@ -298,8 +305,8 @@ impl Jobs {
     pub fn exited(&mut self, pid: Pid, exit: Exit) {
         self.spare_shell.exited(pid);
         for job in &mut self.table.0 {
-            if job.exited(pid, exit) && job.uid == 0 {
-                self.spare_shell.want();
+            if job.exited(pid, exit) && (job.uid == 0 || job.login.is_some()) {
+                self.spare_shell.want(job.login.clone());
             }
         }
         for session in self.sessions.values_mut() {

@@ -4,28 +4,48 @@
 //! Neither holds anything of the user's, so both are killed silently whenever they could make a
 //! difference: when the variables change, when memory runs out, and before a save.
 
-use super::Jobs;
+use std::path::Path;
+
+use super::job::Job;
+use super::login::Login;
 use super::session::LanguageSession;
-use crate::guest::Result;
+use super::{Jobs, login};
 use crate::guest::drivers::{self, Runner};
+use crate::guest::{Result, environment};
 use crate::wire::Language;
 
 impl Jobs {
-    pub fn warm(&mut self, python: bool, shell: bool) -> Result<()> {
+    pub fn warm(&mut self, python: bool, shell: bool, login: Option<String>) -> Result<()> {
         let language = Language::PYTHON;
         if let Some(Runner::Interpreter(driver)) = drivers::of(language).filter(|_| python) {
             let new = || LanguageSession::new((language, 0, None), driver);
             self.sessions.entry((language, 0, None)).or_insert_with(new).warm_up(&self.launcher)?;
         }
         if shell {
-            self.spare_shell.want();
+            let account = login.and_then(|user| environment::account(&user).ok());
+            self.spare_shell
+                .want(account.map(|account| Login { account, cwd: environment::workdir() }));
         }
         Ok(())
     }
 
     /// Starts a spare shell if one is wanted.
     pub fn renew_shell(&mut self) {
+        // A job may change the profiles at any moment.
+        if self.spare_shell.login().is_some() && self.table.0.iter().any(Job::is_live) {
+            self.spare_shell.discard();
+        }
         self.spare_shell.renew(&self.launcher)
+    }
+
+    pub fn will_write(&mut self, path: &Path) {
+        if self
+            .spare_shell
+            .login()
+            .is_some_and(|it| login::may_read(path) || it.cwd.starts_with(path))
+        {
+            self.spare_shell.discard();
+        }
     }
 
     /// Something may have changed the files that an interpreter has loaded.

@@ -4,6 +4,8 @@
 //! It waits in its start-up file. The command is then written over its last argument, so that it
 //! runs just as it would have from the start. `eval` would word errors differently, and would keep
 //! the shell as the parent of a lone program, which hides how that ended.
+//!
+//! It is of the kind that the last command had: root's plain shell, or some user's login shell.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, PipeWriter, Write};
@@ -16,8 +18,9 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 use super::job::Job;
+use super::login::Login;
 use super::output::OutputPipes;
-use super::{Launcher, command};
+use super::{Launcher, command, login};
 use crate::guest::caller::Caller;
 use crate::guest::cgroup::Cgroup;
 use crate::guest::drivers::quote;
@@ -30,12 +33,16 @@ const ARGUMENT_BYTES: usize = 4000;
 /// What runs if this bash has kept a copy of its argument.
 const PLACEHOLDER: &str = r#"eval "$BASH_EXECUTION_STRING""#;
 /// Closing descriptor 8 says that it is ready. The rest comes on 9, when there is a command.
-const START_UP: &str = "unset BASH_ENV; exec 7<&- 8>&-; . /proc/self/fd/9; : bash";
+const WAIT: &str = "exec 8>&-; . /proc/self/fd/9; : bash";
 const START_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct SpareShell {
     wanted: bool,
+    /// Set if it is a login shell.
+    login: Option<Login>,
+    /// The profiles take too long, so running them ahead would only waste the time.
+    has_slow_login: bool,
     shell: Option<Shell>,
     /// Shells that have been killed but not yet reaped.
     dying: Vec<(Pid, Cgroup)>,
@@ -53,8 +60,14 @@ struct Shell {
 }
 
 impl SpareShell {
-    pub fn want(&mut self) {
-        self.wanted = self.shell.is_none();
+    pub fn want(&mut self, login: Option<Login>) {
+        if self.shell.is_none() {
+            (self.wanted, self.login) = (!(login.is_some() && self.has_slow_login), login);
+        }
+    }
+
+    pub fn login(&self) -> Option<&Login> {
+        self.login.as_ref()
     }
 
     pub fn exists(&self) -> bool {
@@ -81,13 +94,14 @@ impl SpareShell {
     /// Returns whether the command has been taken on.
     pub fn run(&mut self, job: &mut Job, command: &Command) -> bool {
         let is_plain = command.argv.is_empty() && command.stdin.is_none() && !command.keep_stdin;
-        let suits = is_plain && command.line.len() <= ARGUMENT_BYTES;
+        let suits = is_plain && command.line.len() <= ARGUMENT_BYTES && job.login == self.login;
+        let caller = self.caller();
         let Some(shell) = self.shell.as_mut().filter(|_| suits) else { return false };
         let cwd = command::working_folder(command.cwd.as_deref()).and_then(|cwd| {
             cwd.canonicalize().map_err(|error| crate::guest::refuse("enter the folder", error))
         });
         let Some(cwd) = cwd.as_ref().ok().and_then(|cwd| cwd.to_str()) else { return false };
-        if shell.send_command(&command.line, cwd).is_err() {
+        if caller.during(|| shell.send_command(command, cwd)).flatten().is_err() {
             self.discard();
         }
         let Some(Shell { pid, cgroup, pipes, .. }) = self.shell.take() else { return false };
@@ -111,6 +125,7 @@ impl SpareShell {
 
     pub fn advance(&mut self) {
         if self.deadline().is_some_and(|deadline| deadline <= clock::now()) {
+            self.has_slow_login |= self.login.is_some();
             self.discard();
         }
     }
@@ -129,13 +144,23 @@ impl SpareShell {
         }
     }
 
+    fn caller(&self) -> Caller {
+        self.login.clone().map_or_else(Caller::root, |login| Caller::of_account(login.account))
+    }
+
     fn start(&mut self, launcher: &Launcher) -> io::Result<()> {
-        let path =
-            environment::find_program("bash", &launcher.envs).ok_or(io::ErrorKind::NotFound)?;
-        let ((pipes, [stdout, stderr]), (ready, ready_end)) =
-            (OutputPipes::open()?, OutputPipe::open()?);
-        let (stdin, start_up) = (File::open("/dev/null")?, memory_file(START_UP)?);
-        let (command_end, command_pipe) = io::pipe()?;
+        let caller = self.caller();
+        let mut envs = launcher.envs_of(&caller).into_owned();
+        let path = environment::find_program("bash", &envs).ok_or(io::ErrorKind::NotFound)?;
+        let (pipes, [stdout, stderr]) = caller.during(OutputPipes::open)??;
+        let (ready, ready_end) = OutputPipe::open()?;
+        let first = match self.login.is_some() {
+            true => login::start_up(&envs),
+            false => "unset BASH_ENV; exec 7<&-".into(),
+        };
+        let (stdin, start_up) =
+            (File::open("/dev/null")?, memory_file(&format!("{first}; {WAIT}"))?);
+        let (command_end, command_pipe) = caller.during(io::pipe)??;
         let fds = [
             (stdin.as_fd(), 0),
             (stdout.as_fd(), 1),
@@ -144,23 +169,25 @@ impl SpareShell {
             (ready_end.as_fd(), 8),
             (command_end.as_fd(), 9),
         ];
-        let mut envs = launcher.envs.clone();
         envs.insert("BASH_ENV".into(), "/proc/self/fd/7".into());
         let (line, cgroup) = (format!("{PLACEHOLDER:ARGUMENT_BYTES$}"), launcher.cgroups.create()?);
-        let argv = ["bash", "-c", "--", &line];
+        let options: &[&str] = if self.login.is_some() { &["bash", "-l"] } else { &["bash"] };
+        let argv = [options, &["-c", "--", &line]].concat();
         let program = Program {
             path: &path,
             argv: &argv,
             envs: &envs,
-            cwd: "/".as_ref(),
-            caller: &Caller::root(),
+            cwd: self.login.as_ref().map_or("/".as_ref(), |login| &login.cwd),
+            caller: &caller,
             fds: &fds,
             terminal: None,
         };
         let pid = program.spawn(&cgroup)?;
         let environment: usize =
             envs.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
-        let Some(argument) = find_argument(&cgroup, pid, environment) else {
+        let Some(argument) =
+            caller.during(|| find_argument(&cgroup, pid, environment)).ok().flatten()
+        else {
             let _ = kill(pid, Signal::SIGKILL);
             self.dying.push((pid, cgroup));
             return Ok(());
@@ -168,7 +195,8 @@ impl SpareShell {
         let starting = Some((ready, clock::now() + START_TIMEOUT));
         // So that `ps` does not show the padding.
         let shell = Shell { pid, cgroup, pipes, command_pipe, argument, starting };
-        self.shell.insert(shell).set_argument(PLACEHOLDER)
+        let shell = self.shell.insert(shell);
+        caller.during(|| shell.set_argument(PLACEHOLDER))?
     }
 }
 
@@ -182,13 +210,24 @@ impl Shell {
     }
 
     /// The shell runs the command once `command_pipe` is closed.
-    fn send_command(&mut self, line: &str, cwd: &str) -> io::Result<()> {
+    fn send_command(
+        &mut self,
+        Command { line, markers, is_login, .. }: &Command,
+        cwd: &str,
+    ) -> io::Result<()> {
         self.set_argument(line)?;
         // A user's job may have stopped it, along with everything else.
         kill(self.pid, Signal::SIGCONT)?;
         let (line, cwd) = (quote(line), quote(cwd));
+        let markers: String = markers
+            .iter()
+            .map(|(name, value)| format!(" {}", quote(&format!("{name}={value}"))))
+            .collect();
+        // A login shell has started in its folder, and its profiles may have left that.
+        let enter =
+            if *is_login { String::new() } else { format!("cd {cwd} || exit; unset OLDPWD;") };
         let script = format!(
-            "exec 9<&-; cd {cwd} || exit; unset OLDPWD; export OLDPWD; SECONDS=0 BASH_EXECUTION_STRING={line}"
+            "exec 9<&-; {enter} export OLDPWD{markers}; SECONDS=0 BASH_EXECUTION_STRING={line}"
         );
         self.command_pipe.write_all(script.as_bytes())
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Result;
-use crate::wire::{CHUNK_BYTES, Drained, FIRST_READER, Position, RefusalKind};
+use crate::wire::{CHUNK_BYTES, Drained, FIRST_READER, Position, Reader, RefusalKind};
 
 pub use followers::Followers;
 pub use spool::Spool;
@@ -86,8 +86,9 @@ impl Log {
         self.keep_unread();
     }
 
-    pub fn detach_all(&mut self) {
-        self.readers.clear();
+    /// Detaches all of this log's readers that are not listed.
+    pub fn keep_only(&mut self, id: &str, listed: &[Reader]) {
+        self.readers.retain(|&reader, _| listed.iter().any(|it| (&*it.0, it.1) == (id, reader)));
         self.keep_unread();
     }
 

@@ -75,7 +75,9 @@ async fn operate(
     path: String,
     operation: FileOperation,
 ) -> Result<Vec<Value>> {
-    let found = visitor.call(action, async |_, lease| lease.operate(path, operation).await).await?;
+    let found = visitor
+        .call_on_files(action, async |_, lease| lease.operate(path, operation).await)
+        .await?;
     Ok(found.iter().map(entry).collect())
 }
 

@@ -69,7 +69,7 @@ async fn execute(visitor: Visitor, Json(asked): Json<Execution>) -> Result<Respo
     tokio::spawn(async move {
         let relayed = Output::new(&visitor, &sender, language).relay(&mut follower, warning);
         let _whoever_ended_it = sender.unless_gone(relayed).await;
-        follower.cancel().await;
+        follower.cancel();
     });
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response())
 }

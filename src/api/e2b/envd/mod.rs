@@ -25,6 +25,7 @@ use super::lifecycle::require_running;
 use super::{Routes, Shared, body};
 use crate::api::Wording;
 use crate::service::{self, Call, Code, Error, Lease, NoticeReader, Record, Reply, Scope};
+use crate::wire::Remedy;
 
 /// Envd's, and the code interpreter's.
 pub const PORTS: [u16; 2] = [49983, 49999];
@@ -68,6 +69,19 @@ impl Visitor {
         F: Future<Output = service::Result<T>> + Send,
     {
         Ok(self.call_as(NoticeReader::Unconfirmed, action, work).await?.value)
+    }
+
+    /// The same for a call about files. As on E2B, its user only decides who owns what it makes.
+    async fn call_on_files<T, F>(
+        &self,
+        action: &'static str,
+        work: impl FnOnce(Call, Lease) -> F + Send + 'static,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = service::Result<T>> + Send,
+    {
+        self.call(action, |call, lease| work(call, lease.privileged())).await
     }
 
     /// The same for a call that has a stderr. Also returns what to write there first, if the
@@ -149,7 +163,7 @@ async fn find(call: &Call, sandbox: &str) -> service::Result<Record> {
 
 /// The SDKs tell a sandbox that has gone by these words and this status.
 fn refusal(error: Error) -> ApiError {
-    let (code, ApiError(status, message)) = (error.code, error.into());
+    let (code, remedy, ApiError(status, message)) = (error.code, error.remedy, error.into());
     match code {
         Code::Ended => ApiError(
             StatusCode::BAD_GATEWAY,
@@ -157,7 +171,7 @@ fn refusal(error: Error) -> ApiError {
                 "The sandbox was not found: the sandbox was killed or reached its end of life, or is paused ({message})"
             ),
         ),
-        Code::LimitExceeded if message.contains("delete some files") => {
+        _ if remedy == Some(Remedy::DeleteFiles) => {
             ApiError(StatusCode::INSUFFICIENT_STORAGE, message)
         }
         _ => ApiError(status, message),

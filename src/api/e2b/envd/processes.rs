@@ -119,13 +119,8 @@ pub fn routes() -> Routes {
 async fn start(visitor: Visitor, headers: HeaderMap, Message(asked): Message<Start>) -> Response {
     let (timeout, has_terminal) = (connect::timeout(&headers), asked.pty.is_some());
     connect::respond(&headers, &keepalive(), async move |stream| {
-        let mut envs = Envs::from([
-            ("E2B_SANDBOX".into(), "true".into()),
-            ("E2B_SANDBOX_ID".into(), visitor.sandbox.clone()),
-        ]);
-        envs.extend(asked.process.envs.clone());
-        let (work, options) =
-            (JobKind::Command(asked.into_command()), RunOptions { envs, timeout });
+        let options = RunOptions { envs: asked.process.envs.clone(), timeout };
+        let work = JobKind::Command(asked.into_command(&visitor.sandbox));
         let start = async |call: service::Call, lease| {
             // The SDKs would take a missing program or folder for a missing process.
             call.run_piped(&lease, work, options).await.map_err(|error| match error.code {
@@ -285,7 +280,7 @@ fn keepalive() -> Value {
 }
 
 impl Start {
-    fn into_command(self) -> Command {
+    fn into_command(self, sandbox: &str) -> Command {
         let Self { process, pty, tag, stdin } = self;
         let label = Label {
             config: process.shortened(),
@@ -294,13 +289,16 @@ impl Start {
         };
         let Config { cmd, args, cwd, .. } = process;
         let argv = [vec![cmd], args].concat();
-        let line = match &argv[..] {
-            [.., option, line] if option == "-c" => line.clone(),
-            _ => argv.join(" "),
+        let (line, is_login) = match &argv.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            ["/bin/bash", "-l", "-c", line] if pty.is_none() => (line.to_string(), true),
+            all => (all.join(" "), false),
         };
+        let markers = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", sandbox)];
         Command {
             line,
-            argv,
+            argv: if is_login { Vec::new() } else { argv },
+            is_login,
+            markers: markers.map(|(name, value)| (name.into(), value.into())).into(),
             cwd: cwd.filter(|cwd| !cwd.is_empty()),
             keep_stdin: pty.is_some() || stdin != Some(false),
             terminal: pty.map(Into::into),

@@ -1,15 +1,22 @@
 //! A cell's output, as the lines of JSON that the code interpreter's SDKs read.
 
+use std::pin::pin;
+use std::time::Duration;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
+use tokio::time::{Instant, timeout_at};
 
 use super::Visitor;
 use super::stream::{Gone, Lines, Sender};
 use crate::api::Wording;
-use crate::service::{Batch, Call, Code, Follower, Lease};
+use crate::service::{self, Batch, Call, Code, Follower, Lease};
 use crate::wire::{CellEvent, Language, Report, Status};
 
+/// Jupyter gathers text for this long, so programs expect a whole `print` in one message.
+const GATHERING: Duration = Duration::from_millis(200);
+const MAX_GATHERED_BYTES: usize = 256 << 10;
 const MAX_PICTURE_BYTES: usize = 12 << 20;
 /// A result's field for each MIME type. Any other goes under `extra`.
 const FIELDS: &[(&str, &str)] = &[
@@ -31,37 +38,37 @@ pub struct Output<'a> {
     visitor: &'a Visitor,
     sender: &'a Sender,
     language: Language,
-    /// For stdout and stderr: the start of a character whose end is still to come.
-    unfinished: [Vec<u8>; 2],
+    /// What has yet to be sent of stdout and stderr, and by when.
+    gathered: [Vec<u8>; 2],
+    due: Option<Instant>,
     has_sent_error: bool,
 }
 
 impl<'a> Output<'a> {
     pub fn new(visitor: &'a Visitor, sender: &'a Sender, language: Language) -> Self {
-        Self { visitor, sender, language, unfinished: Default::default(), has_sent_error: false }
+        let (gathered, due, has_sent_error) = Default::default();
+        Self { visitor, sender, language, gathered, due, has_sent_error }
     }
 
     pub async fn relay(mut self, follower: &mut Follower, warning: String) -> Result<(), Gone> {
         let mut lines = Lines::default();
-        self.send_text(1, warning.as_bytes(), false).await?;
+        self.gather([Vec::new(), warning.into()]);
         loop {
-            let Batch { output, events, report, .. } = match follower.next().await {
+            let Batch { output, events, report, skipped } = match self.next(follower).await? {
                 Ok(batch) => batch,
-                // The SDKs then look whether the sandbox is still there, and say so.
-                Err(error) if error.code == Code::Ended => {
-                    self.sender.abort().await;
-                    return Ok(());
-                }
-                Err(error) => {
-                    return self
-                        .send_error("SandboxError", &Wording::Commands.error(error).message, "")
-                        .await;
-                }
+                Err(error) => return self.fail(error).await,
             };
-            for (stream, bytes) in output.iter().enumerate() {
-                self.send_text(stream, bytes, report.is_some()).await?;
+            if skipped > 0 {
+                self.send_note(&format!("{skipped} bytes of the cell's output are gone")).await?;
             }
-            for event in lines.feed(&events) {
+            self.gather(output);
+            let events: Vec<CellEvent> = lines.feed(&events);
+            let is_large = self.gathered.iter().any(|bytes| bytes.len() > MAX_GATHERED_BYTES);
+            let has_result = events.iter().any(|it| !matches!(it, CellEvent::Count { .. }));
+            if is_large || has_result || report.is_some() {
+                self.flush(report.is_some()).await?;
+            }
+            for event in events {
                 self.send_event(event).await?;
             }
             if let Some(report) = report {
@@ -71,12 +78,50 @@ impl<'a> Output<'a> {
         }
     }
 
-    async fn send_text(&mut self, stream: usize, bytes: &[u8], is_last: bool) -> Result<(), Gone> {
-        let mut bytes = [&self.unfinished[stream], bytes].concat();
-        let held =
-            bytes.utf8_chunks().last().filter(|_| !is_last).map_or(0, |it| it.invalid().len());
-        self.unfinished[stream] = bytes.split_off(bytes.len() - held);
-        let (kind, text) = (["stdout", "stderr"][stream], String::from_utf8_lossy(&bytes));
+    async fn next(&mut self, follower: &mut Follower) -> Result<service::Result<Batch>, Gone> {
+        let mut next = pin!(follower.next());
+        if let Some(due) = self.due {
+            if let Ok(batch) = timeout_at(due, &mut next).await {
+                return Ok(batch);
+            }
+            self.flush(false).await?;
+        }
+        Ok(next.await)
+    }
+
+    async fn fail(&mut self, error: service::Error) -> Result<(), Gone> {
+        self.flush(true).await?;
+        if error.code == Code::Ended {
+            // The SDKs then look whether the sandbox is still there, and say so.
+            self.sender.abort().await;
+            return Ok(());
+        }
+        self.send_error("SandboxError", &Wording::Commands.error(error).message, "").await
+    }
+
+    fn gather(&mut self, output: [Vec<u8>; 2]) {
+        for (gathered, bytes) in self.gathered.iter_mut().zip(output).filter(|it| !it.1.is_empty())
+        {
+            gathered.extend(bytes);
+            self.due.get_or_insert(Instant::now() + GATHERING);
+        }
+    }
+
+    /// Before the end, it holds back the start of a character whose rest is still to come.
+    async fn flush(&mut self, is_last: bool) -> Result<(), Gone> {
+        self.due = None;
+        for stream in 0..2 {
+            let mut bytes = std::mem::take(&mut self.gathered[stream]);
+            let last = bytes.utf8_chunks().last().filter(|_| !is_last);
+            let held = last.map_or(0, |it| it.invalid().len());
+            self.gathered[stream] = bytes.split_off(bytes.len() - held);
+            self.send_text(stream, &bytes).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_text(&self, stream: usize, bytes: &[u8]) -> Result<(), Gone> {
+        let (kind, text) = (["stdout", "stderr"][stream], String::from_utf8_lossy(bytes));
         // E2B's Java sends the end of a line by itself, and programs read the first message.
         let line = text.strip_suffix('\n').filter(|_| self.language.name() == "java");
         for part in
@@ -140,7 +185,7 @@ impl<'a> Output<'a> {
     }
 
     async fn send_note(&mut self, note: &str) -> Result<(), Gone> {
-        self.send_text(1, format!("cryobox: {note}\n").as_bytes(), true).await
+        self.send_text(1, format!("cryobox: {note}\n").as_bytes()).await
     }
 
     async fn send_error(&mut self, name: &str, value: &str, traceback: &str) -> Result<(), Gone> {

@@ -73,7 +73,8 @@ async fn download(
         lease.pull(Source::Path(path), (), forward, &call.cancel).await.map(drop)
     };
     let transfer = tokio::spawn(async move {
-        let (sent, _until_the_end) = (visitor.call("e2b.files.read", send).await, allowance);
+        let (sent, _until_the_end) =
+            (visitor.call_on_files("e2b.files.read", send).await, allowance);
         if sent.is_err() {
             tokio::spawn(async move { sender.abort().await });
         }
@@ -142,7 +143,7 @@ async fn store(
             json!({"name": name_of(&path), "type": "file", "path": path, "metadata": Some(labels).filter(|it| !it.is_empty())}),
         )
     };
-    visitor.call("e2b.files.write", work).await
+    visitor.call_on_files("e2b.files.write", work).await
 }
 
 fn labels(headers: &HeaderMap) -> BTreeMap<String, String> {

@@ -94,13 +94,18 @@ impl Watch {
         let id = format!("watcher-{}", hex::encode(rand::random::<[u8; 8]>()));
         let Self { path, recursive, include_entry: with_info, .. } = self;
         let new = NewWatcher { id: id.clone(), path, recursive, with_info };
-        Ok((id, visitor.call("e2b.watcher.create", async |_, lease| lease.watch(new).await).await?))
+        Ok((
+            id,
+            visitor
+                .call_on_files("e2b.watcher.create", async |_, lease| lease.watch(new).await)
+                .await?,
+        ))
     }
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        drop(self.0.take().map(|follower| tokio::spawn(follower.cancel())));
+        self.0.take().into_iter().for_each(Follower::cancel);
     }
 }
 

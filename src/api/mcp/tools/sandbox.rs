@@ -122,14 +122,15 @@ struct Mount {
 }
 
 impl From<service::Mount> for Mount {
-    fn from(service::Mount { path, source, read_only, protected, .. }: service::Mount) -> Self {
+    fn from(
+        service::Mount { path, source, read_only, protected, protected_later, .. }: service::Mount,
+    ) -> Self {
         let (host_path, volume) = match source {
             MountSource::Host(path) => (Some(path.display().to_string()), None),
             MountSource::Volume(name) => (None, Some(name)),
             MountSource::Detached => (None, None),
         };
-        // A `.git` itself is only kept in place.
-        let protected = protected.iter().filter(|path| !path.ends_with(".git")).take(20);
+        let protected = protected.iter().chain(&protected_later).take(20);
         let protected = protected.map(|path| path.display().to_string()).collect();
         Self { path, host_path, volume, read_only, protected }
     }

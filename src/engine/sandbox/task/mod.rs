@@ -148,10 +148,12 @@ impl Task {
         if let Some(suspension) = self.due_suspension() {
             Box::pin(self.suspend(suspension)).await;
         }
+        self.hibernate_if_suspended();
         let mut wait_limit = self.time_left()?.min(CLOCK_CHECK);
         self.autosave.schedule.set_changed(self.lifecycle.is_changed(), Instant::now());
         let step = self.lifecycle.next_step();
         self.publish(step);
+        self.live.iter().for_each(|live| self.sandbox.tell_unsent(&live.channel));
         if let Some(step) = step {
             return self.take_step(step).await;
         }
@@ -248,7 +250,8 @@ impl Task {
             Some(SandboxRequest::Enter(reply)) => {
                 self.idle_watch = None;
                 self.autosave.schedule.call_began();
-                if self.sandbox.record().suspension.is_some() {
+                // The task's own requests have nobody waiting, and end no suspension.
+                if !reply.is_closed() && self.sandbox.record().suspension.is_some() {
                     Box::pin(self.record_fact(Durability::Synced, Record::resume)).await;
                 }
                 // The last call may have deleted files to make room for this one.
@@ -364,6 +367,7 @@ impl Task {
             channel: live.channel.clone(),
             kind,
             identity: self.sandbox.record().config.identity.clone(),
+            is_privileged: false,
             exporter: live.instance.file_exporter(),
         })
     }

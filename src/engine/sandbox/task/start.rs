@@ -241,7 +241,7 @@ impl Task {
         }
         let connected = async {
             live.resume().await?;
-            anyhow::Ok(live.handshake(true).await?)
+            anyhow::Ok(live.handshake(true, Vec::new()).await?)
         };
         match connected.await {
             Ok(()) => Ok(()),

@@ -1,12 +1,17 @@
 //! Suspension: a hibernation that its owner, or its deadline, has asked for as a state of its own.
 //! Any call ends it.
 
+use std::time::Duration;
+
 use jiff::{SignedDuration, Timestamp};
+use tokio::time::Instant;
 
 use super::Task;
 use crate::engine::sandbox::SandboxRequest;
 use crate::engine::sandbox::lifecycle::RequiredState;
 use crate::store::{Durability, Record, Suspension};
+
+const RETRY: Duration = Duration::from_secs(5);
 
 impl Record {
     /// From now on its deadline is for how long it is kept.
@@ -33,6 +38,16 @@ impl Task {
     pub(super) async fn suspend(&mut self, suspension: Suspension) {
         self.record_fact(Durability::Synced, |record| record.suspend(suspension)).await;
         self.queue(|reply| SandboxRequest::Hibernate(RequiredState::Hibernated, reply));
+    }
+
+    /// A call may have kept it from hibernating, or a recovery may have woken it.
+    pub(super) fn hibernate_if_suspended(&mut self) {
+        let is_free = self.live.is_some() && !self.lifecycle.in_use() && !self.closing;
+        if is_free && self.retry_at <= Instant::now() && self.sandbox.record().suspension.is_some()
+        {
+            self.retry_at = Instant::now() + RETRY;
+            self.queue(|reply| SandboxRequest::Hibernate(RequiredState::Hibernated, reply));
+        }
     }
 }
 
