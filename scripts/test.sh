@@ -18,6 +18,7 @@ cd "$REPO"
 # The tests share this state folder's images, so that each need not unpack its own.
 TEST_IMAGES=/var/cache/cryobox-test
 IMAGES=(base python full)
+IMAGE_PYTHON=3.13
 VENV=$TARGET/venv
 TIMES=$TARGET/times
 CLIENTS=tests/clients
@@ -56,14 +57,22 @@ unpack_packages() (
     cp usr/bin/* bin
 )
 
-# Usage: ensure_e2b_environment NAME. The SDKs and the frameworks pin versions that conflict, so each
-# list of requirements has an environment of its own.
+# Usage: ensure_e2b_environment NAME [PYTHON_VERSION]. The SDKs and the frameworks pin versions that
+# conflict, so each list of requirements has an environment of its own. Given a version, it is a
+# folder of packages for an image's Python.
 ensure_e2b_environment() {
     local list=$CLIENTS/e2b/requirements/$1.txt folder=$TARGET/e2b/$1
     ! cmp -s "$list" "$folder/installed" || return 0
     say "Installing $list"
-    /usr/bin/python3 -m venv --clear --without-pip "$folder"
-    "$VENV/bin/pip" --python "$folder/bin/python" install -q --no-compile -r "$list"
+    rm -rf "$folder"
+    if (($# == 1)); then
+        /usr/bin/python3 -m venv --without-pip "$folder"
+        "$VENV/bin/pip" --python "$folder/bin/python" install -q --no-compile -r "$list"
+    else
+        # Debian 12's pip would hold each package's range of versions against its own Python.
+        "$VENV/bin/pip" install -q --no-compile --target "$folder" --python-version "$2" \
+            --ignore-requires-python --only-binary :all: -r "$list"
+    fi
     cp "$list" "$folder/installed"
 }
 
@@ -87,6 +96,8 @@ ensure_tools() {
     fi
     ensure_e2b_environment newest
     ensure_e2b_environment older
+    ensure_e2b_environment judges $IMAGE_PYTHON
+    [[ $mode != slow ]] || ensure_e2b_environment harbor $IMAGE_PYTHON
     if ! cmp -s $CLIENTS/package-lock.json $CLIENTS/node_modules/installed; then
         say "Installing the TypeScript SDKs, Vite and linters"
         npm ci --silent --prefix $CLIENTS

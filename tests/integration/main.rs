@@ -20,6 +20,7 @@ mod e2b;
 mod examples;
 mod failing_hosts;
 mod files;
+mod frameworks;
 mod guides;
 mod hibernation;
 mod host_disk;

@@ -6,10 +6,13 @@ use std::fs;
 use std::net::UdpSocket;
 use std::process::Command;
 
-use super::{CRYOBOX, Daemon, Setup, installed, stdout_of};
+use super::{CRYOBOX, Daemon, Setup, installed, shared_root, stdout_of};
 
 /// Every name under the daemon's domain must resolve, which a hosts file cannot arrange.
 const WITH_OUR_RESOLVER: &str = r#"mount --bind "$0" /etc/resolv.conf && exec "$@""#;
+
+/// Python must not write to an image, nor leave root's files in the checkout.
+const BYTECODE: &str = "/var/cache/cryobox-test/bytecode";
 
 pub struct E2b {
     pub daemon: Daemon,
@@ -62,7 +65,24 @@ impl E2b {
 
     /// The Python of one of the environments in `tests/clients/e2b/requirements`.
     pub fn python(&self, environment: &str) -> Command {
-        self.program(installed(&format!("e2b/{environment}/bin/python")))
+        let mut python = self.program(installed(&format!("e2b/{environment}/bin/python")));
+        python.env("PYTHONPYCACHEPREFIX", BYTECODE);
+        python
+    }
+
+    /// As `python`, for packages that need a newer Python than Debian 12's. This is the image's,
+    /// which runs on the host with the image's loader and libraries.
+    pub fn newer_python(&self, environment: &str) -> Command {
+        let root = shared_root("python");
+        let libraries = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+        let mut files = fs::read_dir(&libraries).unwrap().map(|entry| entry.unwrap().path());
+        let loader = files.find(|it| it.to_string_lossy().contains("/ld-linux-")).unwrap();
+        let mut python = self.program(loader);
+        python.arg("--library-path").arg(libraries).arg(root.join("usr/bin/python3")).arg("-S");
+        python.env("PYTHONHOME", root.join("usr"));
+        python.env("PYTHONPATH", installed(&format!("e2b/{environment}")));
+        python.env("PYTHONPYCACHEPREFIX", BYTECODE);
+        python
     }
 
     #[track_caller]
