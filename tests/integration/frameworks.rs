@@ -41,8 +41,8 @@ fn example(environment: &str, file: &str, answer: &str) {
 }
 
 #[test]
-fn inspects_checks_pass_but_for_those_that_fail_on_e2b() {
-    judge("inspect_checks.py", "41 passed, 9 xfailed");
+fn inspects_checks_pass_but_for_the_known_failures() {
+    judge("inspect_checks.py", "42 passed, 8 xfailed");
 }
 
 #[test]

@@ -29,10 +29,6 @@ FAILURES = {
         (AuthenticationException, InvalidArgumentException),
         "the adapter lets the SDK's exception through",
     ),
-    "test_exec_large_command": (
-        InvalidArgumentException,
-        "the SDK sends a command as one argument, which can have 128 KiB at most",
-    ),
     # These are newer than the adapter, and fail before they reach any server.
     "test_read_file_as_user": NO_USER,
     "test_write_file_as_user": NO_USER,
