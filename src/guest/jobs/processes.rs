@@ -2,9 +2,6 @@
 
 use std::fs;
 
-use procfs::FromRead;
-use procfs::process::Stat;
-
 use super::Jobs;
 use super::job::Job;
 use crate::wire::{Process, Status};
@@ -29,14 +26,15 @@ impl Jobs {
         let is_taken =
             |pid| self.table.0.iter().any(|it| !it.is_done() && it.user_pid == Some(pid));
         let is_leader = |&pid: &u32| {
-            let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-            let Some(stat) = Stat::from_read(&stat[..]).ok().filter(|it| it.ppid == 0) else {
-                return false;
-            };
-            // One that has ended already has left its cgroup.
-            job.cgroup.as_ref().is_some_and(|cgroup| cgroup.has_user_pid(pid))
-                || stat.state == 'Z' && !is_taken(pid)
+            let read = |name| fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default();
+            let (stat, cgroups) = (read("stat"), read("cgroup"));
+            let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+            let has_no_parent = after_name.split(|&byte| byte == b' ').nth(2) == Some(b"0");
+            // One that is ending already has left its cgroup.
+            let is_ending = !String::from_utf8_lossy(&cgroups).contains("/job-") && !is_taken(pid);
+            has_no_parent
+                && (is_ending || job.cgroup.as_ref().is_some_and(|it| it.has_user_pid(pid)))
         };
-        pids.into_iter().rev().find(is_leader)
+        pids.into_iter().rev().filter(|&pid| pid > 1).find(is_leader)
     }
 }

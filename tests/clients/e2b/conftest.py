@@ -1,5 +1,6 @@
 """Fixtures for a daemon that `cryobox` reaches, and that the E2B_* variables point to."""
 
+import json
 import os
 import select
 import signal
@@ -60,3 +61,14 @@ def has_sudo():
     """Whether this runsc honours set-user-id programs, which Debian's does not."""
     flags = subprocess.run([os.environ["CRYOBOX_RUNSC"], "flags"], capture_output=True)
     return b"allow-suid" in flags.stdout + flags.stderr
+
+
+@pytest.fixture(scope="session")
+def hibernate():
+    """`hibernate(sandbox)` does what some idle minutes would."""
+
+    def hibernate(sandbox):
+        arguments = {"sandbox_id": sandbox.sandbox_id, "hibernate": True}
+        run_cryobox("call", "updateSandbox", json.dumps(arguments))
+
+    return hibernate

@@ -71,11 +71,11 @@ def test_a_signed_url_opens_only_what_it_was_signed_for(sandbox):
         assert httpx.get(url).status_code == 401
 
 
-def test_a_watcher_keeps_its_events_through_a_hibernation(sandbox, cryobox):
+def test_a_watcher_keeps_its_events_through_a_hibernation(sandbox, hibernate):
     sandbox.files.make_dir("watched")
     watcher = sandbox.files.watch_dir("watched", recursive=True)
     sandbox.commands.run("mkdir -p watched/a/b")
-    cryobox("hibernate", sandbox.sandbox_id)
+    hibernate(sandbox)
     sandbox.files.write("watched/a/b/new", "text")
     sandbox.files.remove("watched/a/b/new")
     events = [(it.type.value, it.name) for it in watcher.get_new_events()]
@@ -84,7 +84,7 @@ def test_a_watcher_keeps_its_events_through_a_hibernation(sandbox, cryobox):
     assert watcher.get_new_events() == []
 
 
-def test_a_watching_stream_lets_its_sandbox_sleep_and_misses_nothing(sandbox, cryobox):
+def test_a_watching_stream_lets_its_sandbox_sleep_and_misses_nothing(sandbox, cryobox, hibernate):
     async def watch():
         same, events = await AsyncSandbox.connect(sandbox.sandbox_id), asyncio.Queue()
         handle = await same.files.watch_dir("/tmp", on_event=events.put_nowait, timeout=0)
@@ -92,7 +92,7 @@ def test_a_watching_stream_lets_its_sandbox_sleep_and_misses_nothing(sandbox, cr
             if number == 10:
                 while "paused" not in cryobox("ls"):
                     time.sleep(0.05)
-                cryobox("hibernate", sandbox.sandbox_id)
+                hibernate(sandbox)
             await same.files.make_dir(f"/tmp/{number}")
             assert (await asyncio.wait_for(events.get(), 60)).name == str(number)
         await handle.stop()

@@ -37,8 +37,9 @@ def test_each_way_to_fail_is_an_error(sandbox):
     assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
     assert "1 / 0" in error.traceback
     assert sandbox.run_code("(exit 3)", language="bash").error.value == "3"
-    assert sandbox.run_code("import os; os.kill(os.getpid(), 9)").error is not None
-    assert "variables are gone" in "".join(sandbox.run_code("1").logs.stderr)
+    crash = sandbox.run_code("import os; os.kill(os.getpid(), 9)")
+    assert "SIGKILL" in crash.error.value
+    assert "variables are gone" in "".join(crash.logs.stderr)
 
 
 def test_hanging_up_interrupts_the_cell_and_keeps_its_variables(sandbox):

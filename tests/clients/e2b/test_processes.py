@@ -98,10 +98,10 @@ def test_a_process_is_reached_again_after_a_restart(sandbox, restart_daemon):
     assert handle.wait().stdout == "still here"
 
 
-def test_a_stream_lets_its_sandbox_hibernate_and_goes_on_afterwards(sandbox, cryobox):
+def test_a_stream_lets_its_sandbox_hibernate_and_goes_on_afterwards(sandbox, cryobox, hibernate):
     handle = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
     handle.send_stdin("before ")
-    cryobox("hibernate", sandbox.sandbox_id)
+    hibernate(sandbox)
     time.sleep(0.5)
     assert "hibernated" in cryobox("ls")
     handle.send_stdin("after")
