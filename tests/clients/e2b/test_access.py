@@ -10,7 +10,9 @@ POST /v2/sandboxes/{id}/connect, POST /sandboxes/{id}/resume, POST /sandboxes/{i
 POST /sandboxes/{id}/refreshes, PUT /sandboxes/{id}/paused-retention, PUT /sandboxes/{id}/network,
 POST /sandboxes/{id}/snapshots, POST /sandboxes/{id}/fork, GET /sandboxes/{id}/metrics"""
 PROCESS = "Start Connect List Update SendInput StreamInput SendSignal CloseStdin"
-FILESYSTEM = "Stat MakeDir Move ListDir Remove WatchDir CreateWatcher GetWatcherEvents RemoveWatcher"
+FILESYSTEM = (
+    "Stat MakeDir Move ListDir Remove WatchDir CreateWatcher GetWatcherEvents RemoveWatcher"
+)
 CONTEXTS = """GET /contexts, POST /contexts, DELETE /contexts/python,
 POST /contexts/python/restart"""
 INSIDE = ",".join(

@@ -52,7 +52,9 @@ def test_a_refusal_says_why_and_changes_nothing(sandbox):
         sandbox.files.write("/tmp", "text")
     with pytest.raises(InvalidArgumentException, match="path"):
         sandbox.files.remove("")
-    def test_a_file_can_go_anywhere_and_is_its_users(sandbox):
+
+
+def test_a_file_can_go_anywhere_and_is_its_users(sandbox):
     sandbox.files.make_dir("/workspace")
     sandbox.files.write("/app/inner/file", "text")
     made = ["/workspace", "/app", "/app/inner", "/app/inner/file"]

@@ -63,6 +63,7 @@ def test_steps_belong_to_the_user_and_start_at_home(name, tmp_path, cryobox):
             "user\nroot\nsub/a.txt\n"
         )
         assert run('printf %s "$ODD"') == odd
+        assert run("tool") == "ran\n"
         info = sandbox.get_info()
         assert (info.cpu_count, info.memory_mb, info.template_id) == (1, 512, name)
     assert f"{name}:default" in cryobox("image", "ls")
