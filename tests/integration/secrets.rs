@@ -277,4 +277,13 @@ fn an_injected_header_reaches_only_its_host_and_its_secret_never_comes_back() {
     assert!(web.curl("/secrets/BOUND?host=b.test:8443", &["-X", "PUT", "-d", VALUE]).0 < 300);
     e2b("PUT", &route, rules("${e2b.secrets.BOUND}"));
     has(get(&second, echo), "Authorization was not sent");
+
+    // Nor does a rule give the sandbox the secret's placeholder.
+    assert!(web.curl("/secrets/RULED?host=a.test:8443", &["-X", "PUT", "-d", VALUE]).0 < 300);
+    let rule = json!([{"transform": {"headers": {"X-Other": "${e2b.secrets.RULED}"}}}]);
+    e2b("PUT", &route, json!({"rules": {"a.test:8443": rule}}));
+    let cmd =
+        format!("curl -sS -H 'Authorization: Bearer cryobox-secret-RULED-placeholder' {echo}");
+    let run = web.call("runCommand", json!({"sandbox_id": second["sandboxID"], "cmd": cmd}));
+    has(run.unwrap().to_string(), "unauthorized");
 }

@@ -38,6 +38,12 @@ impl Rules {
             for (name, value) in
                 rules.iter().flat_map(|it| &it.transform).flat_map(|it| &it.headers)
             {
+                // Before the host is copied for each.
+                if host.len() > 300 || headers.len() == 100 {
+                    let most =
+                        "rules may set 100 headers, for hosts of up to 300 bytes; give fewer";
+                    return Err(service::Code::LimitExceeded.because(most));
+                }
                 let (value, secrets) = with_placeholders(call, value)?;
                 headers.push(InjectedHeader {
                     host: host.clone(),

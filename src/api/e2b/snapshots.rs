@@ -60,7 +60,14 @@ async fn take(
         return Err(unsupported("snapshots without memory").into());
     }
     let new = NewSnapshot { replace: name.is_some(), name, max_alive_time: None };
-    let work = async move |call: Call| call.create_snapshot(&id, new).await;
+    let work = async move |call: Call| {
+        if let Some(name) = &new.name
+            && !call.templates(Some(&name.to_lowercase())).await?.is_empty()
+        {
+            return Err(Code::Conflict.because("a template has that name; choose another"));
+        }
+        call.create_snapshot(&id, new).await
+    };
     Ok((StatusCode::CREATED, Json(describe(&client.call("e2b.snapshot.create", work).await?))))
 }
 

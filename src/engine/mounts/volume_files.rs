@@ -91,9 +91,7 @@ impl VolumeFiles {
         ownership: Ownership,
         force: bool,
     ) -> Result<VolumeEntry> {
-        let (disk, size) = (&self.volume.disk, self.volume.record().size_mb << 20);
-        self.engine.capacity.check_disk_budget(&self.owner)?;
-        let room = size.saturating_sub(disk.used_bytes()?);
+        let (disk, room) = (&self.volume.disk, self.room(path)?);
         let claim = format!("upload-{}", hex::encode(rand::random::<[u8; 8]>()));
         disk.provide_room(&claim, room);
         let written = self.at(path, |path| {
@@ -123,6 +121,7 @@ impl VolumeFiles {
         ownership: Ownership,
         force: bool,
     ) -> Result<VolumeEntry> {
+        self.room(path)?;
         self.at(path, |path| {
             if force {
                 self.make_parents(path, ownership)?;
@@ -144,6 +143,17 @@ impl VolumeFiles {
     /// With all that is in it.
     pub fn remove(&self, path: &str) -> Result<()> {
         self.at(path, |path| self.parent(path).and_then(|(parent, name)| remove(&parent, name, 0)))
+    }
+
+    /// How many more bytes the volume takes. Where there is no room, even a folder is refused.
+    fn room(&self, path: &str) -> Result<u64> {
+        self.engine.capacity.check_disk_budget(&self.owner)?;
+        if self.engine.runtime.disk.free_mb()? < MIN_FREE_MB {
+            return Err(Error::disk_full());
+        }
+        let (size, used) = (self.volume.record().size_mb << 20, self.volume.disk.used_bytes()?);
+        let room = size.checked_sub(used).filter(|&room| room > 0);
+        self.at(path, |_| room.ok_or(ErrorKind::QuotaExceeded.into()))
     }
 
     /// Gives `work` the absolute path, and words its failure.

@@ -54,6 +54,8 @@ struct State {
     policy: Policy,
     /// The sandbox's id, and the names of its secrets.
     secrets: (String, Vec<String>),
+    /// Those whose placeholders it may use. The others go only into the headers of its rules.
+    given_secrets: Vec<String>,
     injections: Arc<[Injection]>,
     /// The answers that the guest has been given, oldest first.
     names: VecDeque<(IpAddr, String)>,
@@ -156,6 +158,7 @@ impl Gateway {
     }
 
     pub fn set_secrets(&self, sandbox: &str, mut names: Vec<String>, injections: Vec<Injection>) {
+        self.state().given_secrets = names.clone();
         names.extend(injections.iter().flat_map(Injection::secret_names).cloned());
         names.sort();
         names.dedup();
@@ -173,7 +176,13 @@ impl Gateway {
         state.secrets.1.iter().filter_map(|it| self.network.secrets.get(&self.owner, it)).collect()
     }
 
-    /// Those, and what they were before they were changed or removed. A host may still have that.
+    pub(super) fn given_secrets(&self) -> Vec<Arc<Secret>> {
+        let (mut secrets, state) = (self.secrets(), self.state());
+        secrets.retain(|secret| state.given_secrets.contains(&secret.name));
+        secrets
+    }
+
+    /// All of them, and what they were before they were changed or removed. A host may still have that.
     pub(super) fn masked_secrets(&self) -> Vec<Arc<Secret>> {
         let (mut secrets, state) = (self.secrets(), self.state());
         secrets.extend(self.network.secrets.retired(&self.owner, &state.secrets.1));

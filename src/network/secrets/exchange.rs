@@ -59,7 +59,7 @@ impl Exchanges {
             return self
                 .refuse(StatusCode::MISDIRECTED_REQUEST, "takes no request for another Host");
         }
-        self.insert_values(request.headers_mut(), &self.gateway.secrets());
+        self.insert_values(request.headers_mut(), &self.gateway.given_secrets());
         // Read second, so that a value that is replaced meanwhile is among them.
         let secrets = self.gateway.masked_secrets();
         let guest = self.narrow(&mut request);

@@ -87,3 +87,10 @@ def test_what_is_not_supported_says_so():
     large = send("POST /v2/sandboxes", key, content=b" " * (17 << 20))
     assert "16 MiB" in large.json()["message"]
     assert Sandbox.list().next_items() == []
+
+
+def test_rules_too_large_to_hold_are_refused_at_once():
+    headers = dict.fromkeys(map(str, range(40_000)), "")
+    rules = {"rules": {"x" * (8 << 20): [{"transform": {"headers": headers}}]}}
+    key = {"X-API-Key": os.environ["E2B_API_KEY"]}
+    assert "100 headers" in send("PUT /sandboxes/none/network", key, json=rules).json()["message"]

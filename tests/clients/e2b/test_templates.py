@@ -6,7 +6,7 @@ import uuid
 
 import httpx
 import pytest
-from e2b import BuildException, Sandbox, Template, wait_for_file, wait_for_port
+from e2b import BuildException, Sandbox, SandboxException, Template, wait_for_file, wait_for_port
 
 API = os.environ["E2B_API_URL"]
 
@@ -174,3 +174,14 @@ def test_an_upload_needs_its_own_signature(name):
         assert httpx.put(forged, content=bytes(1024)).status_code == 401
     assert httpx.put(url, content=b"no tarball").status_code == 400
     assert httpx.put(url, content=bytes(1024)).status_code == 200
+
+
+def test_a_template_takes_the_name_of_no_image_and_gives_its_own_to_no_snapshot(name, cryobox):
+    with Sandbox.create() as sandbox:
+        cryobox("image", "commit", sandbox.sandbox_id, f"{name}:mine")
+        with pytest.raises(BuildException, match="is no template"):
+            build(marked("one"), f"{name}:mine")
+        build(marked("one"), name)
+        with pytest.raises(SandboxException, match="a template has that name"):
+            sandbox.create_snapshot(name=name)
+    cryobox("image", "rm", f"{name}:mine")

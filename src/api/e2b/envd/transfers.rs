@@ -139,9 +139,11 @@ async fn store(
             Upload { kind: UploadKind::File { name: String::new(), executable: false }, data };
         let path = lease.upload(path, upload, &call.cancel).await?.0.path;
         lease.operate(path.clone(), FileOperation::Label(labels.clone())).await?;
-        Ok(
-            json!({"name": name_of(&path), "type": "file", "path": path, "metadata": Some(labels).filter(|it| !it.is_empty())}),
-        )
+        let mut stored = json!({"name": name_of(&path), "type": "file", "path": path});
+        if !labels.is_empty() {
+            stored["metadata"] = json!(labels);
+        }
+        Ok(stored)
     };
     visitor.call_on_files("e2b.files.write", work).await
 }

@@ -114,6 +114,12 @@ fn not_found(template: &str) -> Error {
 /// The SDKs delete snapshots this way too.
 async fn remove(client: Client, Path(id): Path<String>) -> Result<StatusCode> {
     let remove = async move |call: Call| match call.templates(Some(&id.to_lowercase())).await? {
+        tags if !tags.is_empty() && call.all_snapshots().iter().any(|it| it.is_called(&id)) => {
+            Err(Code::Conflict.because(
+                "a template and a snapshot both have that name; remove the template's tags, or \
+                 delete the snapshot with deleteSnapshot",
+            ))
+        }
         tags if !tags.is_empty() => call.remove_templates(tags).await,
         _ if is_built_in(&id) => {
             Err(Code::Forbidden.because("that template is built in, and cannot be deleted"))

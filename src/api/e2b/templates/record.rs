@@ -78,6 +78,10 @@ impl Builds {
         Ok(())
     }
 
+    pub fn all_of(&self, owner: &Owner) -> Vec<Arc<Build>> {
+        self.0.lock().get(owner).cloned().unwrap_or_default()
+    }
+
     pub fn of(&self, owner: &Owner, template: &str) -> Vec<Arc<Build>> {
         let table = self.0.lock();
         table

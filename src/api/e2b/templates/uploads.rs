@@ -63,6 +63,11 @@ pub async fn receive(
     let tarball = body::reader(Request::from_parts(head, data))?;
     let store = async move |call: Call| {
         let files = call.store_template_files(hash.clone(), tarball).await?;
+        // What has left the cache to make room no longer counts in the budget, so it must go.
+        for build in shared.builds.all_of(&call.owner) {
+            let mut state = build.state.lock();
+            state.files.retain(|hash, _| matches!(call.template_files(hash), Ok(Some(_))));
+        }
         hold(&shared, &call.owner, (&name, &hash), &files);
         Ok(())
     };

@@ -221,6 +221,15 @@ impl Engine {
         cancel: &CancellationToken,
     ) -> Result<()> {
         for tag in tags {
+            let present =
+                self.storage.images.get(Some(&owner.to_string()), &image_name(name, tag))?;
+            if present.is_some_and(|it| Launch::of(&it.image.config()).is_none()) {
+                return Err(Code::Conflict.because(format!(
+                    "the image {name}:{tag} is no template; remove it, or choose another name or tag"
+                )));
+            }
+        }
+        for tag in tags {
             let task = ImageTask::new(self, owner, own_name(name, tag), cancel.clone());
             let image = image.clone();
             blocking(move || task.finish(image)).await?;
