@@ -40,8 +40,8 @@ pub fn mounts(table: &mut Table) {
         let run = sandbox.call("runCommand", json!({"cmd": cmd, "cwd": cwd, "wait": 110}));
         check(&run, json!({"status": "ok"}));
     };
-    run("/work", SOURCES);
-    run("~", "cp -a /work/repository /work/tests .; git -C repository status");
+    run("~", SOURCES);
+    run("~", "cp -a repository tests /work; git -C /work/repository status");
     for (work, cmd) in [
         ("`git status`", "git -C repository status"),
         ("A pytest run", "python3 -m pytest -q tests"),
