@@ -1,5 +1,6 @@
 """Templates: builds, their cache and logs, tags, and start commands."""
 
+import json
 import os
 import time
 import uuid
@@ -178,7 +179,8 @@ def test_an_upload_needs_its_own_signature(name):
 
 def test_a_template_takes_the_name_of_no_image_and_gives_its_own_to_no_snapshot(name, cryobox):
     with Sandbox.create() as sandbox:
-        cryobox("image", "commit", sandbox.sandbox_id, f"{name}:mine")
+        asked = {"name": f"{name}:mine", "sandbox_id": sandbox.sandbox_id}
+        cryobox("call", "createImage", json.dumps(asked))
         with pytest.raises(BuildException, match="is no template"):
             build(marked("one"), f"{name}:mine")
         build(marked("one"), name)
