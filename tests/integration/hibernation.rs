@@ -223,7 +223,8 @@ fn a_full_disk_fails_the_hibernation_and_not_the_sandbox() {
     );
     has(sandbox.refused("createSnapshot", json!({}), "unavailable"), "MiB of disk free");
     check(&sandbox.python("k += 1; k"), json!({"value": "3"}));
-    assert_eq!(daemon.stored("checkpoints"), good);
+    // The good one may have been packed by now.
+    assert!(daemon.stored("checkpoints").iter().all(|name| good.contains(name)));
 
     let stopped = daemon.cli(&["stop"]);
     assert!(!stopped.status.success());
