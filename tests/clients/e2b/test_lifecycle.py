@@ -1,7 +1,10 @@
 """Timeouts, pauses, copies, lists and network rules."""
 
 import json
+import os
+import signal
 import time
+from pathlib import Path
 
 import pytest
 from e2b import SandboxException, SandboxNotFoundException, SandboxQuery, SandboxState
@@ -129,3 +132,16 @@ def test_a_pause_that_a_call_has_held_up_happens_afterwards(cryobox):
             time.sleep(0.1)
         assert sandbox.get_info().state == SandboxState.PAUSED
         assert "hibernated" in cryobox("ls")
+
+
+def test_the_next_command_after_a_crash_says_what_was_lost(sandbox):
+    sandbox.run_code("x = 5")
+    instances = Path(os.environ["CRYOBOX_STATE_DIR"], "private/sandboxes")
+    (pid_file,) = instances.glob(f"{sandbox.sandbox_id}*/pid")
+    os.kill(int(pid_file.read_text()), signal.SIGKILL)
+    for _ in range(600):
+        if not pid_file.exists():
+            break
+        time.sleep(0.1)
+    assert sandbox.commands.run("true").stderr.startswith("cryobox: ")
+    assert sandbox.commands.run("true").stderr == ""
