@@ -56,7 +56,7 @@ fn paused(table: &mut Table, daemon: &Daemon) {
     let share = (cpu_seconds(daemon) - before) / SPELL.as_secs_f64();
     let each = memory_mb(&daemon.cgroup_name()) / PAUSED as f64;
     let work = "Memory of each of 300 paused `base` sandboxes";
-    table.compare((work, each), ("An empty gVisor sandbox", memory_mb(&cgroup)), "MiB", 1.5);
+    table.compare((work, each), ("An empty gVisor sandbox", memory_mb(&cgroup)), "MiB", 1.3);
     table.compare(("Their CPU, with the daemon's", share * 100.0), ("A core", 100.0), "%", 0.01);
 }
 

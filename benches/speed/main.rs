@@ -18,6 +18,8 @@ mod mounts;
 mod network;
 mod peer;
 mod plain;
+mod restoring;
+mod rollouts;
 mod sdk;
 mod starting;
 mod steady;
@@ -34,11 +36,13 @@ type Part = fn(&mut Table);
 const PARTS: &[(&str, Part)] = &[
     ("warm", starting::warm),
     ("off", starting::pool_off),
-    ("burst", starting::burst),
+    ("burst", rollouts::burst),
+    ("copies", rollouts::copies),
     ("calls", calls::run),
     ("e2b", sdk::run),
     ("steady", steady::run),
     ("waking", waking::run),
+    ("large", waking::large),
     ("disks", disks::saving),
     ("tools", disks::tools),
     ("store", store::sleeping),

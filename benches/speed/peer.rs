@@ -1,4 +1,4 @@
-//! The peer: gVisor's own Python package, on the same runsc and image.
+//! The peers: other Python packages that drive the same runsc.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use crate::support::{Daemon, shared_root};
 
-pub const NAME: &str = "The `gvisor` package";
+pub const GVISOR: &str = "The `gvisor` package";
+pub const TEMENOS: &str = "The `temenos` package";
 
 pub struct Peer(Child);
 
 impl Peer {
-    pub fn start() -> Self {
+    pub fn start(package: &str) -> Self {
         let venv = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("venv");
         let mut python = Command::new(venv.join("bin/python"));
         python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/speed/peer.py"));
-        python.arg(shared_root("python")).env("RUNSC_PATH", Daemon::runsc());
+        python.arg(package).arg(shared_root("python")).env("RUNSC_PATH", Daemon::runsc());
         Self(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
     }
 

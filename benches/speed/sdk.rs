@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::plain::Plain;
 use crate::support::{E2b, Setup, eventually, source};
-use crate::table::{Table, time};
+use crate::table::{GAP, Table, time};
 
 struct Program(Child);
 
@@ -34,6 +34,7 @@ pub fn run(table: &mut Table) {
     let plain = Plain::start("python");
     let work = "A later command through E2B's SDK, paused";
     table.measure((work, 100), [("`runsc exec bash -c true`", Some(0.5))], || {
+        std::thread::sleep(GAP);
         let ours = program.time("run true");
         daemon.await_still(4);
         (ours, [time(|| plain.run(&["bash", "-c", "true"]))])

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::peer::{self, Peer};
 use crate::plain::Plain;
 use crate::support::{Client, Daemon, check, eventually};
-use crate::table::{Table, time};
+use crate::table::{GAP, Table, time};
 
 const FIRST: &str = "`runsc create`, `start`, `exec python3`";
 const ANALYSIS: &str = "import pandas, matplotlib.pyplot as pyplot
@@ -15,27 +15,31 @@ frame = pandas.DataFrame({'x': range(100)}); pyplot.plot(frame.x.cumsum())
 pyplot.savefig('/tmp/chart.png'); pyplot.close()";
 
 pub fn warm(table: &mut Table) {
-    let (daemon, mut peer) = (ready("", 3), Peer::start());
+    let (daemon, mut peers) = (ready("", 3), ["gvisor", "temenos"].map(Peer::start));
     let client = daemon.client();
     let work = "`createSandbox` and a first Python result, pool warm";
-    table.measure((work, 40), [(FIRST, Some(0.04)), (peer::NAME, None)], || {
+    let baselines = [(FIRST, Some(0.02)), (peer::GVISOR, None), (peer::TEMENOS, None)];
+    table.measure((work, 20), baselines, || {
+        std::thread::sleep(GAP);
         let ours = first_result(&client, "1+1");
         daemon.await_still(3);
-        (ours, [time(|| plainly("1+1")), peer.round()[0]])
+        (ours, [time(|| plainly("1+1")), peers[0].round()[0], peers[1].round()[0]])
     });
     table.measure(
         ("`directRunCode`, pool warm", 40),
         [("The same, and `delete`", Some(0.04))],
         || {
+            std::thread::sleep(GAP);
             let ours = time(|| directly(&client));
             settle(&daemon, 3);
             (ours, [time(|| drop(plainly("1+1")))])
         },
     );
     let sandbox = daemon.sandbox();
-    table.measure(("A later Python result", 20), [(peer::NAME, None)], || {
-        let theirs = peer.round()[1];
-        (time(|| check(&sandbox.python("1+1"), json!({"value": "2"}))), [theirs])
+    let baselines = [(peer::GVISOR, None), (peer::TEMENOS, None)];
+    table.measure(("A later Python result", 10), baselines, || {
+        let theirs = peers.each_mut().map(|peer| peer.round()[1]);
+        (time(|| check(&sandbox.python("1+1"), json!({"value": "2"}))), theirs)
     });
 }
 
@@ -52,20 +56,6 @@ pub fn pool_off(table: &mut Table) {
             (ours, [time(|| plainly(code))])
         });
     }
-}
-
-pub fn burst(table: &mut Table) {
-    let daemon = ready("", 3);
-    let work = "200 `directRunCode` calls, 8 at a time, pool drained";
-    table.measure((work, 3), [("The same through runsc", Some(1.0))], || {
-        let commands = [(); 8].map(|()| daemon.command(&["mcp"]));
-        let ours = together(commands, |command| {
-            let client = Client::stdio(command).initialized();
-            (0..25).for_each(|_| directly(&client));
-        });
-        settle(&daemon, 3);
-        (ours, [together([(); 8], |()| (0..25).for_each(|_| drop(plainly("1+1"))))])
-    });
 }
 
 /// A daemon that has its template, and this many instances made ahead.
@@ -93,15 +83,10 @@ pub fn first_result(client: &Client, code: &str) -> Duration {
     took
 }
 
-fn directly(client: &Client) {
+pub fn directly(client: &Client) {
     check(&client.call("directRunCode", json!({"code": "1+1"})), json!({"value": "2"}));
 }
 
-fn plainly(code: &str) -> Plain {
+pub fn plainly(code: &str) -> Plain {
     Plain::start("python").exec(&["python3", "-c", code])
-}
-
-fn together<T: Send>(inputs: [T; 8], work: impl Fn(T) + Sync) -> Duration {
-    let work = &work;
-    time(|| std::thread::scope(|scope| drop(inputs.map(|input| scope.spawn(move || work(input))))))
 }

@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 use crate::chart::Bar;
 
+/// Agents leave gaps between calls, in which caches go cold and idle cores go to sleep.
+pub const GAP: Duration = Duration::from_millis(100);
+
 pub fn time<T>(work: impl FnOnce() -> T) -> Duration {
     let started = Instant::now();
     let _kept_until_later = work();

@@ -32,6 +32,10 @@ pub struct Create {
     /// Start as a copy of this snapshot
     #[arg(long, value_name = "SNAPSHOT")]
     from_snapshot: Option<String>,
+    /// Make this many alike, all or none, and print an id on each line
+    #[arg(long, value_name = "N")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    count: Option<usize>,
     /// Whom its calls act as [default: the image's USER, or root]
     #[arg(short, long)]
     user: Option<String>,
@@ -108,7 +112,9 @@ pub async fn create(client: &Client, mut new: Create) -> Result<()> {
     let all = Shares::new(vec![Share { folder: "/".into(), access: Access::Unprotected }], false);
     let sandbox = client.tool_sharing("createSandbox", json!(new), &all).await?;
     super::print_notes(&sandbox);
-    print(&format!("{}\n", text(&sandbox["sandbox_id"])))
+    let ids = sandbox["sandbox_ids"].as_array().cloned();
+    let ids = ids.unwrap_or_else(|| vec![sandbox["sandbox_id"].clone()]);
+    print(&ids.iter().map(|id| format!("{}\n", text(id))).collect::<String>())
 }
 
 pub async fn list(client: &Client, List { json, quiet, label }: List) -> Result<()> {

@@ -31,7 +31,7 @@ pub struct Config {
     pub autosave: bool,
     pub unpacked_mb: Option<u64>,
     pub min_free_memory_mb: Option<u64>,
-    pool_size: usize,
+    pool_size: Option<usize>,
     templates: bool,
     spares: usize,
     pub limits: Limits,
@@ -52,7 +52,7 @@ impl Default for Config {
             autosave: true,
             unpacked_mb: None,
             min_free_memory_mb: None,
-            pool_size: 2,
+            pool_size: None,
             templates: true,
             spares: 2,
             limits: Limits::default(),
@@ -110,7 +110,7 @@ impl Config {
             (MIN_RESOURCES.memory_mb as f64, MIN_RESOURCES.disk_mb as f64, f64::INFINITY);
         let ranges = [
             ("hibernate_after", Some(self.hibernate_after), 0.0, TEN_YEARS),
-            ("pool_size", Some(self.pool_size as f64), 0.0, 1000.0),
+            ("pool_size", self.pool_size.map(|size| size as f64), 0.0, 1000.0),
             ("spares", Some(self.spares as f64), 0.0, 16.0),
             ("limits.max_alive_time", Some(limits.max_alive_time), 1.0, TEN_YEARS),
             ("limits.max_idle_time", limits.max_idle_time, 1.0, TEN_YEARS),

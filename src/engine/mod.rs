@@ -84,6 +84,7 @@ pub use mounts::{
 pub use page::Page;
 pub use pool::Settings as PoolSettings;
 pub use prune::{Prune, Pruned};
+pub use sandbox::batch::MAX_COUNT;
 pub use sandbox::create::NewSandbox;
 pub use sandbox::lifetime::NO_LIFETIME;
 pub use sandbox::network_policy::NetworkRequest;
@@ -131,6 +132,8 @@ pub struct Engine {
     executor: tokio::runtime::Handle,
     /// More boots at once than these would only make each of them slower.
     boots: FairSemaphore<Owner>,
+    /// gVisor reads a large checkpoint with over a hundred threads, so few are restored at once.
+    large_restores: FairSemaphore<Owner>,
     /// Limits automatic hibernations in the same way. One that a caller asks for never waits.
     saves: FairSemaphore<Owner>,
     /// None if autosave is off.

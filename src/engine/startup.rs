@@ -44,9 +44,9 @@ impl Engine {
         let volumes = Arc::new(Volumes::load(volumes, &runtime));
         let storage = Arc::new(Storage::open(&state, store.clone(), runtime.clone())?);
         let teardown = Arc::new(Teardown::new(runtime.clone(), storage.clone()));
-        let pool = Arc::new(Pool::new(settings.pool, teardown.clone()));
         let sandboxes = Arc::new(Registry::new(store, limits));
         let table = Arc::new(SnapshotTable::default());
+        let pool = Arc::new(Pool::new(settings.pool, teardown.clone(), table.clone()));
         let unpacked = runtime.checkpoints.list_unpacked()?;
         for record in snapshots {
             let artifacts = storage.acquire(&record.config, Some(&record.checkpoint), &unpacked);
@@ -62,7 +62,13 @@ impl Engine {
         );
         let (capacity, tasks) = (Arc::new(capacity), TaskTracker::new());
         let engine = Arc::new(Self {
-            snapshots: Snapshots::new(table, storage.clone(), capacity.clone(), tasks.clone()),
+            snapshots: Snapshots::new(
+                table,
+                storage.clone(),
+                capacity.clone(),
+                pool.clone(),
+                tasks.clone(),
+            ),
             images: Images::new(storage.clone(), pool.clone(), settings.default_image),
             fetches: Fetches::new(limits.download_mb),
             sandboxes,
@@ -78,6 +84,7 @@ impl Engine {
             tasks,
             executor: tokio::runtime::Handle::current(),
             boots: FairSemaphore::new(2 * host_cpus()),
+            large_restores: FairSemaphore::new(host_cpus().div_ceil(4)),
             saves: FairSemaphore::new(host_cpus()),
             autosaves: settings.autosave.then(Default::default),
             wake_probe: WakeProbe::new(state.join("wakes")),

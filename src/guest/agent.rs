@@ -10,7 +10,7 @@ use super::caller::Caller;
 use super::cgroup::CgroupRoot;
 use super::channel::{Inbox, Incoming, Outbox, ReplyTo};
 use super::files::{self, Files, Watchers};
-use super::jobs::{Jobs, WaitFor, Waiters};
+use super::jobs::{Doubt, Jobs, WaitFor, Waiters};
 use super::log::Followers;
 use super::mounts::Mounts;
 use super::namespace::Namespace;
@@ -65,6 +65,7 @@ impl GuestAgent {
         // After the answers, which need not wait for it.
         if self.frozen.is_none() {
             self.jobs.renew_shell();
+            self.jobs.measure_memory_if_idle();
         }
         self.update_busy();
         // A call that waits keeps the sandbox running, and its answer will have the flag.
@@ -174,6 +175,7 @@ impl GuestAgent {
                 self.outbox.answer(reply_to, Ok(()));
             }
             AgentRequest::Trust { certificate } => {
+                self.jobs.doubt(Doubt::Folders);
                 self.outbox.answer(reply_to, trust::add(&certificate))
             }
             AgentRequest::Mount { paths } => {
@@ -192,8 +194,13 @@ impl GuestAgent {
                     Err(refusal) => outbox.refuse(reply_to, refusal),
                 });
             }
-            AgentRequest::Warm { python, shell, login } => {
-                self.jobs.warm(python, shell, login)?;
+            AgentRequest::Warm { python, without_libraries, shell, login } => {
+                if python {
+                    self.jobs.warm_python(!without_libraries)?;
+                }
+                if shell {
+                    self.jobs.warm_shell(login);
+                }
                 self.update_busy();
                 self.outbox.answer(reply_to, Ok(()));
             }
@@ -279,9 +286,8 @@ impl GuestAgent {
             AgentRequest::Reseed => self.outbox.answer(reply_to, self.jobs.reseed()),
             AgentRequest::Activity => self.outbox.answer(reply_to, Ok(self.jobs.activity())),
             _ => {
-                if files::may_change_programs(&request) {
-                    self.jobs.mark_stale();
-                }
+                let is_own = !files::may_change_programs(&request);
+                self.jobs.doubt(if is_own { Doubt::Folders } else { Doubt::Files });
                 files::written_paths(&request).iter().for_each(|path| self.jobs.will_write(path));
                 self.files.serve(reply_to, request, body, caller)?
             }

@@ -33,7 +33,7 @@ pub fn open() -> io::Result<(Inbox, Outbox)> {
     let (input, output) = unsafe { (File::from_raw_fd(0), File::from_raw_fd(1)) };
     let inbox = Inbox {
         input,
-        buffer: vec![0; 4 * frame::MAX_FRAME],
+        buffer: Vec::new(),
         decoder: Decoder::default(),
         assembler: Assembler::default(),
     };
@@ -58,6 +58,10 @@ struct Assembler {
 impl Inbox {
     /// Reads once, and returns the requests that this completes.
     pub fn read(&mut self) -> io::Result<Vec<Incoming>> {
+        // Not before the first fork, after which gVisor would copy all of it.
+        if self.buffer.is_empty() {
+            self.buffer = vec![0; 4 * frame::MAX_FRAME];
+        }
         let count = match self.input.read(&mut self.buffer) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>

@@ -43,9 +43,14 @@ impl Namespace {
             | CloneFlags::CLONE_FILES
             | CloneFlags::CLONE_FS
             | CloneFlags::CLONE_VFORK;
+        let stack = Stack::new()?;
         // SAFETY: this thread is suspended until the child exits, so the child has sole use of the
-        // thread's locals and of all that `body` borrows. Nothing in `work` recurses deeply.
-        let child = unsafe { clone(body, &mut vec![0; STACK_BYTES], flags, Some(libc::SIGCHLD)) }?;
+        // stack, of the thread's locals and of all that `body` borrows. Nothing in `work` recurses
+        // deeply.
+        let child = unsafe {
+            let stack = std::slice::from_raw_parts_mut(stack.0.cast(), STACK_BYTES);
+            clone(body, stack, flags, Some(libc::SIGCHLD))
+        }?;
         waitpid(child, None)?;
         result
     }
@@ -84,6 +89,29 @@ impl Namespace {
             let _ = kill(self.init, Signal::SIGKILL);
         }
         exiting
+    }
+}
+
+/// Memory that gVisor knows to be a stack. After a fork, it copies only the pages of that which are
+/// written to, but any other memory up to 2 MiB at a time.
+struct Stack(*mut libc::c_void);
+
+impl Stack {
+    fn new() -> std::io::Result<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_GROWSDOWN;
+        // SAFETY: the kernel chooses the address, so nothing is overwritten.
+        match unsafe { libc::mmap(std::ptr::null_mut(), STACK_BYTES, access, flags, -1, 0) } {
+            libc::MAP_FAILED => Err(std::io::Error::last_os_error()),
+            memory => Ok(Self(memory)),
+        }
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and the process that ran on it has exited.
+        unsafe { libc::munmap(self.0, STACK_BYTES) };
     }
 }
 

@@ -6,6 +6,9 @@ use std::{io, thread};
 
 use super::channel::{Outbox, ReplyTo};
 
+/// After a fork, gVisor copies all of a thread's stack at its first write.
+const STARTER_STACK_BYTES: usize = 64 << 10;
+
 type Task = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone)]
@@ -14,7 +17,7 @@ pub struct Workers(Sender<(ReplyTo, Task)>);
 impl Workers {
     pub fn start(outbox: Outbox) -> io::Result<Self> {
         let (sender, queue) = mpsc::channel::<(ReplyTo, Task)>();
-        thread::Builder::new().spawn(move || {
+        thread::Builder::new().stack_size(STARTER_STACK_BYTES).spawn(move || {
             for (reply_to, work) in queue {
                 if let Err(error) = thread::Builder::new().spawn(work) {
                     outbox.refuse(reply_to, super::refuse("start a thread for the call", error));

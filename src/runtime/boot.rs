@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use super::confine::{self, Confinement};
+use super::confine::Confinement;
 use super::disk::{self, Disk, LiveDisk};
 use super::meter::{extra_to_restore_mb, hard_limit_mb};
 use super::paths::InstancePaths;
@@ -138,11 +138,13 @@ impl CreatedContainer {
         self.disk.before_start(&self.runsc.paths, instance_spec, checkpoint).await
     }
 
-    /// Follows `prepare`, and leaves the instance running. A checkpoint must be unpacked.
+    /// Follows `prepare`, and leaves the instance running. A checkpoint must be unpacked. With
+    /// `may_load_later`, this may return before all of the guest's memory has been read.
     pub async fn start(
         self,
         instance_spec: &InstanceSpec,
         checkpoint: Option<&CheckpointFiles>,
+        may_load_later: bool,
     ) -> Result<(Instance, Pipes)> {
         let Self { pid, runsc, disk, .. } = self;
         let memory_mb = instance_spec.resources.memory_mb;
@@ -152,7 +154,13 @@ impl CreatedContainer {
             cgroup.limit_memory(hard_limit_mb(memory_mb) + extra_mb)?;
         }
         match checkpoint {
-            Some(checkpoint) => runsc.restore(&disk, checkpoint).await?,
+            Some(checkpoint) => {
+                // An overlay's files must be whole before their slack is removed. Any runsc that
+                // can have host storage can also restore in the background.
+                let is_possible = may_load_later && matches!(disk, Disk::Host(..));
+                let background = is_possible && checkpoint.size >= super::LARGE_BYTES;
+                runsc.restore(&disk, checkpoint, background).await?
+            }
             None => runsc.start(&disk).await?,
         }
         let disk = disk.after_start(&runsc.paths, pid).await?;
@@ -237,8 +245,6 @@ impl Runtime {
             false => instance_spec.image_layers.clone(),
         };
         blocking(move || {
-            let fake_cgroup = paths.folder.join("cgroup");
-            confine::write_fake_cgroup(&fake_cgroup, resources)?;
             let mut cgroup_procs = Vec::new();
             if let Some(tree) = tree {
                 tree.save_in(&paths.folder)?;
@@ -247,7 +253,8 @@ impl Runtime {
                 cgroup.prioritize(priority);
                 cgroup_procs = cgroup.cgroup_procs();
             }
-            let (fake_cgroup, log) = (Some(fake_cgroup), Some(paths.log()));
+            let (fake_cgroup, log) =
+                (Some((resources.cpus, resources.memory_mb)), Some(paths.log()));
             Ok(Confinement {
                 cgroup_procs,
                 fake_cgroup,

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::checkpoint::{self, CheckpointFiles, Damaged, SPEC, Unsealed};
+use super::verified::Stamps;
 use super::{HostDisk, ignore_missing};
 use crate::artifacts::{self, Artifact, ArtifactRef, ArtifactStore};
 use crate::chunks::ChunkStore;
@@ -49,6 +50,8 @@ struct Slot {
     folder: Option<(u64, String)>,
     used_at: SystemTime,
     failed_at: Option<SystemTime>,
+    /// Its folder as that was when it last had the right hash.
+    verified: Option<Stamps>,
 
     /// Shared with each [`Unpacked`], and locked while the folder is made.
     pin: Arc<Mutex<()>>,
@@ -92,6 +95,8 @@ impl CheckpointStore {
     pub fn keep_unpacked(&self, checkpoint: Unsealed) -> Result<CheckpointFiles> {
         let sealed = checkpoint.seal()?;
         self.track(&sealed, true);
+        let stamps = Stamps::of(&sealed.files.path);
+        self.update(&sealed.files, |slot| slot.verified = stamps);
         Ok(sealed)
     }
 
@@ -129,16 +134,16 @@ impl CheckpointStore {
     pub fn unpack(&self, checkpoint: &CheckpointFiles) -> Result<Unpacked> {
         let (files, pin) = (&checkpoint.files, self.pin(&checkpoint.files));
         self.update(files, |slot| slot.used_at = SystemTime::now());
-        if checkpoint.verify().is_ok() {
+        if self.verify(checkpoint).is_ok() {
             return Ok(pin);
         }
         let one_at_a_time = pin.0.lock();
-        if let Err(damaged) = checkpoint.verify() {
+        if let Err(damaged) = self.verify(checkpoint) {
             if !damaged.is::<Damaged>() || !self.is_packed(files)? {
                 return Err(damaged);
             }
             let made =
-                self.make_folder(checkpoint).map_err(blame).and_then(|()| checkpoint.verify());
+                self.make_folder(checkpoint).map_err(blame).and_then(|()| self.verify(checkpoint));
             self.track(checkpoint, made.is_ok());
             made.inspect_err(|_| drop(fs::remove_dir_all(&files.path)))?;
         }
@@ -213,6 +218,18 @@ impl CheckpointStore {
         Ok(self.chunks.sweep()?)
     }
 
+    /// Each of many copies would otherwise hash the same pages again.
+    fn verify(&self, checkpoint: &CheckpointFiles) -> Result<()> {
+        let files = &checkpoint.files;
+        let known = self.update(files, |slot| slot.verified.clone());
+        if known.is_some() && known == Stamps::if_cached(&files.path) {
+            return Ok(());
+        }
+        let (stamps, verdict) = (Stamps::of(&files.path), checkpoint.verify());
+        self.update(files, |slot| slot.verified = stamps.filter(|_| verdict.is_ok()));
+        verdict
+    }
+
     fn pack(&self, name: &str, folder: &Path, is_wanted: &dyn Fn() -> bool) -> Result<()> {
         let room_mb = self.disk.free_mb()?.saturating_sub(LEFT_BY_PACKING_MB);
         let go_on = || is_wanted() && !self.is_closing.load(Ordering::Relaxed);
@@ -264,6 +281,7 @@ impl CheckpointStore {
             folder: None,
             used_at: SystemTime::now(),
             failed_at: None,
+            verified: None,
 
             pin: Arc::default(),
         };

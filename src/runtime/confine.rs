@@ -21,7 +21,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::Resources;
+use super::process;
 use crate::util::namespace;
 
 /// All that runsc looks for on cgroup v1.
@@ -32,8 +32,8 @@ const CONTROLLERS: &str = "blkio cpu cpuacct cpuset devices freezer hugetlb memo
 pub struct Confinement {
     /// The files by which to join the instance's cgroup.
     pub cgroup_procs: Vec<PathBuf>,
-    /// What to show runsc in place of the host's cgroups.
-    pub fake_cgroup: Option<PathBuf>,
+    /// The CPUs and MiB of memory to show runsc, in place of the host's cgroups.
+    pub fake_cgroup: Option<(f64, u64)>,
     /// gVisor's process, if runsc is to hand it the interfaces of its network namespace.
     pub netns_pid: Option<i32>,
     /// Stops runsc from chowning its stderr, the host's `/dev/null`, to the user nobody.
@@ -50,11 +50,13 @@ impl Confinement {
     /// A command that runs `program` under this confinement.
     pub fn command(&self, program: &Path) -> Result<Command> {
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("cryobox").args(["confine", "--", &serde_json::to_string(self)?]).arg(program);
+        let message = serde_json::to_string(&(self, std::process::id()))?;
+        command.arg0("cryobox").args(["confine", "--", &message]).arg(program);
         Ok(command)
     }
 
-    fn enter(&self) -> Result<()> {
+    fn enter(&self, daemon: Pid) -> Result<()> {
+        process::die_with(daemon)?;
         for procs_file in &self.cgroup_procs {
             fs::write(procs_file, "0")
                 .with_context(|| format!("joining the cgroup by {procs_file:?}"))?;
@@ -86,8 +88,8 @@ impl Confinement {
             .iter()
             .try_for_each(|it| super::mounts::make_slots(it))
             .context("making slots")?;
-        let cover = |folder| mount(Some(folder), "/sys/fs/cgroup", none, MsFlags::MS_BIND, none);
-        self.fake_cgroup.iter().try_for_each(cover).context("covering /sys/fs/cgroup")
+        let cover = |(cpus, memory_mb)| cover_cgroups(cpus, memory_mb);
+        self.fake_cgroup.into_iter().try_for_each(cover).context("covering /sys/fs/cgroup")
     }
 }
 
@@ -101,11 +103,11 @@ fn reopen_null_read_only() -> Result<()> {
 
 /// The body of the command that [`Confinement::command`] makes. Returns only if it fails.
 pub fn confine(confinement: &str, program: OsString, arguments: Vec<OsString>) -> anyhow::Error {
-    let confinement: Confinement = match serde_json::from_str(confinement) {
-        Ok(confinement) => confinement,
+    let (confinement, daemon): (Confinement, i32) = match serde_json::from_str(confinement) {
+        Ok(message) => message,
         Err(error) => return error.into(),
     };
-    let error = confinement.enter().err().unwrap_or_else(|| {
+    let error = confinement.enter(Pid::from_raw(daemon)).err().unwrap_or_else(|| {
         anyhow::Error::from(Command::new(&program).args(arguments).exec())
             .context(format!("running {program:?}"))
     });
@@ -117,15 +119,13 @@ pub fn confine(confinement: &str, program: OsString, arguments: Vec<OsString>) -
     error
 }
 
-/// Writes what looks like the root of cgroup v1, with these limits.
-pub fn write_fake_cgroup(
-    folder: &Path,
-    Resources { cpus, memory_mb, .. }: Resources,
-) -> Result<()> {
+/// Mounts what looks like the root of cgroup v1, with these limits.
+fn cover_cgroups(cpus: f64, memory_mb: u64) -> Result<()> {
     let host_cpus = nix::sched::sched_getaffinity(Pid::from_raw(0))?;
     let host_cpus =
         (0..nix::sched::CpuSet::count()).filter(|&cpu| host_cpus.is_set(cpu) == Ok(true));
-    fs::create_dir(folder)?;
+    let folder = Path::new("/sys/fs/cgroup");
+    mount(Some("limits"), folder, Some("tmpfs"), MsFlags::empty(), Some("mode=0755"))?;
     for (name, text) in [
         ("cgroup.procs", String::new()),
         ("cpu.cfs_period_us", "1000".into()),

@@ -43,6 +43,8 @@ pub struct Instance {
     pub pid: Pid,
     /// The sentry is gVisor's kernel.
     sentry: Arc<Pidfd>,
+    /// The first thread that a Go program starts.
+    monitor_thread: Option<Pid>,
     /// The gofer is its file proxy. A paused sentry does not notice the gofer's death, and must not
     /// be saved after it.
     gofer: Option<Pidfd>,
@@ -80,6 +82,7 @@ impl Instance {
             gofer: runsc.paths.gofer().map(Pidfd::open).transpose()?,
             meter: Arc::new(Meter::new(pid, sentry.clone(), &runsc.paths, disk, memory_mb)?),
             sentry,
+            monitor_thread: process::second_thread(pid),
             reclaim: Reclaim::Due,
             runsc: Arc::new(runsc),
             pause_method: PauseMethod::Untried,
@@ -115,13 +118,17 @@ impl Instance {
                 let _ = self.pause_tasks().await;
             }
         }
-        Ok(self.sentry.signal(Signal::SIGSTOP)?)
+        // If it is still loading, `reclaim` stops it later.
+        if self.meter.loading.is_done() {
+            self.sentry.signal(Signal::SIGSTOP)?;
+        }
+        Ok(())
     }
 
     pub async fn resume(&mut self) -> Result<()> {
         let pause_state = self.state_file.get();
         ensure!(pause_state != PauseState::Unknown, "nobody knows whether the sandbox is paused");
-        self.sentry.signal(Signal::SIGCONT)?;
+        self.continue_sentry()?;
         if pause_state == PauseState::Running {
             return Ok(());
         }
@@ -141,6 +148,9 @@ impl Instance {
 
     /// Writes a checkpoint of a paused instance, which stays paused whatever happens.
     pub async fn checkpoint(&mut self, files: ArtifactRef) -> Result<Unsealed> {
+        let (loaded, limit) =
+            (self.meter.loading.clone(), transfer_timeout(self.meter.loading.bytes()));
+        timeout(limit, loaded.done()).await.context("gVisor is still reading its checkpoint")?;
         // gVisor empties its FIFOs into the checkpoint, so an unread answer would be lost.
         let drained = async {
             while self.runsc.paths.has_unread_output()? {
@@ -181,6 +191,7 @@ impl Instance {
     pub fn reclaim(&mut self) -> bool {
         let overhead = match self.reclaim {
             Reclaim::Done => return false,
+            _ if !self.meter.loading.is_done() => return true,
             _ => self.meter.overhead_bytes(),
         };
         self.reclaim = match self.reclaim {
@@ -242,6 +253,17 @@ impl Instance {
 
     pub fn rescuer(&self) -> Rescuer {
         Rescuer(self.runsc.clone())
+    }
+
+    /// The thread that takes a signal has its system call interrupted, and then holds one of Go's
+    /// few processors until Go's monitor thread next looks, 10 ms later. That would often leave
+    /// none for the guest. So the signal goes to the monitor thread itself, which also wakes that.
+    fn continue_sentry(&self) -> std::io::Result<()> {
+        let is_sent = |thread| process::continue_through(self.pid, thread).is_ok();
+        match !self.sentry.has_exited() && self.monitor_thread.is_some_and(is_sent) {
+            true => Ok(()),
+            false => self.sentry.signal(Signal::SIGCONT),
+        }
     }
 
     async fn pause_tasks(&mut self) -> Result<PauseState> {

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::cgroup::{Cgroup, Priority};
 use super::disk::LiveDisk;
+use super::loading::Loading;
 use super::overhead::Overhead;
 use super::paths::InstancePaths;
 use super::proc_tracking::ProcStats;
@@ -39,6 +40,7 @@ enum UsageSource {
 pub struct Meter {
     source: UsageSource,
     pub disk: LiveDisk,
+    pub loading: Loading,
     memory_mb: AtomicU64,
     sentry: Arc<Pidfd>,
     overhead: Mutex<Overhead>,
@@ -75,6 +77,7 @@ impl Meter {
                 None => UsageSource::Proc(ProcStats::of(pid)?),
             },
             disk,
+            loading: Loading::watch(pid, &sentry),
             memory_mb: memory_mb.into(),
             sentry,
             overhead: Overhead::load_saved(paths.heap_baseline()).into(),
@@ -218,11 +221,14 @@ impl Meter {
             + for_overhead_mb
     }
 
+    /// Memory that is yet to be read from a checkpoint counts already.
     fn heap_and_guest_bytes(&self) -> (u64, u64) {
-        match &self.source {
+        let loading = self.loading.bytes();
+        let (heap, guest) = match &self.source {
             UsageSource::Cgroup(cgroup) => cgroup.heap_and_guest_bytes(),
             UsageSource::Proc(stats) => stats.heap_and_guest_bytes(),
-        }
+        };
+        (heap, guest.max(loading))
     }
 
     fn cgroup(&self) -> Option<&Cgroup> {

@@ -17,7 +17,7 @@ use super::binaries::RUNSC_SIDECARS;
 use super::confine::{self, Confinement};
 use super::disk::Disk;
 use super::paths::InstancePaths;
-use super::process::Reaper;
+use super::process::{self, Reaper};
 use super::{CheckpointFiles, RuntimeBinaries, SYSTEM_PATH};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -104,8 +104,14 @@ impl Runsc {
         self.run(command, "start", TIMEOUT).await
     }
 
-    pub async fn restore(&self, disk: &Disk, checkpoint: &CheckpointFiles) -> Result<()> {
+    pub async fn restore(
+        &self,
+        disk: &Disk,
+        checkpoint: &CheckpointFiles,
+        background: bool,
+    ) -> Result<()> {
         let mut command = self.start_command(disk, "restore")?;
+        command.args(background.then_some("--background"));
         command.args(["--detach", "--image-path"]).arg(&checkpoint.files.path);
         command.arg("--bundle").arg(&self.paths.folder).arg(&self.paths.name);
         self.run(command, "restore", transfer_timeout(checkpoint.size)).await
@@ -142,11 +148,11 @@ impl Runsc {
     }
 
     fn command(&self, verb: &str) -> Command {
-        self.with_flags(Command::new(self.binaries.runsc_program()), None, verb)
+        self.with_flags(process::command(self.binaries.runsc_program()), None, verb)
     }
 
     fn start_command(&self, disk: &Disk, verb: &str) -> Result<Command> {
-        let mut command = Command::new(self.binaries.runsc_program());
+        let mut command = process::command(self.binaries.runsc_program());
         if self.binaries.options.linked {
             let (netns_pid, log) = (Some(self.paths.sentry()?.as_raw()), Some(self.paths.log()));
             command = Confinement { netns_pid, log, ..Confinement::default() }
@@ -263,7 +269,7 @@ pub async fn find(named: Option<&Path>, reaper: &Reaper) -> Result<RunscInfo> {
 }
 
 async fn query(program: &Path, argument: &str, reaper: &Reaper) -> Result<String> {
-    let mut command = Command::new(program);
+    let mut command = process::command(program);
     command.arg(argument);
     let printed = output(command, reaper).await;
     Ok(printed.map_err(|error| anyhow!("cannot run {program:?}: {error}; {REMEDY}"))?.1)

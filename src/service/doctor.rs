@@ -107,7 +107,8 @@ async fn try_hibernation(engine: &Arc<Engine>) -> Result<String> {
 
 async fn try_sandbox(engine: &Arc<Engine>, owner: &Owner) -> Result<String> {
     let started = Instant::now();
-    let run = engine.with_ephemeral(owner, NewSandbox::default(), |lease| async move {
+    let cancel = Default::default();
+    let run = engine.with_ephemeral(owner, NewSandbox::default(), &cancel, |lease| async move {
         // Dropping the lease pauses the sandbox, so the command also proves that it resumes.
         let sandbox = lease.into_sandbox();
         sandbox.describe(&engine.limits).await?;

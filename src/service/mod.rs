@@ -46,7 +46,7 @@ pub use crate::engine::{
 pub use crate::engine::{Batch, Expiry, Follower, LogKind, Record, Suspension};
 pub use crate::engine::{
     Build, BuildReport, Code, Description, EndReason, Error, Filter, ImageInfo, ImportOptions,
-    Input, Lease, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot,
+    Input, Lease, MAX_COUNT, MIN_RESOURCES, NO_LIFETIME, NetworkRequest, NewSandbox, NewSnapshot,
     NoticeReader, Notices, Owner, Progress, Prune, Pruned, Result, Run, RunOptions, SnapshotInfo,
     State, TransferReport, Update, Upload, UploadKind,
 };

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
+
 use super::{
     Call, Description, Filter, Lease, NetworkRequest, NewSandbox, NoticeReader, Record, Result,
     RunOptions, Update,
@@ -20,10 +22,37 @@ pub struct Creation {
 
 impl Call {
     pub async fn create(&self, new: NewSandbox, run_image_command: bool) -> Result<Creation> {
-        let command = run_image_command.then(|| self.engine().image_command(&self.owner, &new));
-        let command = command.transpose()?;
-        new.from_snapshot.iter().for_each(|snapshot| self.set_subject(snapshot));
+        let command = self.prepare_creation(&new, run_image_command)?;
         let (sandbox, created) = self.engine().create(&self.owner, new, &self.cancel).await?;
+        Ok(self.finish_creation(sandbox, created, command).await)
+    }
+
+    /// All or none.
+    pub async fn create_many(
+        &self,
+        new: NewSandbox,
+        count: usize,
+        run_image_command: bool,
+    ) -> Result<Vec<Creation>> {
+        let command = self.prepare_creation(&new, run_image_command)?;
+        let sandboxes = self.engine().create_many(&self.owner, new, count, &self.cancel).await?;
+        let finish = |sandbox| self.finish_creation(sandbox, true, command.clone());
+        Ok(join_all(sandboxes.into_iter().map(finish)).await)
+    }
+
+    /// Returns the command to run in each new sandbox.
+    fn prepare_creation(&self, new: &NewSandbox, has_command: bool) -> Result<Option<Vec<String>>> {
+        let command = has_command.then(|| self.engine().image_command(&self.owner, new));
+        new.from_snapshot.iter().for_each(|snapshot| self.set_subject(snapshot));
+        command.transpose()
+    }
+
+    async fn finish_creation(
+        &self,
+        sandbox: Description,
+        created: bool,
+        command: Option<Vec<String>>,
+    ) -> Creation {
         let id = &sandbox.record.id;
         self.add_affected([id]);
         // If it is reused, a rollback is for the next run to report as well.
@@ -42,7 +71,7 @@ impl Call {
                 }
             }
         }
-        Ok(Creation { sandbox, created, job, notes })
+        Creation { sandbox, created, job, notes }
     }
 
     async fn start_job(&self, sandbox: &str, argv: Vec<String>) -> Result<String> {
@@ -60,7 +89,7 @@ impl Call {
         new: NewSandbox,
         work: impl FnOnce(Lease) -> F,
     ) -> Result<T> {
-        self.engine().with_ephemeral(&self.owner, new, work).await
+        self.engine().with_ephemeral(&self.owner, new, &self.cancel, work).await
     }
 
     /// Wakes a sandbox, and keeps it running while the lease lives.

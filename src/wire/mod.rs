@@ -236,6 +236,8 @@ pub enum AgentRequest {
     /// until they are ready.
     Warm {
         python: bool,
+        #[serde(default)]
+        without_libraries: bool,
         shell: bool,
         /// The shell is this user's login shell.
         #[serde(default)]

@@ -48,6 +48,7 @@ mod ports;
 mod protocol;
 mod proxies;
 mod python;
+mod rollouts;
 mod rootless;
 mod secrets;
 mod sharing;

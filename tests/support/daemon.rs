@@ -351,11 +351,14 @@ impl Daemon {
     /// Waits until there are this many instances, and none of them has anything to do.
     #[track_caller]
     pub fn await_still(&self, instances: usize) {
-        let is_stopped = |name: &String| self.sentry(name).is_some_and(host::is_stopped);
         eventually(&format!("{instances} instances stand still"), || {
             let names = self.stored("sandboxes");
-            names.len() == instances && names.iter().all(is_stopped)
+            names.len() == instances && self.is_still(&names)
         });
+    }
+
+    pub fn is_still(&self, instances: &[String]) -> bool {
+        instances.iter().all(|name| self.sentry(name).is_some_and(host::is_stopped))
     }
 
     pub fn sentry(&self, instance: &str) -> Option<i32> {

@@ -21,8 +21,7 @@ const EXIT_NO_PROGRAM: i32 = 127;
 impl Session<'_> {
     pub async fn run(&self, call: &Call, run: RunOnce) -> Result<Report> {
         let (language, note) = tools::language_named(run.language.as_deref());
-        let new =
-            NewSandbox { image: run.image, language: Some(language), ..NewSandbox::default() };
+        let new = NewSandbox { image: run.image, ..NewSandbox::for_cell(language, &run.code) };
         let work = JobKind::Cell(Cell::new(language, run.code));
         let options = RunOptions::last_cell(run.timeout);
         let streamed = call.with_ephemeral(new, |lease| async move {

@@ -22,6 +22,8 @@ pub const MIN_FREE_MB: u64 = 256;
 /// The disk kept free for the records, when insisting on `MIN_FREE_MB` would cost someone their
 /// work.
 pub const LAST_DISK_MB: u64 = 32;
+/// About what gVisor and the guest agent take by themselves.
+const EMPTY_SANDBOX_MB: u64 = 16;
 const EVICTION_LIMIT: Duration = Duration::from_secs(40);
 const EVICTION_POLL: Duration = Duration::from_millis(10);
 
@@ -79,6 +81,42 @@ impl Capacity {
         };
         self.evict_until(Some(owner), within_budget).await?;
         self.free_memory(footprint.memory_mb).await
+    }
+
+    /// Refuses at once a batch of new sandboxes that could not all be awake together. Otherwise
+    /// the later ones would have the earlier ones hibernate.
+    pub(in crate::engine) fn check_batch(
+        &self,
+        owner: &Owner,
+        count: usize,
+        bytes_each: u64,
+    ) -> Result<()> {
+        let (most, owned) = (self.limits.max_sandboxes, self.sandboxes.count_of(owner));
+        if owned + count > most {
+            let message = format!(
+                "you have {owned} sandboxes, and with {count} more this host's limit of {most} would be passed"
+            );
+            return Err(Code::LimitExceeded.because(message).with(Remedy::KillSandboxes));
+        }
+        let each_mb = bytes_each.div_ceil(1 << 20).max(EMPTY_SANDBOX_MB);
+        let refusal = |code: Code, room: &str, room_mb: u64| match room_mb / each_mb {
+            fit if fit < count as u64 => Err(code.because(format!(
+                "{count} sandboxes of {each_mb} MiB each need more memory than {room}, which is \
+                 {room_mb} MiB; at most {fit} fit, so ask for fewer at a time"
+            ))),
+            _ => Ok(()),
+        };
+        let budget_mb = self.limits.owner_memory_mb.unwrap_or(u64::MAX);
+        refusal(Code::LimitExceeded, "your budget", budget_mb)?;
+        let idle = self.sandboxes.active().into_iter().filter(|sandbox| sandbox.status().idle);
+        let mut room_mb = self.free_memory_mb()?;
+        let needed_mb = count as u64 * each_mb + MIN_FREE_MB;
+        // Measuring every sandbox is slow, and seldom needed.
+        if room_mb < needed_mb {
+            let idle: u64 = idle.filter_map(|it| Some(it.meter()?.memory_bytes())).sum();
+            room_mb += (idle + self.pool.memory_bytes()) >> 20;
+        }
+        refusal(Code::Unavailable, "the host can free", room_mb.saturating_sub(MIN_FREE_MB))
     }
 
     /// Hibernates idle sandboxes until there is this much memory for others.

@@ -29,8 +29,10 @@ impl ImageInfo {
         };
         let line = self.languages.iter().map(ask).chain(["wait".into()]).collect();
         let new = NewSandbox { image: Some(self.name.clone()), ..NewSandbox::default() };
-        let run = engine
-            .with_ephemeral(owner, new, |lease| async move { lease.run_internal(line).await });
+        let cancel = Default::default();
+        let run = engine.with_ephemeral(owner, new, &cancel, |lease| async move {
+            lease.run_internal(line).await
+        });
         let Some(report) = run.await.ok().filter(|report| report.status == Status::Ok) else {
             return Versions::new();
         };

@@ -32,6 +32,7 @@ pub struct Grant {
     pub access: Access,
 }
 
+#[derive(Clone)]
 pub struct NewMount {
     pub path: String,
     pub source: MountSource,

@@ -2,50 +2,53 @@
 //!
 //! | Entry | What it is | What it saves |
 //! |---|---|---|
-//! | A ready sandbox | Paused, with Python and a shell started | All of a boot |
-//! | A template | A checkpoint of a ready sandbox | Importing the usual libraries |
+//! | A ready sandbox | Paused, with Python and a shell started, or a snapshot restored | All of a boot |
+//! | A template | A checkpoint of a ready sandbox | Starting Python and importing libraries |
 //! | A spare | gVisor's processes, with no guest | `runsc create`, for any boot or waking |
 //!
 //! The first two are kept for each shape in demand. A shape is all that is fixed at boot, such as
-//! the image and the limits. Sandboxes from one template share a hash seed and an address layout,
-//! so a shape belongs to the first owner who uses it. Nothing here is recorded, so the next daemon
-//! sweeps it all away. Nothing that has been handed out returns to the pool.
+//! the image or snapshot and the limits. Sandboxes from one template share a hash seed and an
+//! address layout, so a shape belongs to the first owner who uses it. Nothing here is recorded, so
+//! the next daemon sweeps it all away. Nothing that has been handed out returns to the pool.
 
+mod demand;
+pub mod imports;
+mod inventory;
 pub mod refill;
+mod shape;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
+use futures_util::future::join_all;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::Owner;
 use super::sandbox::boot::{BootSpec, CreatedInstance};
-use super::sandbox::live_instance::LiveInstance;
+use super::snapshots::table::SnapshotTable;
 use super::teardown::Teardown;
+use super::{Owner, host_cpus};
 use crate::runtime::{CheckpointFiles, HostDisk, InstanceSpec};
-use crate::store::SandboxConfig;
-use crate::wire::NetworkMode;
+use inventory::Inventory;
 
-/// The most shapes, apart from the default one: for each owner, and in all.
-const MAX_SHAPES_PER_OWNER: usize = 3;
-const MAX_SHAPES: usize = 12;
-/// A shape other than the default is stocked from its second use, until it is this long unused.
-const UNUSED_LIFETIME: Duration = Duration::from_secs(600);
-/// With less, an interpreter that nobody asked for would take too much of the user's memory.
-const MIN_MEMORY_FOR_PYTHON_MB: u64 = 1024;
+pub use shape::{Content, Ready};
+
 /// Nothing is made ahead unless this much memory and disk is free, beyond what the host keeps.
 const MIN_HEADROOM_MB: u64 = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
-    /// Ready sandboxes of each shape.
-    pub size: usize,
+    /// Ready sandboxes of each shape. Without it, the number follows the demand.
+    pub size: Option<usize>,
     pub templates: bool,
     pub spares: usize,
+}
+
+impl Settings {
+    fn has_shapes(self) -> bool {
+        self.size != Some(0) || self.templates
+    }
 }
 
 pub struct Pool {
@@ -56,68 +59,53 @@ pub struct Pool {
     /// Held while discarded instances are destroyed, so that whoever needs their memory can wait.
     destroying: tokio::sync::Mutex<()>,
     teardown: Arc<Teardown>,
-}
-
-#[derive(Default)]
-struct Inventory {
-    /// Each list has the most recently wanted last.
-    shapes: Vec<Shape>,
-    spares: Vec<SpareInstance>,
-    /// Instances to be destroyed, by name.
-    to_destroy: Vec<String>,
-}
-
-struct Shape {
-    id: u64,
-    owner: Option<Owner>,
-    boot_spec: BootSpec,
-    is_default: bool,
-    uses: u32,
-    wanted_at: Instant,
-    template: Option<CheckpointFiles>,
-    /// The last two times that one of its templates could not be restored.
-    rejections: [Option<Instant>; 2],
-    /// After a failure, it is not stocked before this.
-    retry_at: Instant,
-    #[allow(clippy::vec_box, reason = "they come and go boxed")]
-    ready: Vec<Box<LiveInstance>>,
-}
-
-struct SpareInstance {
-    instance_spec: InstanceSpec,
-    wanted_at: Instant,
-    instance: Option<CreatedInstance>,
-}
-
-/// The best that the pool has for a new sandbox.
-pub enum Start {
-    Ready(Box<LiveInstance>),
-    Template(CheckpointFiles),
-    Cold,
+    snapshots: Arc<SnapshotTable>,
 }
 
 impl Pool {
-    pub fn new(settings: Settings, teardown: Arc<Teardown>) -> Self {
+    pub fn new(settings: Settings, teardown: Arc<Teardown>, snapshots: Arc<SnapshotTable>) -> Self {
         let (inventory, changed, closed, destroying) = Default::default();
-        Self { settings, inventory, changed, closed, destroying, teardown }
+        Self { settings, inventory, changed, closed, destroying, teardown, snapshots }
     }
 
-    /// For a sandbox from an image.
-    pub fn take(&self, boot_spec: &BootSpec, owner: &Owner) -> Start {
-        if self.settings.size == 0 && !self.settings.templates {
-            return Start::Cold;
+    /// For a new sandbox, which counts as demand whether or not one is ready.
+    pub fn take(&self, boot_spec: &BootSpec, content: &Content, owner: &Owner) -> Option<Ready> {
+        if !self.settings.has_shapes() {
+            return None;
         }
         self.changed.notify_one();
         let mut inventory = self.inventory();
+        let content = match content {
+            Content::Snapshot(id) if !self.may_copy_ahead(boot_spec, id) => return None,
+            // One with the libraries does just as well.
+            Content::Interpreter
+                if !shape::starts_python(boot_spec)
+                    || !inventory.has_ready(boot_spec, content, owner)
+                        && inventory.has_ready(boot_spec, &Content::Libraries, owner) =>
+            {
+                &Content::Libraries
+            }
+            _ => content,
+        };
+        let ready = inventory.take(boot_spec, content, owner);
         inventory.prune(self.settings);
-        let shape = inventory.want_shape(boot_spec, Some(owner));
-        shape.uses = shape.uses.saturating_add(1);
-        // The next ones get a shell for a caller like this one.
-        shape.boot_spec.config.identity = boot_spec.config.identity.clone();
-        match shape.ready.pop() {
-            Some(live) => Start::Ready(live),
-            None => shape.template.clone().map_or(Start::Cold, Start::Template),
-        }
+        ready
+    }
+
+    /// The best template for a sandbox from an image.
+    pub fn template(
+        &self,
+        boot_spec: &BootSpec,
+        content: &Content,
+        owner: &Owner,
+    ) -> Option<CheckpointFiles> {
+        let mut inventory = self.inventory();
+        [content, &Content::Libraries].into_iter().find_map(|content| {
+            let position = inventory.position(boot_spec, content, Some(owner))?;
+            let template = inventory.shapes[position].template.clone()?;
+            inventory.shapes[position].owner = Some(owner.clone());
+            Some(template)
+        })
     }
 
     pub fn take_spare(&self, instance_spec: &InstanceSpec) -> Option<CreatedInstance> {
@@ -127,7 +115,8 @@ impl Pool {
         self.changed.notify_one();
         let mut inventory = self.inventory();
         inventory.prune(self.settings);
-        inventory.want_spare(instance_spec).instance.take()
+        let spare = inventory.want_spare(instance_spec);
+        spare.instance.take_if(|created| !created.container.has_exited())
     }
 
     /// Drops a template that could not be restored.
@@ -156,6 +145,21 @@ impl Pool {
         self.destroy_discarded().await;
     }
 
+    /// Discards the copies of snapshots that have been removed.
+    pub async fn release_snapshots(&self) {
+        let has_discarded = {
+            let mut inventory = self.inventory();
+            let (before, is_gone) = (inventory.to_destroy.len(), |id| !self.has_snapshot(id));
+            let gone = inventory.shapes.iter().filter(|it| it.snapshot().is_some_and(is_gone));
+            let gone: Vec<_> = gone.map(|shape| shape.id).collect();
+            inventory.discard_where(|shape| gone.contains(&shape.id), |_| false);
+            inventory.to_destroy.len() > before
+        };
+        if has_discarded {
+            self.destroy_discarded().await;
+        }
+    }
+
     /// Templates take disk space that a checkpoint may need.
     pub async fn empty_if_disk_is_low(&self, disk: &HostDisk) {
         if disk.free_mb().is_ok_and(|free| free < MIN_HEADROOM_MB / 2) {
@@ -167,134 +171,40 @@ impl Pool {
         self.inventory().shapes.iter().map(|shape| shape.ready.len()).sum()
     }
 
+    /// About what emptying it would free.
+    pub fn memory_bytes(&self) -> u64 {
+        self.inventory().shapes.iter().map(|it| it.ready.len() as u64 * it.bytes_each).sum()
+    }
+
     pub fn close(&self) {
         self.closed.cancel();
+    }
+
+    /// A job would run before its copy had a network, and a restore needs the copy's own mounts.
+    fn may_copy_ahead(&self, BootSpec { config, checkpoint, .. }: &BootSpec, id: &str) -> bool {
+        let is_at_rest = checkpoint.as_ref().is_some_and(|it| it.jobs.is_empty() && !it.files_only);
+        is_at_rest && config.mounts.is_empty() && self.has_snapshot(id)
+    }
+
+    fn has_snapshot(&self, id: &str) -> bool {
+        self.snapshots.lock().contains_key(id)
     }
 
     async fn destroy_discarded(&self) {
         let _one_at_a_time = self.destroying.lock().await;
         // Each stays listed until it is gone, since the caller may be dropped at any moment.
-        let first = || self.inventory().to_destroy.first().cloned();
-        while let Some(name) = first() {
-            self.teardown.destroy(&name).await;
-            self.inventory().to_destroy.remove(0);
+        loop {
+            let batch: Vec<_> =
+                self.inventory().to_destroy.iter().take(4 * host_cpus()).cloned().collect();
+            if batch.is_empty() {
+                return;
+            }
+            join_all(batch.iter().map(|name| self.teardown.destroy(name))).await;
+            self.inventory().to_destroy.drain(..batch.len());
         }
     }
 
     fn inventory(&self) -> MutexGuard<'_, Inventory> {
         self.inventory.lock()
     }
-}
-
-impl Inventory {
-    /// Finds or adds the shape, and marks it as wanted now. Without `owner`, any owner's shape
-    /// matches, the most recently wanted first.
-    fn want_shape(&mut self, boot_spec: &BootSpec, owner: Option<&Owner>) -> &mut Shape {
-        let is_open = |shape: &Shape| {
-            owner.is_none() || shape.owner.as_ref().is_none_or(|it| Some(it) == owner)
-        };
-        let position =
-            self.shapes.iter().rposition(|shape| is_open(shape) && shape.matches(boot_spec));
-        let (known, wanted_at) =
-            (position.map(|position| self.shapes.remove(position)), Instant::now());
-        let shape = known.unwrap_or_else(|| Shape {
-            id: rand::random(),
-            owner: None,
-            boot_spec: boot_spec.clone(),
-            is_default: false,
-            uses: 0,
-            wanted_at,
-            template: None,
-            rejections: [None; 2],
-            retry_at: wanted_at,
-            ready: Vec::new(),
-        });
-        self.shapes.push_mut(Shape { wanted_at, owner: shape.owner.or(owner.cloned()), ..shape })
-    }
-
-    fn want_spare(&mut self, instance_spec: &InstanceSpec) -> &mut SpareInstance {
-        let known =
-            self.spares.extract_if(.., |spare| spare.instance_spec == *instance_spec).next();
-        let created = known.and_then(|spare| spare.instance);
-        self.spares.push_mut(SpareInstance {
-            instance_spec: instance_spec.clone(),
-            wanted_at: Instant::now(),
-            instance: created,
-        })
-    }
-
-    /// Discards what has died, is no longer in demand, or is over the limits.
-    fn prune(&mut self, settings: Settings) {
-        for shape in &mut self.shapes {
-            let dead = shape.ready.extract_if(.., |live| live.instance.has_exited());
-            self.to_destroy.extend(dead.map(|live| live.instance.name().into()));
-        }
-        let dead = |spare: &mut SpareInstance| {
-            spare.instance.take_if(|created| created.container.has_exited())
-        };
-        self.to_destroy
-            .extend(self.spares.iter_mut().filter_map(dead).map(|it| it.container.name().into()));
-
-        let mut by_owner = HashMap::<Option<Owner>, usize>::new();
-        for shape in self.shapes.iter().filter(|shape| !shape.is_default) {
-            *by_owner.entry(shape.owner.clone()).or_default() += 1;
-        }
-        let mut shapes: usize = by_owner.values().sum();
-        let mut spares = self.spares.len();
-        let should_discard = |count: &mut usize, most, wanted_at: Instant| {
-            let should_discard = *count > most || wanted_at.elapsed() > UNUSED_LIFETIME;
-            *count -= usize::from(should_discard);
-            should_discard
-        };
-        self.discard_where(
-            |shape| {
-                let Some(own) = by_owner.get_mut(&shape.owner).filter(|_| !shape.is_default) else {
-                    return false;
-                };
-                let most = if should_discard(own, MAX_SHAPES_PER_OWNER, shape.wanted_at) {
-                    0
-                } else {
-                    MAX_SHAPES
-                };
-                should_discard(&mut shapes, most, shape.wanted_at)
-            },
-            |spare| should_discard(&mut spares, settings.spares, spare.wanted_at),
-        );
-    }
-
-    fn discard_where(
-        &mut self,
-        shapes: impl FnMut(&mut Shape) -> bool,
-        spares: impl FnMut(&mut SpareInstance) -> bool,
-    ) {
-        let ready = self.shapes.extract_if(.., shapes).flat_map(|shape| shape.ready);
-        self.to_destroy.extend(ready.map(|live| live.instance.name().into()));
-        let instances = self.spares.extract_if(.., spares).filter_map(|spare| spare.instance);
-        self.to_destroy.extend(instances.map(|created| created.container.name().into()));
-    }
-}
-
-impl Shape {
-    /// Whether the two agree in all that is fixed at boot.
-    fn matches(&self, boot_spec: &BootSpec) -> bool {
-        let fixed = |config: &SandboxConfig| SandboxConfig {
-            network: NetworkMode::None,
-            allow_hosts: Vec::new(),
-            deny_hosts: Vec::new(),
-            image: String::new(),
-            identity: Default::default(),
-            mounts: Vec::new(),
-            secrets: Vec::new(),
-            injected_headers: Vec::new(),
-            public_traffic: false,
-            request_host: None,
-            ..config.clone()
-        };
-        fixed(&self.boot_spec.config) == fixed(&boot_spec.config)
-    }
-}
-
-fn starts_python(SandboxConfig { languages, cpus, memory_mb, .. }: &SandboxConfig) -> bool {
-    let is_large = *memory_mb >= MIN_MEMORY_FOR_PYTHON_MB && *cpus >= 1.0;
-    is_large && languages.iter().any(|language| language == "python")
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{MIN_HEADROOM_MB, Pool, Shape, starts_python};
+use super::shape::{Shape, starts_python};
+use super::{Content, MIN_HEADROOM_MB, Pool, Ready};
 use crate::engine::sandbox::boot::{BootSpec, Purpose};
-use crate::engine::sandbox::live_instance::LiveInstance;
 use crate::engine::sandbox::registry;
 use crate::engine::{Engine, Error, Result, State, blocking};
 use crate::runtime::{CheckpointFiles, InstanceSpec, MemoryInfo, Priority};
@@ -23,37 +23,53 @@ const WARMING_LIMIT: Duration = Duration::from_secs(300);
 /// A shape goes without a template while two have been unusable within this time.
 const BACKOFF: Duration = Duration::from_secs(3600);
 
+/// Beyond the least that each shape has, ready sandboxes get one part in this many of the host's
+/// memory.
+const BUDGET_SHARE: u64 = 8;
+
 enum RefillStep {
     SpareInstance(InstanceSpec),
-    /// Each for the shape with this id.
-    Template(u64, BootSpec),
-    Ready(u64, BootSpec, Option<CheckpointFiles>),
+    Template(Order),
+    Ready(Order),
+}
+
+/// What to boot, and the id of the shape that it is for.
+struct Order {
+    shape: u64,
+    boot_spec: BootSpec,
+    content: Content,
+    template: Option<CheckpointFiles>,
+}
+
+#[derive(Clone, Copy)]
+struct Headroom {
+    free_bytes: u64,
+    budget_bytes: u64,
 }
 
 /// Returns once the pool is closed and empty.
 pub async fn run(engine: Arc<Engine>, min_free_mb: u64) {
-    Refill { engine }.run(min_free_mb).await
+    Refill { engine, min_free_mb }.run().await
 }
 
 struct Refill {
     engine: Arc<Engine>,
+    min_free_mb: u64,
 }
 
 impl Refill {
-    async fn run(&self, min_free_mb: u64) {
+    async fn run(&self) {
         let (pool, settings) = (&self.engine.pool, self.engine.pool.settings);
-        if settings.size + settings.spares == 0 && !settings.templates {
+        if settings.spares == 0 && !settings.has_shapes() {
             return;
         }
         while !pool.closed.is_cancelled() {
             pool.inventory().prune(settings);
+            pool.inventory().discard_useless(settings);
             self.engine.pool.destroy_discarded().await;
             self.want_default().await;
-            let has_headroom = MemoryInfo::of_host()
-                .is_ok_and(|it| it.available_mb > min_free_mb + MIN_HEADROOM_MB)
-                && self.engine.capacity.free_memory_mb().is_ok_and(|free| free > MIN_HEADROOM_MB)
-                && self.engine.runtime.disk.free_mb().is_ok_and(|free| free > MIN_HEADROOM_MB);
-            let step = pool.next_step(!self.engine.boots.is_idle()).filter(|_| has_headroom);
+            let under_load = !self.engine.boots.is_idle();
+            let step = self.headroom().and_then(|it| pool.next_step(under_load, it));
             let was_idle = step.is_none();
             if let Some(step) = step {
                 self.attempt(step).await;
@@ -69,7 +85,7 @@ impl Refill {
     /// waits.
     async fn attempt(&self, step: RefillStep) {
         let id = match &step {
-            RefillStep::Template(id, _) | RefillStep::Ready(id, ..) => Some(*id),
+            RefillStep::Template(order) | RefillStep::Ready(order) => Some(order.shape),
             RefillStep::SpareInstance(_) => None,
         };
         let Err(error) = self.perform(step).await else { return };
@@ -94,7 +110,8 @@ impl Refill {
         // A template would make each of those boots cheaper.
         while !self.engine.boots.is_idle() {
             sleep(MIN_DELAY).await;
-            if matches!(self.engine.pool.next_step(true), Some(RefillStep::Template(..))) {
+            let step = self.headroom().and_then(|it| self.engine.pool.next_step(true, it));
+            if matches!(step, Some(RefillStep::Template(_))) {
                 break;
             }
         }
@@ -117,7 +134,7 @@ impl Refill {
         let Ok(boot_spec) = self.engine.default_boot_spec().await else { return };
         let mut inventory = self.engine.pool.inventory();
         inventory.shapes.iter_mut().for_each(|shape| shape.is_default = false);
-        inventory.want_shape(&boot_spec, None).is_default = true;
+        inventory.want_shape(&boot_spec, &Content::Libraries, None).is_default = true;
         let Ok(instance_spec) = boot_spec.instance_spec(&self.engine.runtime, None) else { return };
         let is_known = inventory.spares.iter().any(|spare| spare.instance_spec == instance_spec);
         if is_known || inventory.spares.len() < self.engine.pool.settings.spares {
@@ -141,41 +158,42 @@ impl Refill {
                     None => inventory.to_destroy.push(name),
                 }
             }
-            RefillStep::Template(id, boot_spec) => {
+            RefillStep::Template(order) => {
                 // Copies of a waiting shell would draw the same random numbers.
-                let mut live = self.make_ready(&boot_spec, None, false).await?;
-                let written = live.instance.checkpoint(self.engine.runtime.new_checkpoint()).await;
+                let mut ready = self.make_ready(&order, false).await?;
+                let files = self.engine.runtime.new_checkpoint();
+                let written = ready.live.instance.checkpoint(files).await;
                 let saved = blocking(move || Ok(written?.seal()?)).await;
-                let template = saved.as_ref().ok().cloned();
-                self.engine.pool.add(id, live, template);
+                self.engine.pool.add(order.shape, ready, saved.as_ref().ok().cloned());
                 saved?;
             }
-            RefillStep::Ready(id, boot_spec, template) => {
-                let made = self.make_ready(&boot_spec, template.as_ref(), true).await;
-                template
-                    .iter()
-                    .filter(|_| made.is_err())
-                    .for_each(|it| self.engine.pool.reject(it));
-                self.engine.pool.add(id, made?, None);
+            RefillStep::Ready(order) => {
+                let made = self.make_ready(&order, true).await;
+                let unusable = order.template.iter().filter(|_| made.is_err());
+                unusable.for_each(|template| self.engine.pool.reject(template));
+                self.engine.pool.add(order.shape, made?, None);
             }
         }
         Ok(())
     }
 
-    async fn make_ready(
-        &self,
-        boot_spec: &BootSpec,
-        template: Option<&CheckpointFiles>,
-        shell: bool,
-    ) -> Result<Box<LiveInstance>> {
-        let mut live = self.engine.boot(Purpose::Daemon, boot_spec, template, false).await?;
+    async fn make_ready(&self, order: &Order, shell: bool) -> Result<Ready> {
+        let Order { boot_spec, content, template, .. } = order;
+        let from = template.clone().or(boot_spec.saved());
+        let mut live = self.engine.boot(Purpose::Daemon, boot_spec, from.as_ref(), false).await?;
         let warmed = async {
-            if template.is_none() {
+            if from.is_none() {
                 self.engine.provision(&live).await?;
             }
-            let python = starts_python(&boot_spec.config);
-            let login = boot_spec.config.identity.user.clone();
-            live.execute(&AgentRequest::Warm { python, shell, login }).await?;
+            let is_copy = boot_spec.checkpoint.is_some();
+            let notes = if is_copy { live.reseed().await } else { Vec::new() };
+            live.execute(&AgentRequest::Warm {
+                python: starts_python(boot_spec),
+                without_libraries: *content == Content::Interpreter,
+                shell,
+                login: boot_spec.config.identity.user.clone(),
+            })
+            .await?;
             let mut health = live.health.clone();
             let settled = timeout(WARMING_LIMIT, live.during(health.wait_for(|it| !it.busy)));
             let settled = self.engine.pool.closed.run_until_cancelled(settled).await;
@@ -183,51 +201,77 @@ impl Refill {
             settled.map(drop).ok_or_else(|| Error::internal(live.exit_cause()))?;
             live.pause().await?;
             live.instance.meter.prioritize(Priority::Normal);
-            Ok(())
+            Ok(notes)
         };
         let warmed = warmed.await;
         let name = live.instance.name().to_owned();
-        self.engine.teardown.destroy_on_error(&name, warmed.map(|()| live)).await
+        self.engine
+            .teardown
+            .destroy_on_error(&name, warmed.map(|notes| Ready { live, notes }))
+            .await
+    }
+
+    /// None if the host has too little memory or disk for anything to be made ahead.
+    fn headroom(&self) -> Option<Headroom> {
+        let host = MemoryInfo::of_host().ok()?;
+        let free_mb = (host.available_mb.checked_sub(self.min_free_mb)?)
+            .min(self.engine.capacity.free_memory_mb().ok()?)
+            .min(self.engine.runtime.disk.free_mb().ok()?);
+        let free_bytes = free_mb.checked_sub(MIN_HEADROOM_MB)? << 20;
+        Some(Headroom { free_bytes, budget_bytes: (host.total_mb << 20) / BUDGET_SHARE })
     }
 }
 
 impl Pool {
     /// Under load, templates come first. Otherwise spares would be taken as fast as they were made,
     /// and no template would ever be.
-    fn next_step(&self, under_load: bool) -> Option<RefillStep> {
-        let inventory = self.inventory();
+    fn next_step(&self, under_load: bool, headroom: Headroom) -> Option<RefillStep> {
+        let (inventory, settings) = (self.inventory(), self.settings);
         let spare = inventory.spares.iter().rev().find(|spare| spare.instance.is_none());
-        let lacks = |shape: &Shape| {
-            let boot_spec = || shape.boot_spec.clone();
+        let budgeted = inventory.budgeted_bytes(settings);
+        let room = headroom.budget_bytes.saturating_sub(budgeted).min(headroom.free_bytes);
+        let lacks_template = |shape: &Shape| {
             let is_backing_off = shape.rejections[0].is_some_and(|at| at.elapsed() < BACKOFF);
-            let may_have = self.settings.templates && !is_backing_off;
-            if shape.template.is_none() && may_have && starts_python(&shape.boot_spec.config) {
-                return Some(RefillStep::Template(shape.id, boot_spec()));
-            }
-            (shape.ready.len() < self.settings.size)
-                .then(|| RefillStep::Ready(shape.id, boot_spec(), shape.template.clone()))
+            let may_have = settings.templates && !is_backing_off && starts_python(&shape.boot_spec);
+            may_have && shape.template.is_none()
         };
-        let shapes = inventory.shapes.iter().filter(|shape| shape.is_default || shape.uses > 1);
-        let emptiest = shapes
-            .filter(|it| it.retry_at <= Instant::now() && lacks(it).is_some())
-            .min_by_key(|it| (it.ready.len(), !it.is_default));
-        match (emptiest.and_then(lacks), spare) {
-            (step @ Some(RefillStep::Template(..)), _) if under_load => step,
+        let lacks_ready = |shape: &Shape| match shape.bytes_each <= room {
+            true => shape.ready.len() < shape.most(settings),
+            false => shape.ready.len() < shape.least(settings),
+        };
+        let neediest = (inventory.shapes.iter())
+            .filter(|it| it.is_in_demand() && it.retry_at <= Instant::now())
+            .filter(|it| lacks_template(it) || lacks_ready(it))
+            .min_by_key(|it| (under_load && !lacks_template(it), it.ready.len(), !it.is_default));
+        let step = neediest.map(|shape| {
+            let (boot_spec, content) = (shape.boot_spec.clone(), shape.content.clone());
+            let order =
+                Order { shape: shape.id, boot_spec, content, template: shape.template.clone() };
+            if lacks_template(shape) {
+                RefillStep::Template(order)
+            } else {
+                RefillStep::Ready(order)
+            }
+        });
+        match (step, spare) {
+            (step @ Some(RefillStep::Template(_)), _) if under_load => step,
             (step, None) => step,
             (_, Some(spare)) => Some(RefillStep::SpareInstance(spare.instance_spec.clone())),
         }
     }
 
-    /// Keeps the template that `live` was made for, or else `live` itself.
-    fn add(&self, id: u64, live: Box<LiveInstance>, template: Option<CheckpointFiles>) {
-        let inventory = &mut *self.inventory();
-        match inventory.shapes.iter_mut().find(|shape| shape.id == id) {
-            Some(shape) if template.is_some() => shape.template = template,
-            Some(shape) if shape.ready.len() < self.settings.size => {
-                return shape.ready.push(live);
+    /// Keeps the template that `ready` was made for, or else `ready` itself.
+    fn add(&self, id: u64, ready: Ready, template: Option<CheckpointFiles>) {
+        let meter = &ready.live.instance.meter;
+        let (bytes, inventory) = (meter.checkpoint_bytes(), &mut *self.inventory());
+        if let Some(shape) = inventory.shapes.iter_mut().find(|shape| shape.id == id) {
+            shape.bytes_each = bytes;
+            if template.is_some() {
+                shape.template = template;
+            } else if shape.ready.len() < shape.most(self.settings) {
+                return shape.ready.push(ready);
             }
-            _ => {}
         }
-        inventory.to_destroy.push(live.instance.name().into());
+        inventory.to_destroy.push(ready.live.instance.name().into());
     }
 }

@@ -32,6 +32,18 @@ impl BootSpec {
         Some(runtime::CheckpointFiles { files, hash, size, memory_bytes, disk_bytes, files_only })
     }
 
+    /// What a restore reads, and each copy then holds for itself.
+    pub fn restored_bytes(&self) -> u64 {
+        self.checkpoint.as_ref().filter(|it| !it.files_only).map_or(0, |it| it.size)
+    }
+
+    pub fn without_envs(&self) -> Self {
+        Self {
+            artifacts: Artifacts { initial_envs: None, ..self.artifacts.clone() },
+            ..self.clone()
+        }
+    }
+
     pub fn resources(&self) -> Resources {
         let SandboxConfig { cpus, memory_mb, disk_mb, .. } = self.config;
         Resources { cpus, memory_mb, disk_mb }
@@ -73,6 +85,15 @@ pub enum Purpose<'a> {
 }
 
 impl Purpose<'_> {
+    /// Waits for a turn to boot, unless the sandbox is given up first.
+    pub async fn wait_for<T>(self, turn: impl Future<Output = T>) -> Result<T> {
+        match self {
+            Self::Sandbox(sandbox) => {
+                sandbox.abandoned.run_until_cancelled(turn).await.ok_or_else(Error::cancelled)
+            }
+            Self::Daemon | Self::Copy(_) => Ok(turn.await),
+        }
+    }
     fn readers(&self) -> Vec<crate::wire::Reader> {
         match self {
             Self::Sandbox(sandbox) => sandbox.readers.lock().attached.iter().cloned().collect(),
@@ -101,11 +122,19 @@ impl Engine {
         // Freeing memory can be slow, so most of it is done before taking a permit that others wait
         // for.
         self.capacity.admit(owner, footprint).await?;
-        let _permit = self.boots.acquire(owner).await;
+        let is_large = boot_spec.restored_bytes() >= runtime::LARGE_BYTES;
+        let large = is_large.then(|| purpose.wait_for(self.large_restores.acquire(owner)));
+        let large = OptionFuture::from(large).await.transpose()?;
+        let _permit = purpose.wait_for(self.boots.acquire(owner)).await?;
         self.capacity.admit(owner, footprint).await?;
         let saved = boot_spec.saved();
         let allow_hung = !is_new && saved.as_ref().is_some_and(|it| !it.files_only);
-        self.boot(purpose, boot_spec, saved.as_ref(), allow_hung).await
+        let live = self.boot(purpose, boot_spec, saved.as_ref(), allow_hung).await?;
+        if let Some(permit) = large {
+            // Until then, the next admission would not see all the memory that this one takes.
+            tokio::spawn(live.instance.meter.loading.clone().done().map(|()| drop(permit)));
+        }
+        Ok(live)
     }
     /// Starts a guest afresh, or else `from` a checkpoint, and connects to its guest agent.
     /// With `allow_hung`, a guest agent that does not answer is not an error.
@@ -148,7 +177,9 @@ impl Engine {
                     attached =
                         Some(self.runtime.attach_for_restore(&container, attachments, from).await?);
                 }
-                let started = container.start(instance_spec, from).await;
+                // Only a sandbox's task stops gVisor once the rest has been read.
+                let may_load_later = matches!(purpose, Purpose::Sandbox(_));
+                let started = container.start(instance_spec, from, may_load_later).await;
                 let mount_outcomes = OptionFuture::from(attached.map(Attached::finish)).await;
                 verified.clone().await?;
                 let mut live =

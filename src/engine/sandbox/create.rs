@@ -2,21 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::boot::BootSpec;
-use super::task::Origin;
+use super::task::{Origin, Prepared};
 use super::{Sandbox, TaskCommand};
 use crate::engine::capacity::host_memory;
 use crate::engine::capacity::limits::{self, at_most};
 use crate::engine::ids::IdKind;
+use crate::engine::pool::{Content, imports};
+use crate::engine::snapshots::table::Snapshot;
 use crate::engine::storage::{self, Artifacts};
 use crate::engine::{
-    Code, Description, Engine, Lease, NetworkRequest, NewMount, Owner, Result, mounts, secrets,
+    Code, Engine, Error, Lease, NetworkRequest, NewMount, Owner, Result, mounts, secrets,
 };
 use crate::image::{Image, Named};
 use crate::runtime::{Host, MemoryInfo};
@@ -39,7 +40,7 @@ const UNLIMITED_VOLUME: &str = "a volume's size is not enforced, because it was 
 /// Stands for the name of an image that a build has made for one of its steps.
 pub const BUILD_STEP: &str = "(build step)";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct NewSandbox {
     pub name: Option<String>,
     pub reuse: bool,
@@ -51,7 +52,9 @@ pub struct NewSandbox {
     pub image: Option<String>,
     /// Without `image`: the language for which to choose one.
     pub language: Option<Language>,
-    /// In place of either, an image that a build has made. `image` is then only what it is called.
+    /// Its only cell is likely to need no more than Python's standard library.
+    pub needs_no_libraries: bool,
+    /// In place of `image` or `language`, an image that a build has made. `image` is then only what it is called.
     pub build_step: Option<Image>,
     pub from_snapshot: Option<String>,
     pub identity: Identity,
@@ -71,11 +74,20 @@ pub struct NewSandbox {
     pub request_host: Option<String>,
 }
 
+impl NewSandbox {
+    /// For a sandbox that will run only this code.
+    pub fn for_cell(language: Language, code: &str) -> Self {
+        let needs_no_libraries = language == Language::PYTHON && imports::are_standard(code);
+        Self { language: Some(language), needs_no_libraries, ..Self::default() }
+    }
+}
+
 /// Ends its sandbox when it is dropped.
 pub struct Ephemeral(Arc<Sandbox>);
 
 impl Drop for Ephemeral {
     fn drop(&mut self) {
+        self.0.abandoned.cancel();
         self.0
             .command_once_sent(TaskCommand::End(EndReason::Killed, "its one call was over".into()));
     }
@@ -85,38 +97,6 @@ impl Drop for Ephemeral {
 type BootSource = (SandboxConfig, Option<Checkpoint>, Artifacts);
 
 impl Engine {
-    /// Returns the sandbox, and whether it is new.
-    pub async fn create(
-        self: &Arc<Self>,
-        owner: &Owner,
-        new: NewSandbox,
-        cancel: &CancellationToken,
-    ) -> Result<(Description, bool)> {
-        let has_identity = new.identity != Identity::default();
-        let (sandbox, created) = self.start(owner, new, false).await?;
-        // Only the guest knows its users. This also makes the working folder.
-        if created && has_identity {
-            let tried = async { sandbox.enter().await?.list_files(".".into(), 1, 0).await };
-            if let Err(error) = tried.await {
-                self.sandboxes.kill(&[sandbox], "its user or workdir was unusable").await?;
-                return Err(error);
-            }
-        }
-        let description = sandbox.describe(&self.limits).await?;
-        if created && cancel.is_cancelled() {
-            // Under the lock, so that nobody can find it between this check and its removal.
-            let mut index = self.sandboxes.lock();
-            if !sandbox.was_looked_up.load(Ordering::Relaxed) {
-                index.remove(&sandbox);
-                sandbox.command(TaskCommand::End(
-                    EndReason::Killed,
-                    "the call that made it was cancelled".into(),
-                ));
-            }
-        }
-        Ok((description, created))
-    }
-
     /// The limits of this sandbox that the host cannot enforce.
     pub fn unenforced_limits(&self, record: &Record) -> Vec<String> {
         let mut unenforced_limits =
@@ -140,12 +120,14 @@ impl Engine {
         self: &Arc<Self>,
         owner: &Owner,
         new: NewSandbox,
+        cancel: &CancellationToken,
         work: impl FnOnce(Lease) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let (lease, _ephemeral) = self.enter_ephemeral(owner, new).await?;
+        let entered = cancel.run_until_cancelled(self.enter_ephemeral(owner, new)).await;
+        let (lease, _ephemeral) = entered.ok_or_else(Error::cancelled)??;
         work(lease).await
     }
 
@@ -173,15 +155,23 @@ impl Engine {
         })
     }
 
-    async fn start(
+    /// Returns the sandbox, which has yet to boot, and whether it is new.
+    pub(super) async fn start(
         self: &Arc<Self>,
         owner: &Owner,
         mut new: NewSandbox,
         ephemeral: bool,
     ) -> Result<(Arc<Sandbox>, bool)> {
         let lifetime = self.check(&new)?;
-        let source = match &new.from_snapshot {
-            Some(snapshot) => self.snapshot_source(owner, snapshot, &new),
+        let snapshot =
+            new.from_snapshot.as_ref().map(|it| self.snapshots.find_and_touch(owner, it));
+        let content = match &snapshot {
+            Some(Ok(snapshot)) => Content::Snapshot(snapshot.record.id.clone()),
+            _ if new.needs_no_libraries && new.envs.is_empty() => Content::Interpreter,
+            _ => Content::Libraries,
+        };
+        let source = match snapshot {
+            Some(snapshot) => snapshot.and_then(|it| self.snapshot_source(&it, &new)),
             None => self.image_source(owner, &new).await,
         };
 
@@ -234,7 +224,8 @@ impl Engine {
         index.insert(sandbox.clone(), self.limits.max_sandboxes)?;
         sandbox.add_notes(notes);
         let for_python = is_plain && new.language.is_none_or(|it| it == Language::PYTHON);
-        let origin = Origin::New { envs: new.envs, lifetime, for_python };
+        let prepared = Prepared { content, for_python };
+        let origin = Origin::New { envs: new.envs, lifetime, prepared };
         sandbox.mailbox.start(origin);
         Ok((sandbox, true))
     }
@@ -332,13 +323,7 @@ impl Engine {
         ))
     }
 
-    fn snapshot_source(
-        &self,
-        owner: &Owner,
-        snapshot: &str,
-        new: &NewSandbox,
-    ) -> Result<BootSource> {
-        let snapshot = self.snapshots.find_and_touch(owner, snapshot)?;
+    fn snapshot_source(&self, snapshot: &Snapshot, new: &NewSandbox) -> Result<BootSource> {
         let (config, checkpoint) = (&snapshot.record.config, &snapshot.record.checkpoint);
         if new.image.as_ref().is_some_and(|image| *image != config.image) {
             return Err(Code::InvalidArgument.because(format!(

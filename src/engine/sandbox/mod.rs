@@ -1,5 +1,6 @@
 //! The handle by which calls reach a sandbox's task.
 
+pub mod batch;
 pub mod boot;
 pub mod create;
 mod idle;
@@ -26,6 +27,7 @@ use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::agent::rescue::Rescues;
 use super::capacity::disk_use;
@@ -151,6 +153,8 @@ pub struct Sandbox {
     gateway: OnceLock<Arc<Gateway>>,
     /// Some call other than the one that made it has found it by its id or name.
     pub was_looked_up: AtomicBool,
+    /// The call that made it no longer wants it.
+    abandoned: CancellationToken,
     /// How many of its leases are for interactive streams, which cannot be hurried, and how many
     /// for connections to its ports, which can be cut.
     pub streams: AtomicUsize,
@@ -200,6 +204,7 @@ impl Sandbox {
             network: engine.network.clone(),
             gateway: OnceLock::new(),
             was_looked_up: false.into(),
+            abandoned: CancellationToken::new(),
             streams: 0.into(),
             tunnels: 0.into(),
             preview_slots: tokio::sync::Semaphore::new(ports::MAX_CONNECTIONS).into(),

@@ -17,6 +17,7 @@ use tokio_util::task::TaskTracker;
 
 use super::capacity::{Capacity, limits};
 use super::ids::IdKind;
+use super::pool::Pool;
 use super::sandbox::{Sandbox, SandboxRequest};
 use super::storage::{Artifacts, Storage};
 use super::{Code, Description, Limits, Owner, Page, Result, blocking, page};
@@ -55,6 +56,7 @@ pub struct Snapshots {
     writing: tokio::sync::Mutex<()>,
     storage: Arc<Storage>,
     capacity: Arc<Capacity>,
+    pool: Arc<Pool>,
     limits: Limits,
     tasks: TaskTracker,
 }
@@ -64,10 +66,11 @@ impl Snapshots {
         table: Arc<SnapshotTable>,
         storage: Arc<Storage>,
         capacity: Arc<Capacity>,
+        pool: Arc<Pool>,
         tasks: TaskTracker,
     ) -> Self {
         let (writing, limits) = (Default::default(), capacity.limits);
-        Self { table, writing, storage, capacity, limits, tasks }
+        Self { table, writing, storage, capacity, pool, limits, tasks }
     }
 
     pub async fn create(&self, sandbox: &Sandbox, new: NewSnapshot) -> Result<SnapshotInfo> {
@@ -134,7 +137,7 @@ impl Snapshots {
         let info = self.info(&snapshot);
         self.exchange(replaced, Some(snapshot)).await?;
         drop(writing);
-        self.storage.collect_garbage().await;
+        self.collect_garbage().await;
         Ok(info)
     }
 
@@ -184,7 +187,7 @@ impl Snapshots {
         let id = self.table.find(owner, id_or_name)?.record.id.clone();
         self.exchange(vec![id.clone()], None).await?;
         drop(writing);
-        self.storage.collect_garbage().await;
+        self.collect_garbage().await;
         Ok(id)
     }
 
@@ -209,7 +212,7 @@ impl Snapshots {
         if !found.is_empty() {
             self.exchange(found.iter().map(|record| record.id.clone()).collect(), None).await?;
             drop(writing);
-            self.storage.collect_garbage().await;
+            self.collect_garbage().await;
         }
         Ok(found)
     }
@@ -224,6 +227,12 @@ impl Snapshots {
         let (store, id) = (self.storage.store.clone(), snapshot.record.id.clone());
         self.tasks.spawn_blocking(move || store.note_snapshot_use(&id, now));
         Ok(snapshot)
+    }
+
+    /// Removes what only snapshots that have gone were keeping.
+    async fn collect_garbage(&self) {
+        self.pool.release_snapshots().await;
+        self.storage.collect_garbage().await;
     }
 
     fn info(&self, snapshot: &Snapshot) -> SnapshotInfo {

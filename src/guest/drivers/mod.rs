@@ -38,8 +38,9 @@
 //! cell in [`Finished`] as usual, and to R and bash the variable is an ordinary one. Java's gives
 //! the cell its environment as system properties too, which is where E2B's clients look for it.
 //!
-//! Python's driver may be sent cell 0 before any other: a warm-up, with one event at its end. If
-//! what it loads then has gone stale by its first real cell, it exits without starting that.
+//! Python's driver may be sent cell 0 before any other: a warm-up, with one event at its end. With
+//! the variable `CRYOBOX_LIBRARIES`, that imports the large libraries. If what it has loaded has
+//! gone stale by its first real cell, it exits without starting that.
 
 use std::os::fd::RawFd;
 

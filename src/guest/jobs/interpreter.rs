@@ -19,8 +19,18 @@ use crate::guest::spawn::{Program, memory_file};
 use crate::wire::Envs;
 
 const STALE_CHECK: &str = "CRYOBOX_DOUBT";
+const LIBRARIES: &str = "CRYOBOX_LIBRARIES";
 const RESEED: &str = "CRYOBOX_RESEED";
 const MAX_EVENT_BYTES: usize = 32 << 20;
+
+/// What may have changed since an interpreter started, of all that it has loaded.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Doubt {
+    Nothing,
+    /// Files may have come or gone where users keep their own.
+    Folders,
+    Files,
+}
 
 pub struct Interpreter {
     pub pid: Pid,
@@ -34,8 +44,7 @@ pub struct Interpreter {
     /// It was started before any cell was submitted.
     pub prestarted: bool,
     pub warming_up: bool,
-    /// The files that it has loaded may have changed since it started.
-    pub may_be_stale: bool,
+    pub doubt: Doubt,
     /// For its next cell to reseed it with.
     pub seed: Option<u64>,
     /// A cell has set a seed in a way that the driver cannot see.
@@ -97,7 +106,7 @@ impl Interpreter {
             late_envs: Envs::new(),
             prestarted: false,
             warming_up: false,
-            may_be_stale: false,
+            doubt: Doubt::Nothing,
             seed: None,
             seeded: false,
             driver,
@@ -109,10 +118,11 @@ impl Interpreter {
         })
     }
 
-    /// Has the driver preload its libraries. Valid only before the first cell.
-    pub fn warm_up(&mut self) {
+    /// Has the driver get ready. Valid only before the first cell.
+    pub fn warm_up(&mut self, libraries: bool) {
         (self.prestarted, self.warming_up) = (true, true);
-        self.requests.send((self.driver.request)(0, &Envs::new()).as_bytes());
+        let envs = libraries.then(|| (LIBRARIES.into(), "1".into())).into_iter().collect();
+        self.requests.send((self.driver.request)(0, &envs).as_bytes());
     }
 
     pub fn send(&mut self, code: &str, envs: &Envs) -> io::Result<()> {
@@ -122,8 +132,11 @@ impl Interpreter {
         }
         self.cells += 1;
         self.warming_up = false;
-        let stale = (self.prestarted && self.may_be_stale && self.cells == 1)
-            .then(|| (STALE_CHECK.into(), "1".into()));
+        let stale =
+            (self.prestarted && self.doubt > Doubt::Nothing && self.cells == 1).then(|| {
+                let doubted = if self.doubt == Doubt::Files { "files" } else { "folders" };
+                (STALE_CHECK.into(), doubted.into())
+            });
         let seed = self.seed.take().filter(|_| !self.seeded);
         self.seeded |= (self.driver.sets_seed)(code);
         let ours = stale.into_iter().chain(seed.map(|seed| (RESEED.into(), seed.to_string())));

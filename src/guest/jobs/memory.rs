@@ -25,19 +25,35 @@ const RELEASE_TIME: Duration = Duration::from_millis(1500);
 pub struct MemoryBaseline {
     pages: HashMap<String, u64>,
     taken: Option<Instant>,
+    /// No job has run since.
+    is_current: bool,
 }
 
 impl Jobs {
+    /// For a job that is about to start.
     pub(super) fn update_memory_baseline(&mut self) {
-        if self.baseline.taken.is_none_or(|taken| clock::since(taken) >= REMEASURE_AFTER)
-            || self.has_unmeasured_interpreter()
-        {
-            let pages = self
-                .cgroups()
-                .map(|cgroup| (cgroup.name().into(), cgroup.resident_pages()))
-                .collect();
-            self.baseline = MemoryBaseline { pages, taken: Some(clock::now()) };
+        if self.is_measuring_due() {
+            self.measure_memory();
         }
+        self.baseline.is_current = false;
+    }
+
+    /// Spares the next job from waiting for that.
+    pub fn measure_memory_if_idle(&mut self) {
+        if self.is_measuring_due() && !self.is_busy() {
+            self.measure_memory();
+            self.baseline.is_current = true;
+        }
+    }
+
+    fn is_measuring_due(&self) -> bool {
+        let is_old = || self.baseline.taken.is_none_or(|at| clock::since(at) >= REMEASURE_AFTER);
+        !self.baseline.is_current && is_old() || self.has_unmeasured_interpreter()
+    }
+
+    fn measure_memory(&mut self) {
+        let pages = self.cgroups().map(|it| (it.name().into(), it.resident_pages())).collect();
+        self.baseline = MemoryBaseline { pages, taken: Some(clock::now()), is_current: false };
     }
 
     /// Kills the process tree that is to blame. Returns whether memory is on its way back.

@@ -48,6 +48,7 @@ use login::Login;
 use session::LanguageSession;
 use spare_shell::SpareShell;
 
+pub use interpreter::Doubt;
 pub use waiters::{WaitFor, Waiters};
 
 const MAX_KEPT: usize = 256;
@@ -168,8 +169,9 @@ impl Jobs {
         if job.label.is_some() {
             job.user_pid = self.find_user_pid(&job);
         }
-        if job.language != Some(Language::PYTHON) {
-            self.mark_stale();
+        // Any job but a cell of the interpreter that is started ahead.
+        if (job.language, job.uid, &job.context) != (Some(Language::PYTHON), 0, &None) {
+            self.doubt(Doubt::Files);
         }
         self.table.0.push(job);
         Ok(())

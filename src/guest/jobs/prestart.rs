@@ -9,24 +9,23 @@ use std::path::Path;
 use super::job::Job;
 use super::login::Login;
 use super::session::LanguageSession;
-use super::{Jobs, login};
+use super::{Doubt, Jobs, login};
 use crate::guest::drivers::{self, Runner};
 use crate::guest::{Result, environment};
 use crate::wire::Language;
 
 impl Jobs {
-    pub fn warm(&mut self, python: bool, shell: bool, login: Option<String>) -> Result<()> {
-        let language = Language::PYTHON;
-        if let Some(Runner::Interpreter(driver)) = drivers::of(language).filter(|_| python) {
-            let new = || LanguageSession::new((language, 0, None), driver);
-            self.sessions.entry((language, 0, None)).or_insert_with(new).warm_up(&self.launcher)?;
-        }
-        if shell {
-            let account = login.and_then(|user| environment::account(&user).ok());
-            self.spare_shell
-                .want(account.map(|account| Login { account, cwd: environment::workdir() }));
-        }
-        Ok(())
+    pub fn warm_python(&mut self, libraries: bool) -> Result<()> {
+        let key = (Language::PYTHON, 0, None);
+        let Some(Runner::Interpreter(driver)) = drivers::of(key.0) else { return Ok(()) };
+        let new = LanguageSession::new(key.clone(), driver);
+        self.sessions.entry(key).or_insert(new).warm_up(libraries, &self.launcher)
+    }
+
+    pub fn warm_shell(&mut self, login: Option<String>) {
+        let account = login.and_then(|user| environment::account(&user).ok());
+        let login = account.map(|account| Login { account, cwd: environment::workdir() });
+        self.spare_shell.want(login);
     }
 
     /// Starts a spare shell if one is wanted.
@@ -49,8 +48,8 @@ impl Jobs {
     }
 
     /// Something may have changed the files that an interpreter has loaded.
-    pub fn mark_stale(&mut self) {
-        self.sessions.values_mut().for_each(LanguageSession::mark_stale);
+    pub fn doubt(&mut self, doubt: Doubt) {
+        self.sessions.values_mut().for_each(|session| session.doubt(doubt));
     }
 
     /// Kills the prestarted processes that have not been used.

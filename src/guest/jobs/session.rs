@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::contexts::SessionKey;
-use super::interpreter::Interpreter;
+use super::interpreter::{Doubt, Interpreter};
 use super::job::{Job, Outcome};
 use super::output::{IdleOutput, Sink};
 use super::{JobTable, Launcher};
@@ -140,10 +140,10 @@ impl LanguageSession {
     }
 
     /// Starts the interpreter ahead of its first cell, and has it get ready for that.
-    pub fn warm_up(&mut self, launcher: &Launcher) -> Result<()> {
+    pub fn warm_up(&mut self, libraries: bool, launcher: &Launcher) -> Result<()> {
         let interpreter = self.started(launcher)?;
         if interpreter.cells == 0 {
-            interpreter.warm_up();
+            interpreter.warm_up(libraries);
         }
         Ok(())
     }
@@ -162,8 +162,8 @@ impl LanguageSession {
         }
     }
 
-    pub fn mark_stale(&mut self) {
-        self.interpreter.iter_mut().for_each(|interpreter| interpreter.may_be_stale = true);
+    pub fn doubt(&mut self, doubt: Doubt) {
+        self.interpreter.iter_mut().for_each(|it| it.doubt = it.doubt.max(doubt));
     }
 
     pub fn loss_reported(&mut self) {

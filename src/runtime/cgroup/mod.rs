@@ -2,9 +2,9 @@
 
 mod tree;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use cgroups_rs::fs::cpu::CpuController;
@@ -23,6 +23,8 @@ pub use tree::CgroupTree;
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuacct", "memory", "pids"];
 const CPU_PERIOD_US: u64 = 100_000;
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
+const MIN_KILL_POLL: Duration = Duration::from_millis(2);
+const MAX_KILL_POLL: Duration = Duration::from_millis(50);
 
 /// Reaching this limit crashes gVisor, so it lies well beyond what the guest's own limit allows.
 const HOST_TASKS: i64 = 16 * GUEST_TASKS as i64;
@@ -135,26 +137,23 @@ impl Cgroup {
 
     /// Kills the members, waits for them, and removes the cgroup.
     pub fn remove(&self) -> Result<()> {
-        let deadline = Instant::now() + KILL_TIMEOUT;
+        let began = Instant::now();
         loop {
-            for member in self.members() {
+            let members = self.members();
+            for &member in &members {
                 let _ = kill(member, Signal::SIGKILL);
             }
-            // A cgroup stays busy for a moment after its last process has left the list.
-            let removals: Vec<_> = self
-                .folders()
-                .map(|folder| ignore_missing(fs::remove_dir(folder), folder))
-                .collect();
-            let result: Result<()> = removals.into_iter().collect();
-            let busy = result.as_ref().is_err_and(|error| {
-                error
-                    .downcast_ref::<std::io::Error>()
-                    .is_some_and(|error| error.raw_os_error() == Some(libc::EBUSY))
-            });
-            if !busy || Instant::now() > deadline {
-                return result;
+            let is_late = began.elapsed() > KILL_TIMEOUT;
+            if members.is_empty() || is_late {
+                let removals: Vec<_> = self.folders().map(|it| (it, fs::remove_dir(it))).collect();
+                // A cgroup stays busy for a moment after its last process has left the list.
+                let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
+                if is_late || !removals.iter().any(|it| it.1.as_ref().is_err_and(is_busy)) {
+                    return removals.into_iter().try_for_each(|(at, it)| ignore_missing(it, at));
+                }
             }
-            std::thread::sleep(Duration::from_millis(2));
+            // On a busy host, looking often would only take CPU from the processes that are dying.
+            std::thread::sleep((began.elapsed() / 4).clamp(MIN_KILL_POLL, MAX_KILL_POLL));
         }
     }
 

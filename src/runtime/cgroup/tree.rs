@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -96,11 +97,10 @@ impl CgroupTree {
     /// The cgroup of an instance, or with no name the parent.
     pub fn load(&self, name: &str) -> Cgroup {
         let path = Path::new(&self.delegated).join(&self.name).join(name);
-        let inner = cgroupfs::Cgroup::load_with_relative_paths(
-            hierarchies::auto(),
-            path,
-            self.bases.clone(),
-        );
+        // Finding v1's mounts means reading all of the host's.
+        static V1: LazyLock<hierarchies::V1> = LazyLock::new(hierarchies::V1::new);
+        let hierarchy = if version() == 1 { Box::new(V1.clone()) } else { hierarchies::auto() };
+        let inner = cgroupfs::Cgroup::load_with_relative_paths(hierarchy, path, self.bases.clone());
         Cgroup { inner, limits_cpu: self.limits_cpu() }
     }
 }

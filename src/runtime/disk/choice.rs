@@ -104,7 +104,7 @@ async fn saves_a_deleted_file(
         InstanceSpec::of_probe(runtime, binaries, PROBE_RESOURCES, "hold-deleted-file")?;
     let mut created = runtime.create(name, &instance_spec, Priority::Normal).await?;
     created.prepare(&instance_spec, None).await?;
-    let (mut instance, mut pipes) = created.start(&instance_spec, None).await?;
+    let (mut instance, mut pipes) = created.start(&instance_spec, None, false).await?;
     let is_ready = tokio::time::timeout(PROBE_TIMEOUT, pipes.from_agent.read_u8());
     tokio::select! {
         ready = is_ready => ready.context("a trial sandbox did not start")??,

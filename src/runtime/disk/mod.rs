@@ -24,7 +24,7 @@ mod volume;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -228,7 +228,7 @@ fn is_installed(program: &str) -> bool {
 }
 
 async fn mkfs(program: &str, options: &str, image: &Path, reaper: &Reaper) -> Result<()> {
-    let mut mkfs = Command::new(program);
+    let mut mkfs = process::command(program);
     mkfs.env_clear().env("PATH", SYSTEM_PATH).args(options.split_whitespace()).arg(image);
     mkfs.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     let status = reaper.run(mkfs, Duration::from_secs(60)).await?;

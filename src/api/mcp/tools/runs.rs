@@ -210,9 +210,8 @@ impl Tool for DirectRunCode {
         let new = NewSandbox {
             envs: self.envs,
             image: self.image,
-            language: Some(language),
             access: NetworkRequest { network: self.network.map(Into::into), ..Default::default() },
-            ..NewSandbox::default()
+            ..NewSandbox::for_cell(language, &self.code)
         };
         let work = JobKind::Cell(Cell::new(language, self.code));
         let timeout = self.timeout.unwrap_or(DEFAULT_WAIT);

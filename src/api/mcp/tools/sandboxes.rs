@@ -9,8 +9,8 @@ use super::network::Network;
 use super::sandbox::Sandbox;
 use super::{Effect, Tool, ToolCall, worded};
 use crate::service::{
-    Code, Creation, Filter, MIN_RESOURCES, MountSource, NO_LIFETIME, NetworkRequest, NewMount,
-    NewSandbox, Result, Update,
+    Code, Creation, Filter, MAX_COUNT, MIN_RESOURCES, MountSource, NO_LIFETIME, NetworkRequest,
+    NewMount, NewSandbox, Result, Update,
 };
 use crate::wire::{Envs, Identity, MAX_MOUNTS};
 
@@ -38,6 +38,9 @@ pub struct CreateSandbox {
     /// files, variables, processes, envs and limits. It draws its own random numbers, unless the
     /// code set a seed.
     from_snapshot: Option<String>,
+    /// Make this many alike, all or none.
+    #[schemars(range(min = 1, max = MAX_COUNT))]
+    count: Option<usize>,
     /// Whom its calls act as: a name or an id, with an optional :group. Default: the image's USER,
     /// or else root. cryobox's images also have "user".
     user: Option<String>,
@@ -80,6 +83,9 @@ pub struct Created {
     sandbox: Sandbox,
     /// False if reuse found an existing sandbox.
     created: bool,
+    /// With count: the ids of all. The other fields are the first one's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sandbox_ids: Option<Vec<String>>,
     /// With run_image_command: what readJob and controlJob take.
     #[serde(skip_serializing_if = "Option::is_none")]
     job_id: Option<String>,
@@ -121,13 +127,6 @@ impl Tool for CreateSandbox {
             envs: self.envs,
             max_alive_time: self.max_alive_time,
             image: self.image,
-            language: None,
-            build_step: None,
-            injected_headers: None,
-            public_traffic: None,
-            request_host: None,
-            expiry: Default::default(),
-            template: None,
             identity: Identity { user: self.user, workdir: self.workdir },
             from_snapshot: self.from_snapshot,
             access: NetworkRequest {
@@ -138,11 +137,22 @@ impl Tool for CreateSandbox {
             cpus: self.cpus,
             memory_mb: self.memory_mb,
             disk_mb: self.disk_mb,
+            ..NewSandbox::default()
         };
-        let Creation { sandbox, created, job, notes } =
-            call.create(new, self.run_image_command).await?;
-        let notes = worded([narrowed, notes].concat());
-        Ok(Created { sandbox: sandbox.into(), created, job_id: job, notes })
+        let mut all = match self.count {
+            Some(count) => call.create_many(new, count, self.run_image_command).await?,
+            None => vec![call.create(new, self.run_image_command).await?],
+        };
+        let sandbox_ids =
+            self.count.map(|_| all.iter().map(|it| it.sandbox.record.id.clone()).collect());
+        for note in all.iter_mut().flat_map(|it| it.notes.drain(..)) {
+            if narrowed.iter().all(|known| known.text != note.text) {
+                narrowed.push(note);
+            }
+        }
+        let Creation { sandbox, created, job, .. } = all.swap_remove(0);
+        let notes = worded(narrowed);
+        Ok(Created { sandbox: sandbox.into(), created, sandbox_ids, job_id: job, notes })
     }
 }
 

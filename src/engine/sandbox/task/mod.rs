@@ -36,7 +36,10 @@ use crate::engine::{Engine, Error, Result};
 use crate::store::{Durability, EndReason, Record};
 use crate::util::quota::FairPermit;
 
-pub use start::Origin;
+pub use start::{Origin, Prepared};
+
+/// Calls come in runs, so a sandbox is not paused until this long after one.
+const PAUSE_DELAY: Duration = Duration::from_millis(25);
 
 /// Timers stand still while the host is suspended, and deadlines are in wall time.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
@@ -67,6 +70,7 @@ pub async fn run(
         closing: false,
         pause_failed: false,
         retry_at: Instant::now(),
+        pause_at: Instant::now(),
     };
     let mut result = Box::pin(task.start(origin)).await;
     let exit = loop {
@@ -117,6 +121,7 @@ struct Task {
     pause_failed: bool,
     /// After a failed save, no automatic hibernation is tried before this.
     retry_at: Instant,
+    pause_at: Instant,
 }
 
 impl Task {
@@ -151,7 +156,10 @@ impl Task {
         self.hibernate_if_suspended();
         let mut wait_limit = self.time_left()?.min(CLOCK_CHECK);
         self.autosave.schedule.set_changed(self.lifecycle.is_changed(), Instant::now());
-        let step = self.lifecycle.next_step();
+        let mut step = self.lifecycle.next_step();
+        if let Some(delay) = self.pause_delay().filter(|_| step == Some(Step::Pause)) {
+            (step, wait_limit) = (None, wait_limit.min(delay));
+        }
         self.publish(step);
         self.live.iter().for_each(|live| self.sandbox.tell_unsent(&live.channel));
         if let Some(step) = step {
@@ -207,6 +215,7 @@ impl Task {
             TaskCommand::Release { used } => {
                 self.lifecycle.call_ended();
                 if used {
+                    self.pause_at = Instant::now() + PAUSE_DELAY;
                     self.mark_used();
                     self.autosave.schedule.work_ended(Instant::now());
                 }
@@ -282,6 +291,12 @@ impl Task {
         }
         (self.draining_since, self.save_permit) = (None, None);
         Ok(())
+    }
+
+    /// Whoever asks for the sandbox's state is not kept waiting for it to settle.
+    fn pause_delay(&self) -> Option<Duration> {
+        let delay = self.pause_at.checked_duration_since(Instant::now());
+        delay.filter(|_| self.inspectors.is_empty() && !self.lifecycle.has_queue())
     }
 
     /// Nothing is asked of the sandbox that it is not already doing.

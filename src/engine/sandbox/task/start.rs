@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{Exit, Task};
 use crate::engine::capacity::admission::Footprint;
-use crate::engine::pool::Start;
+use crate::engine::pool::{Content, Ready};
 use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::create::BUILD_STEP;
 use crate::engine::sandbox::lifecycle::{Lifecycle, Phase};
@@ -25,17 +25,23 @@ pub enum Origin {
         envs: Envs,
         /// Counted from the end of the boot.
         lifetime: Option<Duration>,
-        /// A Python that has been started ahead may be of use.
-        for_python: bool,
+        prepared: Prepared,
     },
     Recorded,
+}
+
+/// What would be of use to a new sandbox, of all that the pool can prepare.
+pub struct Prepared {
+    pub content: Content,
+    /// A Python that has been started ahead is worth a restore.
+    pub for_python: bool,
 }
 
 impl Task {
     pub(super) async fn start(&mut self, origin: Origin) -> Result<(), Exit> {
         match origin {
-            Origin::New { envs, lifetime, for_python } => {
-                self.create(envs, lifetime, for_python).await.map_err(Exit::Failed)
+            Origin::New { envs, lifetime, prepared } => {
+                self.create(envs, lifetime, &prepared).await.map_err(Exit::Failed)
             }
             Origin::Recorded => self.recover().await,
         }
@@ -80,7 +86,7 @@ impl Task {
         &mut self,
         envs: Envs,
         lifetime: Option<Duration>,
-        for_python: bool,
+        prepared: &Prepared,
     ) -> Result<()> {
         let boot_spec = self.boot_spec()?;
         if let Some(artifact) = boot_spec.artifacts.initial_envs.clone() {
@@ -88,10 +94,10 @@ impl Task {
                 .await
                 .map_err(|it| self.engine.storage.explain_if_disk_full(it))?;
         }
-        let (live, phase) = match self.first_instance(&boot_spec, envs.clone(), for_python).await {
+        let (live, phase) = match self.first_instance(&boot_spec, envs.clone(), prepared).await {
             Err(error) => {
                 self.give_up_memory(error).await?;
-                self.first_instance(&self.boot_spec()?, envs, for_python).await?
+                self.first_instance(&self.boot_spec()?, envs, prepared).await?
             }
             Ok(booted) => booted,
         };
@@ -121,8 +127,8 @@ impl Task {
             self.sandbox.add_notes(vec![lost.into()]);
         }
         let envs = envs.flatten().unwrap_or_default();
-        let for_python = envs.is_empty();
-        let (mut live, _) = self.first_instance(boot_spec, envs, for_python).await?;
+        let prepared = Prepared { content: Content::Libraries, for_python: envs.is_empty() };
+        let (mut live, _) = self.first_instance(boot_spec, envs, &prepared).await?;
         let (name, resumed) = (live.instance.name().to_owned(), live.resume().await);
         self.engine
             .teardown
@@ -135,23 +141,22 @@ impl Task {
         &self,
         boot_spec: &BootSpec,
         envs: Envs,
-        for_python: bool,
+        prepared: &Prepared,
     ) -> Result<(Box<LiveInstance>, Phase)> {
-        let (mut live, mut phase) = match boot_spec.checkpoint {
-            Some(_) => (self.restore_instance(boot_spec, true).await?, Phase::Running),
-            None => {
-                let (mut live, phase) = self.take_or_boot(boot_spec, for_python).await?;
-                live.connect(self.sandbox.gateway(), true);
-                (live, phase)
+        let (config, is_copy) = (&boot_spec.config, boot_spec.checkpoint.is_some());
+        let (mut live, mut phase) = match self.take_ready(boot_spec, &prepared.content).await? {
+            Some(Ready { live, notes }) => {
+                self.sandbox.add_notes(notes);
+                // The owner is not charged for the CPU time spent in the pool.
+                self.sandbox.record().cpu_seconds -= live.instance.meter.cpu_seconds();
+                (live, Phase::Paused)
             }
+            None if is_copy => (self.restore_instance(boot_spec, true).await?, Phase::Running),
+            None => (self.boot_image(boot_spec, prepared).await?, Phase::Running),
         };
-        if phase == Phase::Paused {
-            // The owner is not charged for the CPU time spent in the pool.
-            self.sandbox.record().cpu_seconds -= live.instance.meter.cpu_seconds();
-        }
-        let config = &boot_spec.config;
+        live.connect(self.sandbox.gateway(), !is_copy);
         let personalize = async {
-            if boot_spec.checkpoint.is_some() {
+            if is_copy && phase == Phase::Running {
                 self.sandbox.add_notes(live.reseed().await);
             } else if !config.mounts.is_empty() || config.is_intercepted() {
                 live.resume().await?;
@@ -169,40 +174,38 @@ impl Task {
         self.engine.teardown.destroy_on_error(&name, done.map(|()| (live, phase))).await
     }
 
-    /// An instance of the boot spec's image, by the quickest way that there is.
-    async fn take_or_boot(
+    async fn take_ready(&self, boot_spec: &BootSpec, content: &Content) -> Result<Option<Ready>> {
+        let (engine, owner) = (&self.engine, &self.sandbox.owner);
+        engine.capacity.admit(owner, Footprint::of_boot(boot_spec, true)).await?;
+        // No other sandbox will have a build step's image. After a crash, a copy no longer knows
+        // its snapshot.
+        let is_pooled = boot_spec.config.image != BUILD_STEP
+            && boot_spec.checkpoint.is_some() == matches!(content, Content::Snapshot(_));
+        Ok(is_pooled.then(|| engine.pool.take(boot_spec, content, owner)).flatten())
+    }
+
+    /// A running instance of the boot spec's image, from a template if that is quicker.
+    async fn boot_image(
         &self,
         boot_spec: &BootSpec,
-        for_python: bool,
-    ) -> Result<(Box<LiveInstance>, Phase)> {
-        let (engine, id) = (&self.engine, Purpose::Sandbox(&self.sandbox));
-        let admit =
-            || engine.capacity.admit(&self.sandbox.owner, Footprint::of_boot(boot_spec, true));
-        admit().await?;
-        // No other sandbox will have a build step's image.
-        let start = match boot_spec.config.image == BUILD_STEP {
-            true => Start::Cold,
-            false => engine.pool.take(boot_spec, &self.sandbox.owner),
-        };
-        let template = match start {
-            Start::Ready(live) => return Ok((live, Phase::Paused)),
-            Start::Template(template) => Some(template).filter(|_| for_python),
-            Start::Cold => None,
-        };
-        let _permit = engine.boots.acquire(&self.sandbox.owner).await;
+        Prepared { content, for_python }: &Prepared,
+    ) -> Result<Box<LiveInstance>> {
+        let (engine, owner) = (&self.engine, &self.sandbox.owner);
+        let purpose = Purpose::Sandbox(&self.sandbox);
+        let _permit = purpose.wait_for(engine.boots.acquire(owner)).await?;
         // Others may have booted while this one waited.
-        admit().await?;
-        if let Some(template) = template {
-            match engine.boot(id, boot_spec, Some(&template), false).await {
-                Ok(live) => return Ok((live, Phase::Running)),
+        engine.capacity.admit(owner, Footprint::of_boot(boot_spec, true)).await?;
+        let template = for_python.then(|| engine.pool.template(boot_spec, content, owner));
+        if let Some(template) = template.flatten() {
+            match engine.boot(purpose, boot_spec, Some(&template), false).await {
+                Ok(live) => return Ok(live),
                 Err(error) => tracing::warn!("a template is unusable: {error}"),
             }
             engine.pool.reject(&template);
         }
-        let live = engine.boot(id, boot_spec, None, false).await?;
-        let name = live.instance.name().to_owned();
-        let provisioned = engine.provision(&live).await;
-        engine.teardown.destroy_on_error(&name, provisioned.map(|()| (live, Phase::Running))).await
+        let live = engine.boot(purpose, boot_spec, None, false).await?;
+        let (name, provisioned) = (live.instance.name().to_owned(), engine.provision(&live).await);
+        engine.teardown.destroy_on_error(&name, provisioned.map(|()| live)).await
     }
 
     async fn recover(&mut self) -> Result<(), Exit> {

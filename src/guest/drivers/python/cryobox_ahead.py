@@ -36,13 +36,14 @@ def load() -> None:
 
 
 class Preloaded:
-    def __init__(self) -> None:
+    def __init__(self, libraries: bool) -> None:
         before = set(sys.modules)
-        load()
+        if libraries:
+            load()
         self.names = {name.partition(".")[0] for name in set(sys.modules) - before}
         self.names.add("matplotlibrc")
         folders = [*filter(None, sys.path), *user_site(), sys.executable, *SETTINGS]
-        # Looking for what is not there is slow, so these are checked only with `check_files`.
+        # Looking for what is not there is slow, so these are checked only with the files.
         others = ["/etc/localtime", *(f"{folder}/python3" for folder in os.get_exec_path())]
         files = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
         self.folders = {path: stamp(path) for path in folders}
@@ -52,14 +53,19 @@ class Preloaded:
         gc.collect()
         getattr(gc, "freeze", bool)()
 
-    def is_stale(self, code: str, check_files: bool) -> bool:
-        """Whether a new interpreter might run the first cell differently."""
-        stamps = {**self.folders, **self.files} if check_files else self.folders
+    def is_stale(self, code: str, doubt: str | None) -> bool:
+        """Whether a new interpreter might run the first cell differently.
+
+        `doubt` says what may have changed, if anything: "folders", or "files" too.
+        """
+        if PREPARING.search(code):
+            return True
+        if doubt is None:
+            return False
         if stamp(".") != self.home and self.is_shadowed():
             return True
-        return bool(PREPARING.search(code)) or any(
-            stamp(path) != known for path, known in stamps.items()
-        )
+        stamps = {**self.folders, **self.files} if doubt == "files" else self.folders
+        return any(stamp(path) != known for path, known in stamps.items())
 
     def is_shadowed(self) -> bool:
         try:

@@ -156,17 +156,21 @@ def main() -> None:
     sys.meta_path[:0] = [edits, PathFiles()]
 
     preloaded: Preloaded | None = None
+    warm_ups = 0
     for line in os.fdopen(REQUESTS_FD):
         first, *words = line.split()
         number, pairs = int(first), (word.split("=") for word in words)
         envs = {name: bytes.fromhex(value).decode() for name, value in pairs}
         code = read_code() if number else WARM_UP_CODE
         if number == 0:
-            preloaded = preloaded or Preloaded()
+            preloaded = preloaded or Preloaded("CRYOBOX_LIBRARIES" in envs)
+            warm_ups += 1
         if preloaded and number <= 1:
-            if preloaded.is_stale(code, envs.pop("CRYOBOX_DOUBT", None) is not None) and number:
+            if preloaded.is_stale(code, envs.pop("CRYOBOX_DOUBT", None)) and number:
                 os._exit(0)
-            make_unique()
+            # A template is saved after one warm-up, so a second was this copy's own.
+            if number == 0 or warm_ups < 2:
+                make_unique()
         if "CRYOBOX_LAST_CELL" in envs:
             cryobox_script.save_as_script(code)
         finished = execute(shell, number, code, envs)
