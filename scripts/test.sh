@@ -165,6 +165,7 @@ lint() {
     "$VENV/bin/mypy" --strict --cache-dir "$TARGET/mypy" --allow-subclassing-any --ignore-missing-imports src examples
     $CLIENTS/node_modules/.bin/biome ci --colors=off .
     $CLIENTS/node_modules/.bin/tsc --project $CLIENTS/tsconfig.json
+    $CLIENTS/node_modules/.bin/tsc --project $CLIENTS/tsconfig.console.json
 }
 
 import_images() (

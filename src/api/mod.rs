@@ -4,12 +4,14 @@
 //! `cryobox call`. The daemon mounts an API on the HTTP listener as an [`HttpEndpoint`], or
 //! as an [`HttpApi`] if it has credentials of its own.
 
+pub mod console;
 pub mod control;
 pub mod e2b;
 pub mod http;
 pub mod mcp;
 mod notices;
 mod site;
+mod stream;
 mod wording;
 
 use std::sync::Arc;
@@ -24,6 +26,7 @@ use crate::service::{Bearer, Code, Download, Result, Service};
 use wording::Wording;
 
 pub use site::{HttpApi, Site, with_idle_timeout};
+use site::{UPLOAD_COST, attachment, status_of};
 
 /// The size limit of one request, in any API.
 const MAX_REQUEST_BYTES: usize = 96 << 20;

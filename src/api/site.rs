@@ -7,9 +7,11 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::Request;
 use axum::http::request::Parts;
+use axum::http::{HeaderName, StatusCode, header};
 use axum::response::Response;
 use futures_util::future::BoxFuture;
 use futures_util::{Stream, StreamExt};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::service::{Bearer, Code, Result};
@@ -18,6 +20,10 @@ use crate::util::quota::{KeyedSemaphore, MAX_MESSAGES_MIB};
 /// The time allowed for a request's head, for each part of its body, and for the client to read
 /// more of an answer.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An upload holds one of the daemon's threads for as long as its sender takes.
+pub(super) const UPLOAD_COST: u32 = 32;
+pub(super) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 /// An API that checks its own requests' credentials, and reads their bodies itself.
 pub trait HttpApi: Send + Sync {
@@ -63,6 +69,32 @@ impl Allowances {
                 .because("this token has too many requests in progress; wait for some to end")
         })
     }
+}
+
+pub(super) fn status_of(code: Code) -> StatusCode {
+    match code {
+        Code::InvalidArgument => StatusCode::BAD_REQUEST,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::Ended => StatusCode::GONE,
+        Code::Conflict => StatusCode::CONFLICT,
+        Code::Forbidden => StatusCode::FORBIDDEN,
+        Code::LimitExceeded => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::Unavailable | Code::Interrupted => StatusCode::SERVICE_UNAVAILABLE,
+        Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
+/// The headers for a file that a guest wrote, which no browser may take for a page of this site.
+pub(super) fn attachment(name: &str) -> [(HeaderName, String); 5] {
+    let encoded = utf8_percent_encode(name, RESERVED);
+    let disposition = format!("attachment; filename=\"{encoded}\"; filename*=UTF-8''{encoded}");
+    [
+        (header::CONTENT_TYPE, "application/octet-stream".into()),
+        (header::CONTENT_DISPOSITION, disposition),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+        (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
+        (header::CACHE_CONTROL, "private, no-store".into()),
+    ]
 }
 
 /// The parts of a body, which fails if its sender falls silent.

@@ -9,6 +9,8 @@ pub enum Wording {
     Tools,
     /// For a person at the command line.
     Commands,
+    /// For a person at the console.
+    Console,
 }
 
 const PRUNE: &str = "`cryobox prune` removes sandboxes and snapshots that are no longer used";
@@ -19,6 +21,7 @@ impl Wording {
         let advice = match self {
             Self::Tools => for_tools(remedy),
             Self::Commands => for_commands(remedy),
+            Self::Console => for_console(remedy),
         };
         let text = format!("{text}; {advice}");
         if pruning_helps(remedy) { format!("{text}. {PRUNE}") } else { text }
@@ -90,10 +93,28 @@ fn for_commands(remedy: Remedy) -> &'static str {
         CreateSandbox => "make a new one with `cryobox create`",
         KillSandboxes => "end some with `cryobox kill`",
         FreeBudget => "end one with `cryobox kill`, or free some in it",
+        FindSnapshot => "see `cryobox snapshot ls`",
+        DeleteSnapshots => "remove some with `cryobox snapshot rm`",
         CreateWorkingFolder => "create it first, or leave --workdir out",
         CheckPath => "check the path with `cryobox exec SANDBOX ls`",
         UploadAsFile => "put the data in a file with `cryobox cp`",
         other => for_tools(other),
+    }
+}
+
+fn for_console(remedy: Remedy) -> &'static str {
+    use Remedy::*;
+    match remedy {
+        FindSandbox => "see Sandboxes for those that you have",
+        CreateSandbox => "make a new one under Sandboxes",
+        KillSandboxes | FreeBudget => "kill some under Sandboxes",
+        FindSnapshot => "see Snapshots for those that you have",
+        DeleteSnapshots => "delete some under Snapshots",
+        ClosePort => "close one under Ports",
+        EndJobs => "stop some in the timeline first",
+        CheckPath => "it may have been moved or removed, so reload the folder",
+        InspectBinaryFile | ReadWithCommand | ConvertEncoding => "download it to see it all",
+        other => for_commands(other),
     }
 }
 

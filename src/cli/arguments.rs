@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::{
-    copy, e2b, exec, images, project, prune, run, sandboxes, secrets, setup, tokens, transfer,
-    volumes,
+    copy, e2b, events, exec, images, jobs, project, prune, run, sandboxes, secrets, setup,
+    snapshots, tokens, transfer, volumes,
 };
 use crate::api::control::{self, Access, Shares};
 
@@ -57,8 +57,23 @@ pub enum Command {
     /// Make a sandbox, and print its id
     Create(Box<sandboxes::Create>),
     /// List your sandboxes
-    #[command(aliases = ["list", "ps"])]
+    #[command(alias = "list")]
     Ls(sandboxes::List),
+    /// List a sandbox's jobs
+    Ps(jobs::Ps),
+    /// Print what has run in a sandbox, with its output
+    Logs(jobs::Logs),
+    /// Show the CPU, memory and disk that your sandboxes use, every second
+    #[command(alias = "stats")]
+    Top(events::Top),
+    /// Print what happens to your sandboxes, jobs, snapshots and images from now on
+    Events(events::Events),
+    /// Open the console in a browser, and print a link to it. This turns HTTP on if it is off
+    Console {
+        /// Only print the link
+        #[arg(long)]
+        no_open: bool,
+    },
     /// Run a program in a sandbox, passing on its output and exit code
     Exec(exec::Arguments),
     /// Open a shell in a sandbox
@@ -98,6 +113,9 @@ pub enum Command {
     Backup(transfer::Target),
     /// Add whatever this host lacks of a backup
     Restore(transfer::Source),
+    /// Take, list, restore and remove snapshots
+    #[command(subcommand)]
+    Snapshot(snapshots::Command),
     /// Build, commit, pull, push and remove images
     #[command(subcommand)]
     Image(images::Command),

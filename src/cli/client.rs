@@ -65,6 +65,19 @@ impl Client {
         self.tool_sharing(name, arguments, &Shares::default()).await
     }
 
+    /// What the pages of a listing have in `field`.
+    pub async fn all_pages(&self, tool: &str, mut query: Value, field: &str) -> Result<Vec<Value>> {
+        let mut all = Vec::new();
+        loop {
+            let mut page = self.tool(tool, query.clone()).await?;
+            all.extend(page[field].as_array_mut().map(std::mem::take).unwrap_or_default());
+            query["cursor"] = page["next_cursor"].take();
+            if query["cursor"].is_null() {
+                return Ok(all);
+            }
+        }
+    }
+
     pub async fn tool_sharing(
         &self,
         name: &str,

@@ -16,7 +16,6 @@ use crate::api::control::{ClientMessage, Connection, ControlRequest, Exec};
 use crate::wire::{Command, Envs, TerminalSize};
 
 const INPUT_BYTES: usize = 256 << 10;
-const SHELL: &str = "[ -x \"$SHELL\" ] || SHELL=sh; exec \"$SHELL\"";
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -49,7 +48,7 @@ pub struct Arguments {
 }
 
 pub async fn shell(client: &Client, target: Target) -> Result<ExitCode> {
-    let command = ["sh", "-c", SHELL].map(String::from).into();
+    let command = Command::shell().argv;
     exec(client, Arguments { interactive: true, tty: io::stdin().is_terminal(), target, command })
         .await
 }

@@ -4,10 +4,13 @@ mod admin;
 mod arguments;
 mod call;
 mod client;
+mod console;
 mod copy;
 mod e2b;
+mod events;
 mod exec;
 mod images;
+mod jobs;
 mod launch;
 mod progress;
 mod project;
@@ -18,6 +21,7 @@ mod sandboxes;
 mod secrets;
 mod setup;
 mod share;
+mod snapshots;
 mod systemd;
 mod table;
 mod tokens;
@@ -106,6 +110,12 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         }
         Command::Create(new) => sandboxes::create(&client, *new).await?,
         Command::Ls(arguments) => sandboxes::list(&client, arguments).await?,
+        Command::Ps(arguments) => jobs::ps(&client, arguments).await?,
+        Command::Logs(arguments) => jobs::logs(&client, arguments).await?,
+        Command::Top(arguments) => events::top(&client, arguments).await?,
+        Command::Events(arguments) => events::events(&client, arguments).await?,
+        Command::Console { no_open } => console::console(&client, no_open).await?,
+        Command::Snapshot(command) => return snapshots::run(&client, command).await,
         Command::Exec(arguments) => return exec::exec(&client, arguments).await,
         Command::Shell(target) => return exec::shell(&client, target).await,
         Command::Cp(arguments) => copy::copy(&client, arguments).await?,

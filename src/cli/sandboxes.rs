@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::client::Client;
-use super::table::{span, table};
+use super::table::{expiry, span, table, text};
 use super::{pair, print, variable, warn};
 use crate::api::control::{Access, Share, Shares};
 
@@ -91,13 +91,13 @@ pub struct Create {
 pub struct List {
     /// Print JSON, with all that is known of each
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     /// Print only the ids
     #[arg(short, long, conflicts_with = "json")]
-    quiet: bool,
+    pub quiet: bool,
     /// Only those with this label; may be repeated
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
-    label: Vec<(String, String)>,
+    pub label: Vec<(String, String)>,
 }
 
 pub async fn create(client: &Client, mut new: Create) -> Result<()> {
@@ -118,17 +118,13 @@ pub async fn create(client: &Client, mut new: Create) -> Result<()> {
 }
 
 pub async fn list(client: &Client, List { json, quiet, label }: List) -> Result<()> {
-    let (mut query, mut all) = (json!({"metadata": BTreeMap::from_iter(label)}), Vec::new());
-    loop {
-        let mut page = client.tool("listSandboxes", query.clone()).await?;
-        all.extend(page["sandboxes"].as_array_mut().map(std::mem::take).unwrap_or_default());
-        query["cursor"] = page["next_cursor"].take();
-        if query["cursor"].is_null() {
-            break;
-        }
-    }
+    let query = json!({"metadata": BTreeMap::from_iter(label)});
+    let mut all = client.all_pages("listSandboxes", query, "sandboxes").await?;
     all.sort_by_key(|sandbox| std::cmp::Reverse(sandbox["created_at"].as_i64()));
-    let heading = ["ID", "NAME", "STATE", "IMAGE", "MEMORY", "JOBS", "AGE", "EXPIRES"];
+    let heading = [
+        "ID", "NAME", "STATE", "IMAGE", "MEMORY", "JOBS", "AGE", "EXPIRES", "CPU", "PORTS",
+        "LABELS",
+    ];
     print(&match (json, quiet) {
         (true, _) => format!("{:#}\n", json!(all)),
         (_, true) => all.iter().map(|sandbox| text(&sandbox["sandbox_id"]) + "\n").collect(),
@@ -151,7 +147,9 @@ pub async fn kill(client: &Client, sandboxes: Vec<String>) -> Result<ExitCode> {
     Ok(code)
 }
 
-fn row(sandbox: &Value) -> [String; 8] {
+fn row(sandbox: &Value) -> [String; 11] {
+    let ports = sandbox["ports"].as_array().into_iter().flatten();
+    let labels = sandbox["metadata"].as_object().into_iter().flatten();
     let since = |field: &str| Timestamp::now().as_second() - sandbox[field].as_i64().unwrap_or(0);
     [
         text(&sandbox["sandbox_id"]),
@@ -161,15 +159,21 @@ fn row(sandbox: &Value) -> [String; 8] {
         format!("{}/{} MiB", sandbox["memory_used_mb"], sandbox["memory_mb"]),
         sandbox["jobs"].as_array().map_or(0, Vec::len).to_string(),
         span(since("created_at")),
-        match sandbox["expires_at"].is_null() {
-            true => "never".into(),
-            false => format!("in {}", span(-since("expires_at"))),
-        },
+        expiry(&sandbox["expires_at"]),
+        format!("{:.1}s", sandbox["cpu_seconds"].as_f64().unwrap_or(0.0)),
+        joined(ports.map(|port| format!("{}->{}", port["host_port"], port["port"]))),
+        joined(labels.map(|(key, value)| format!("{key}={}", text(value)))),
     ]
 }
 
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or("-").into()
+/// `--json` has what does not fit.
+fn joined(items: impl Iterator<Item = String>) -> String {
+    const MAX_CHARS: usize = 60;
+    match items.collect::<Vec<_>>().join(",") {
+        all if all.is_empty() => "-".into(),
+        all if all.chars().count() > MAX_CHARS => format!("{all:.MAX_CHARS$}…"),
+        all => all,
+    }
 }
 
 fn as_map<S: serde::Serializer>(pairs: &[(String, String)], to: S) -> Result<S::Ok, S::Error> {

@@ -1,5 +1,7 @@
 //! Tables for people.
 
+use serde_json::Value;
+
 /// Each column is as wide as its longest cell, and the first row is the heading.
 pub fn table<const N: usize>(
     heading: [&str; N],
@@ -21,4 +23,14 @@ pub fn span(seconds: i64) -> String {
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (size, unit) = units.into_iter().find(|&(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
     format!("{}{unit}", seconds.max(0) / size)
+}
+
+/// Of a time in unix seconds, or null.
+pub fn expiry(time: &Value) -> String {
+    let left = time.as_i64().map(|time| time - jiff::Timestamp::now().as_second());
+    left.map_or("never".into(), |left| format!("in {}", span(left)))
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or("-").into()
 }

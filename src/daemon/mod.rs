@@ -20,7 +20,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{HttpApi, HttpEndpoint, control, e2b, http, mcp};
+use crate::api::{HttpApi, HttpEndpoint, console, control, e2b, http, mcp};
 use crate::engine::{self, Engine, RuntimeSettings, Shares};
 use crate::service::{self, Service};
 use config::Config;
@@ -118,7 +118,7 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
 
 /// The APIs that check their own requests, in the order in which they are asked.
 fn http_apis(service: &Arc<Service>) -> Vec<Arc<dyn HttpApi>> {
-    vec![Arc::new(e2b::E2b::new(service.clone()))]
+    vec![Arc::new(console::Console::new(service.clone())), Arc::new(e2b::E2b::new(service.clone()))]
 }
 
 /// Tells systemd, if it started us.

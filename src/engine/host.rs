@@ -1,10 +1,14 @@
 //! What the engine can tell an operator about the host as a whole.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Engine, Owner, Result, State};
-use crate::runtime::{self, Host, Storage};
+use procfs::{Current, LoadAverage};
+use serde::Serialize;
+
+use super::{Engine, Error, Owner, Result, State, host_cpus};
+use crate::runtime::{self, Host, MemoryInfo, Storage};
 use crate::wire::NetworkMode;
 
 /// What new sandboxes run on.
@@ -30,6 +34,56 @@ pub struct Totals {
     pub disk_free_bytes: u64,
     pub snapshots: usize,
     pub pool_ready: usize,
+}
+
+/// How much of the host is left, and who has the rest.
+#[derive(Serialize)]
+pub struct HostUsage {
+    cpus: usize,
+    /// Over the last minute.
+    load: f32,
+    memory_mb: u64,
+    memory_available_mb: u64,
+    disk_free_mb: u64,
+    pool_ready: usize,
+    /// For each image and size that is in use.
+    pool_size: usize,
+    owners: BTreeMap<String, OwnerUsage>,
+}
+
+#[derive(Default, Serialize)]
+struct OwnerUsage {
+    awake: usize,
+    hibernated: usize,
+    snapshots: usize,
+    memory_mb: u64,
+}
+
+impl HostUsage {
+    /// Blocks.
+    pub fn of(engine: &Engine) -> Result<Self> {
+        let (mut owners, all) = (BTreeMap::<_, OwnerUsage>::new(), engine.sandboxes.lock().all());
+        for sandbox in all {
+            let usage = owners.entry(sandbox.owner.to_string()).or_default();
+            let is_awake = sandbox.status().state != State::Hibernated;
+            *if is_awake { &mut usage.awake } else { &mut usage.hibernated } += 1;
+            usage.memory_mb += sandbox.meter().map_or(0, |meter| meter.memory_bytes() >> 20);
+        }
+        for snapshot in engine.snapshots.table.select(|_| true) {
+            owners.entry(snapshot.record.owner.clone()).or_default().snapshots += 1;
+        }
+        let memory = MemoryInfo::of_host()?;
+        Ok(Self {
+            cpus: host_cpus(),
+            load: LoadAverage::current().map_err(Error::internal)?.one,
+            memory_mb: memory.total_mb,
+            memory_available_mb: memory.available_mb,
+            disk_free_mb: engine.runtime.disk.free_mb()?,
+            pool_ready: engine.pool.ready(),
+            pool_size: engine.pool.settings().size,
+            owners,
+        })
+    }
 }
 
 impl HostReport {

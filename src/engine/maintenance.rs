@@ -22,6 +22,7 @@ pub fn start(engine: &Arc<Engine>, min_free_mb: u64) {
     tokio::spawn(unpark_expiring(engine.clone()));
     tokio::spawn(resize_disk_pool(engine.clone()));
     tokio::spawn(sweep_storage(engine.clone()));
+    tokio::spawn(engine.timelines.clone().maintain(engine.clone()));
     tokio::spawn(engine.teardown.clone().retry_failures());
     engine.tasks.spawn(pack_checkpoints(engine.clone()));
     engine.tasks.spawn(remove_chunks(engine.clone()));

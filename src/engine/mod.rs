@@ -10,17 +10,20 @@
 //! | `pool` | Instances that are started in advance |
 //! | `images` | Choosing, managing and building images |
 //! | `mounts` | Host folders and volumes |
+//! | `timeline` | What has run in each sandbox |
 //! | `transfer` | Exports, imports, backups and restores |
 
 mod agent;
 mod capacity;
 mod changes;
 mod error;
+mod events;
 mod host;
 mod ids;
 mod images;
 mod maintenance;
 mod mounts;
+mod overview;
 mod page;
 mod pool;
 mod prune;
@@ -30,6 +33,7 @@ mod snapshots;
 mod startup;
 mod storage;
 mod teardown;
+mod timeline;
 mod transfer;
 mod verification;
 
@@ -71,8 +75,10 @@ pub use capacity::admission::MIN_FREE_MB;
 pub use capacity::download_usage::{DownloadCharge, DownloadUsage};
 pub use capacity::limits::{Limits, MIN_RESOURCES, check_envs};
 pub use error::{Code, Error, Result};
-pub use host::{HostReport, Totals};
+pub use events::{Event, EventType, StreamItem, Subscription};
+pub use host::{HostReport, HostUsage, Totals};
 pub use ids::Owner;
+pub use images::BuildLog;
 pub use images::templates::{
     Action, BuildEvent, BuildPhase, Launch, Observer, Template, TemplateBase, TemplateFiles,
     TemplateRecipe, TemplateStep, check_template_word,
@@ -81,6 +87,7 @@ pub use images::{Build, BuildReport, ImageInfo, ImageName, ImageTask, Progress, 
 pub use mounts::{
     Access, Grant, NewMount, Ownership, Share, Shares, VolumeEntry, VolumeFiles, VolumeInfo,
 };
+pub use overview::{Glance, Overview, Sampler, Search, Sort};
 pub use page::Page;
 pub use pool::Settings as PoolSettings;
 pub use prune::{Prune, Pruned};
@@ -95,6 +102,7 @@ pub use sandbox::update::Update;
 pub use sandbox::{Description, Sandbox, State};
 pub use secrets::{MAX_VALUE_BYTES as MAX_SECRET_BYTES, NewSecret, SecretInfo, SecretVersion};
 pub use snapshots::{NewSnapshot, SnapshotInfo};
+pub use timeline::{Entry, History, JobEntry, LatestJob};
 pub use transfer::{Export, Import, ImportOptions, Transfer, TransferReport};
 pub use verification::Verification;
 
@@ -124,6 +132,8 @@ pub struct Engine {
     pub capacity: Arc<Capacity>,
     pub limits: Limits,
     pub volumes: Arc<mounts::Volumes>,
+    pub events: Arc<events::Events>,
+    timelines: Arc<timeline::Timelines>,
     shares: BTreeMap<String, Shares>,
     runtime: Arc<Runtime>,
     pool: Arc<Pool>,

@@ -7,9 +7,11 @@ use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
 use super::capacity::{Capacity, host_disk};
-use super::images::Images;
+use super::events::Events;
+use super::images::{BuildLogs, Images};
 use super::pool::{Pool, refill};
 use super::sandbox::registry::Registry;
+use super::timeline::Timelines;
 
 use super::mounts::Volumes;
 use super::sandbox::{Sandbox, TaskCommand};
@@ -61,6 +63,8 @@ impl Engine {
             pool.clone(),
         );
         let (capacity, tasks) = (Arc::new(capacity), TaskTracker::new());
+        let (events, disk) = (Arc::<Events>::default(), &runtime.disk);
+        let logs = BuildLogs::new(state.join("build-logs"), events.clone(), disk.clone());
         let engine = Arc::new(Self {
             snapshots: Snapshots::new(
                 table,
@@ -68,8 +72,11 @@ impl Engine {
                 capacity.clone(),
                 pool.clone(),
                 tasks.clone(),
+                events.clone(),
             ),
-            images: Images::new(storage.clone(), pool.clone(), settings.default_image),
+            images: Images::new(storage.clone(), pool.clone(), settings.default_image, logs),
+            timelines: Timelines::new(state.join("timelines"), events.clone(), disk.clone()),
+            events,
             fetches: Fetches::new(limits.download_mb),
             sandboxes,
             network,
@@ -113,6 +120,7 @@ impl Engine {
             self.closing.cancel();
             self.tasks.close();
             self.tasks.wait().await;
+            self.timelines.write().await;
             self.storage.collect_garbage().await;
             tokio::task::block_in_place(|| self.runtime.close());
             self.storage.store.flush().unwrap_or_else(|error| tracing::warn!("{error:#}"));

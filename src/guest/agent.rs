@@ -10,7 +10,7 @@ use super::caller::Caller;
 use super::cgroup::CgroupRoot;
 use super::channel::{Inbox, Incoming, Outbox, ReplyTo};
 use super::files::{self, Files, Watchers};
-use super::jobs::{Doubt, Jobs, WaitFor, Waiters};
+use super::jobs::{Doubt, Jobs, Observers, WaitFor, Waiters};
 use super::log::Followers;
 use super::mounts::Mounts;
 use super::namespace::Namespace;
@@ -24,6 +24,7 @@ pub struct GuestAgent {
     jobs: Jobs,
     waiters: Waiters,
     followers: Followers,
+    observers: Observers,
     watchers: Watchers,
     files: Files,
     workers: Workers,
@@ -44,6 +45,7 @@ impl GuestAgent {
             jobs,
             waiters,
             followers: Followers::default(),
+            observers: Observers::default(),
             watchers: Watchers::default(),
             files,
             workers,
@@ -56,6 +58,7 @@ impl GuestAgent {
     /// Runs the loop once. Returns false when the namespace has ended and needs replacing.
     pub fn run_once(&mut self, inbox: &mut Inbox, namespace: &Namespace) -> io::Result<bool> {
         self.jobs.advance();
+        self.observers.answer_due(&mut self.jobs, &self.outbox);
         self.update_busy();
         self.waiters.answer_due(&mut self.jobs, &self.outbox);
         self.followers.answer_due((&mut self.jobs, &mut self.watchers), &self.outbox);
@@ -97,7 +100,12 @@ impl GuestAgent {
         let interests =
             own.into_iter().chain(self.jobs.interests()).chain(self.watchers.interests());
         let mut fds: Vec<PollFd> = interests.map(|(fd, events)| PollFd::new(fd, events)).collect();
-        let deadlines = [self.jobs.deadline(), self.waiters.deadline(), self.followers.deadline()];
+        let deadlines = [
+            self.jobs.deadline(),
+            self.waiters.deadline(),
+            self.followers.deadline(),
+            self.observers.deadline(),
+        ];
         let deadline = deadlines.into_iter().flatten().min();
         let timeout =
             deadline.filter(|_| self.frozen.is_none()).map_or(PollTimeout::NONE, |deadline| {
@@ -150,7 +158,7 @@ impl GuestAgent {
                 // The deferred requests belong to an earlier session. In a copy of a snapshot, they
                 // were meant for another sandbox.
                 drop(self.thaw());
-                (self.waiters, self.followers) = Default::default();
+                (self.waiters, self.followers, self.observers) = Default::default();
                 self.files.abandon_all();
                 self.jobs.keep_only(&readers);
                 self.watchers.keep_only(&readers);
@@ -216,6 +224,7 @@ impl GuestAgent {
                 self.followers.detach((&mut self.jobs, &mut self.watchers), &job, reader, at);
                 self.outbox.answer(reply_to, Ok(()));
             }
+            AgentRequest::Observe(asked) => self.observers.add(reply_to, asked),
             AgentRequest::Processes => self.outbox.answer(reply_to, Ok(self.jobs.processes())),
             AgentRequest::Contexts => self.outbox.answer(reply_to, Ok(self.jobs.contexts())),
             AgentRequest::CloseContext { id } => {

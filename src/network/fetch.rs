@@ -149,6 +149,7 @@ impl Gateway {
     fn check_fetch(&self, to: SocketAddr, names: &[String]) -> Result<(), Failure> {
         let host = names.first().map_or(to.to_string(), |name| format!("{name}:{}", to.port()));
         let verdict = self.check(|check| check.connection(to, names));
+        self.report_contact(&host, verdict.err());
         verdict.map_err(|denial| Failure::Denied(blocked(host, denial)))
     }
 }

@@ -45,7 +45,7 @@ pub use fetch::{Failure, Fetched};
 pub use gateway::{Gateway, Tunnel};
 pub use link::{Link, helper};
 pub use peer::uid_of_peer;
-pub use policy::Policy;
+pub use policy::{Denial, Policy};
 pub use rule::Rule;
 pub use secrets::{
     History as SecretHistory, Injection, Secret, Secrets, Use as SecretUse, placeholder,

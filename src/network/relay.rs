@@ -122,6 +122,7 @@ async fn dial_out(handshake: Handshake, guard: &ConnectionGuard) -> Option<()> {
     });
     let note = |error| route.note_failure(gateway, &error);
     let mut server = dialled.await.unwrap_or(Err(ErrorKind::TimedOut.into())).map_err(note).ok()?;
+    gateway.report_contact(&route.authority(), None);
     prepare(&server);
     // The guest may send and exit before its connection has been accepted.
     drop(gateway.outbound.begin());

@@ -5,8 +5,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::audit::AuditEntry;
+use super::metrics::CallTimes;
 use super::{Call, Check, Code, Filter, Owner, Prune, Pruned, Result, doctor, tokens};
-use crate::engine::{Token, blocking};
+use crate::engine::{HostUsage, Token, blocking};
 
 #[derive(Serialize, Deserialize)]
 pub struct TokenInfo {
@@ -20,8 +21,8 @@ pub struct TokenInfo {
 }
 
 impl Call {
-    pub(super) fn is_admin(&self) -> bool {
-        self.bearer.is_none()
+    pub fn is_admin(&self) -> bool {
+        self.bearer.as_ref().is_none_or(|bearer| bearer.is_admin)
             && [0, nix::unistd::geteuid().as_raw()].map(Owner::Uid).contains(&self.owner)
     }
 
@@ -67,6 +68,12 @@ impl Call {
         let pruned = prune.run(self.engine(), &self.owner).await?;
         self.add_affected(pruned.iter().filter(|_| !prune.dry_run).map(|it| &it.id));
         Ok(pruned)
+    }
+
+    pub async fn host_usage(&self) -> Result<(HostUsage, Vec<CallTimes>)> {
+        self.require_admin("see the host")?;
+        let engine = self.engine().clone();
+        Ok((blocking(move || HostUsage::of(&engine)).await?, self.service.metrics.call_times()))
     }
 
     pub async fn doctor(&self) -> Vec<Check> {

@@ -16,7 +16,7 @@ use crate::wire::Status;
 #[derive(Clone)]
 pub struct Caller {
     pub owner: Owner,
-    /// Present for every caller over HTTP. Whoever its owner is, it is no admin.
+    /// Present for every caller over HTTP. Whoever its owner is, a token alone is no admin.
     pub bearer: Option<Bearer>,
     pub reader: NoticeReader,
     pub cancel: CancellationToken,

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use super::{Build, BuildReport, Call, ImageInfo, Progress, Result};
+use super::{Build, BuildReport, Call, EventType, ImageInfo, Progress, Result};
 use crate::engine::{ImageName, ImageTask, Recipe, Transfer, Versions};
 use crate::wire::ImageConfig;
 
@@ -89,7 +89,9 @@ impl Call {
 
     pub async fn remove_image(&self, name: &str) -> Result<()> {
         self.set_subject(name);
-        self.engine().images.remove(&self.owner, name, self.is_admin()).await
+        self.engine().images.remove(&self.owner, name, self.is_admin()).await?;
+        self.publish(EventType::Image, "destroy", name);
+        Ok(())
     }
 
     pub async fn prune_build_cache(&self) -> Result<()> {

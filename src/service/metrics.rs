@@ -1,6 +1,10 @@
 //! Figures for Prometheus. They are about the whole daemon, and name no owner.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Serialize;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -12,7 +16,23 @@ use crate::engine::{Error, Result, Totals};
 
 type Labels = Vec<(&'static str, String)>;
 
+/// How many of each action's latest calls are kept, for their percentiles.
+const RECENT_CALLS: usize = 200;
+/// These last for as long as somebody looks, so their times say nothing.
+const STREAMS: [&str; 5] = ["console.terminal", "console.watch", "events", "logs", "top"];
+
+/// Of one action: how many calls it has had, and how long the latest took.
+#[derive(Serialize)]
+pub struct CallTimes {
+    action: String,
+    count: u64,
+    median_ms: f64,
+    p95_ms: f64,
+    max_ms: f64,
+}
+
 pub struct Metrics {
+    recent: Mutex<BTreeMap<String, (u64, VecDeque<Duration>)>>,
     calls: Family<Labels, Counter>,
     seconds: Family<Labels, Histogram>,
 }
@@ -22,7 +42,7 @@ impl Metrics {
         let seconds = Family::new_with_constructor(
             (|| Histogram::new(exponential_buckets(0.001, 4.0, 9))) as _,
         );
-        Self { calls: Family::default(), seconds }
+        Self { recent: Mutex::default(), calls: Family::default(), seconds }
     }
 
     pub fn count_call(&self, action: &str, outcome: &str, took: Duration) {
@@ -30,6 +50,26 @@ impl Metrics {
         self.seconds.get_or_create(&labels).observe(took.as_secs_f64());
         labels.push(("outcome", outcome.into()));
         self.calls.get_or_create(&labels).inc();
+        if !STREAMS.contains(&action) {
+            let mut recent = self.recent.lock();
+            let (count, times) = recent.entry(action.into()).or_default();
+            times.drain(..(times.len() + 1).saturating_sub(RECENT_CALLS));
+            times.push_back(took);
+            *count += 1;
+        }
+    }
+
+    pub fn call_times(&self) -> Vec<CallTimes> {
+        let summarize = |(action, (count, times)): (String, (u64, VecDeque<Duration>))| {
+            let mut times = Vec::from(times);
+            times.sort();
+            let [median_ms, p95_ms, max_ms] = [50, 95, 100].map(|percent| {
+                times[(times.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1000.0
+            });
+            CallTimes { action, count, median_ms, p95_ms, max_ms }
+        };
+        let recent = self.recent.lock().clone();
+        recent.into_iter().map(summarize).collect()
     }
     /// In the OpenMetrics text format.
     pub fn encode(&self, totals: Totals) -> Result<String> {

@@ -3,6 +3,7 @@
 //! An API reaches the engine only through a [`Call`], which it gets only from [`Service::call`].
 //! So no call goes unaudited or uncounted, and none fails to report a crash.
 
+mod activity;
 mod admin;
 mod audit;
 mod call;
@@ -17,6 +18,7 @@ mod pictures;
 mod previews;
 mod sandboxes;
 mod secrets;
+mod sign_in;
 mod snapshots;
 mod templates;
 mod tokens;
@@ -27,6 +29,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::engine::{Engine, PortReservation, Totals};
+use crate::util::tickets::Tickets;
 use audit::AuditLog;
 use downloads::Downloads;
 use listener::Listener;
@@ -50,6 +53,11 @@ pub use crate::engine::{
     NoticeReader, Notices, Owner, Progress, Prune, Pruned, Result, Run, RunOptions, SnapshotInfo,
     State, TransferReport, Update, Upload, UploadKind,
 };
+pub use crate::engine::{
+    BuildLog, Entry, Event, EventType, Glance, History, JobEntry, Overview, Sampler, Search, Sort,
+    StreamItem, Subscription,
+};
+pub use activity::Watched;
 pub use admin::TokenInfo;
 pub use call::{Call, Caller, Reply};
 pub use doctor::Check;
@@ -58,6 +66,7 @@ pub use images::ImageSource;
 pub use listener::{HttpAccess, HttpAddress};
 pub use previews::{Credentials, PASS_PARAMETER, PASS_SECONDS, PreviewRefusal};
 pub use sandboxes::Creation;
+pub use sign_in::ConsoleLink;
 pub use tokens::{Bearer, Scope};
 pub use volumes::VolumeName;
 
@@ -77,6 +86,8 @@ pub struct Service {
     metrics: Metrics,
     listener: Listener,
     link_key: LinkKey,
+    /// The session keys that links to the console stand for.
+    links: Tickets<String>,
 }
 
 impl Service {
@@ -93,6 +104,7 @@ impl Service {
             metrics: Metrics::new(),
             listener: Listener::default(),
             link_key: LinkKey::new(settings.link_key),
+            links: Tickets::new(sign_in::LINK_LIFETIME),
             engine,
         }))
     }

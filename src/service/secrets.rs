@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::audit::{AuditEntry, AuditLog};
-use super::{Call, NewSecret, Result, SecretInfo, SecretVersion};
+use super::{Call, EventType, NewSecret, Result, SecretInfo, SecretVersion};
 use crate::engine::{Engine, SecretUse};
 
 impl Call {
@@ -12,11 +12,13 @@ impl Call {
         let secret = self.engine().set_secret(&self.owner, new).await?;
         // Not before, since a slip may have put the value where the name goes.
         self.set_subject(&secret.name);
+        self.publish(EventType::Secret, "set", &secret.name);
         Ok(secret)
     }
 
     pub async fn add_secret_version(&self, new: SecretVersion) -> Result<SecretInfo> {
         let secret = self.engine().add_secret_version(&self.owner, new).await?;
+        self.publish(EventType::Secret, "set", &secret.name);
         self.set_subject(&secret.name);
         Ok(secret)
     }
@@ -28,6 +30,7 @@ impl Call {
     pub async fn remove_secret(&self, name: String) -> Result<()> {
         self.engine().remove_secret(&self.owner, name.clone()).await?;
         self.set_subject(&name);
+        self.publish(EventType::Secret, "destroy", &name);
         Ok(())
     }
 }

@@ -31,6 +31,8 @@ pub struct Tokens {
 pub struct Bearer {
     pub name: String,
     key: hmac::Key,
+    /// They have come by a link to the console that an administrator has asked for.
+    pub(super) is_admin: bool,
 }
 
 /// What a token for one sandbox or volume opens.
@@ -59,6 +61,7 @@ impl Bearer {
         Self {
             name: token.name.clone(),
             key: hmac::Key::new(hmac::HMAC_SHA256, token.key.as_bytes()),
+            is_admin: false,
         }
     }
 

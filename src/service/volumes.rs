@@ -1,6 +1,6 @@
 //! Calls on an owner's volumes.
 
-use super::{Call, Code, Error, Result, VolumeFiles, VolumeInfo};
+use super::{Call, Code, Error, EventType, Result, VolumeFiles, VolumeInfo};
 use crate::engine::blocking;
 
 pub struct VolumeName {
@@ -13,6 +13,7 @@ impl Call {
     pub async fn create_volume(&self, name: &str, size_mb: Option<u64>) -> Result<VolumeInfo> {
         self.set_subject(name);
         let volume = self.engine().create_volume(&self.owner, name, size_mb).await?;
+        self.publish(EventType::Volume, "create", name);
         self.engine().describe_volume(volume).await
     }
 
@@ -51,7 +52,9 @@ impl Call {
 
     pub async fn remove_volume(&self, name: &str) -> Result<()> {
         self.set_subject(name);
-        self.engine().remove_volume(&self.owner, name).await
+        self.engine().remove_volume(&self.owner, name).await?;
+        self.publish(EventType::Volume, "destroy", name);
+        Ok(())
     }
 }
 

@@ -57,6 +57,9 @@ pub struct Record {
     /// What the caller called its image or its snapshot, if that has a name of its own.
     #[serde(default)]
     pub template: Option<String>,
+    /// The id of the snapshot that it is a copy of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from_snapshot: Option<String>,
 }
 
 /// What a sandbox's deadline means. By default, it ends then.
@@ -250,6 +253,9 @@ pub struct SnapshotRecord {
     pub name: Option<String>,
     /// The id of the sandbox that it was taken of.
     pub sandbox: String,
+    /// The id of the snapshot that that sandbox was a copy of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from_snapshot: Option<String>,
     pub created_at: Timestamp,
     /// Without one, it lasts until it is deleted.
     pub expires_at: Option<Timestamp>,

@@ -15,4 +15,5 @@ pub mod quota;
 #[cfg(test)]
 pub mod testing;
 pub mod text_file;
+pub mod tickets;
 pub mod tls;

@@ -33,6 +33,8 @@ pub enum Feature {
     ProjectChanges,
     /// Logs with several readers, labelled commands, contexts, file operations and watchers.
     Programmatic,
+    /// Jobs can be observed, and a report can come as soon as there is output.
+    Observe,
     /// A feature of a later cryobox, whose checkpoint this daemon has been given.
     #[serde(other)]
     Unknown,
@@ -51,6 +53,7 @@ impl Hello {
             Trust,
             ProjectChanges,
             Programmatic,
+            Observe,
         ];
         Self { version: VERSION, features }
     }
@@ -68,6 +71,7 @@ impl Feature {
             Self::Trust => "have secrets",
             Self::ProjectChanges => "tell what has changed of an upload",
             Self::Programmatic => "serve E2B's calls",
+            Self::Observe => "wait for a job's output",
             Self::Unknown => "do this",
         }
     }
@@ -83,6 +87,10 @@ impl AgentRequest {
             Self::Mount { .. } => Some(Feature::Mounts),
             Self::Get { source: Source::Changes(_) }
             | Self::Put { target: Target::Baseline { .. }, .. } => Some(Feature::ProjectChanges),
+            Self::Observe(_) => Some(Feature::Observe),
+            Self::Run { view, .. } | Self::Read { view, .. } if view.until_output => {
+                Some(Feature::Observe)
+            }
             Self::Run { job, .. } if job.work.is_programmatic() => Some(Feature::Programmatic),
             Self::Detach { .. }
             | Self::Privileged(_)

@@ -69,6 +69,14 @@ pub struct Command {
     pub markers: Envs,
 }
 
+impl Command {
+    /// The user's own shell, for a person to type into.
+    pub fn shell() -> Self {
+        let argv = ["sh", "-c", "[ -x \"$SHELL\" ] || SHELL=sh; exec \"$SHELL\""];
+        Self { line: "$SHELL".into(), argv: argv.map(String::from).into(), ..Self::default() }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Process {
     pub job: String,
@@ -146,12 +154,15 @@ pub struct ReportOptions {
     pub raw: bool,
     /// Lowers `max_bytes` for text that would grow too much when the caller encodes it.
     pub encoded: Option<EncodedLimit>,
+    /// Report as soon as there is new output, and that has paused for a moment.
+    #[serde(default)]
+    pub until_output: bool,
 }
 
 impl ReportOptions {
     /// For output as it was written, by a caller who does not encode it.
     pub fn raw(wait_ms: u64, max_bytes: usize) -> Self {
-        Self { wait_ms, max_bytes, raw: true, encoded: None }
+        Self { wait_ms, max_bytes, raw: true, encoded: None, until_output: false }
     }
 }
 
@@ -283,6 +294,9 @@ pub struct LiveJob {
     pub id: String,
     pub summary: String,
     pub status: Status,
+    /// In unix seconds. An older guest agent does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<i64>,
 }
 
 /// What the live jobs have done so far. Two of these tell whether they did anything in between.

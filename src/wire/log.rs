@@ -31,3 +31,30 @@ pub struct Drained {
     /// Set once the job has ended and all of its output is handed over.
     pub report: Option<Report>,
 }
+
+/// The most of each stream that an [`Observation`] has.
+pub const OBSERVED_BYTES: u64 = 64 << 10;
+
+/// Waits until a job ends or has output past `from`, and changes nothing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Observe {
+    pub job: String,
+    /// Byte offsets into stdout and stderr.
+    pub from: [u64; 2],
+    /// The daemon knows that the job's own code has ended.
+    pub is_done: bool,
+    /// How long to let output gather. Without it, the answer comes at once.
+    pub pause_ms: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Observation {
+    /// The body is this many bytes of stdout, and then stderr.
+    pub stdout_len: usize,
+    /// Where those two start in their streams.
+    pub starts: [u64; 2],
+    /// It has no output.
+    pub report: Report,
+    /// Nothing of the job is left, and its output ends here.
+    pub is_last: bool,
+}

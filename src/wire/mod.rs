@@ -143,6 +143,8 @@ pub enum AgentRequest {
         reader: u64,
         at: Option<Position>,
     },
+    /// Answered by an [`Observation`], with the output as the body.
+    Observe(Observe),
     /// Answered by a `Vec<Process>`.
     Processes,
     /// Answered by a `Vec<ContextInfo>`.
@@ -297,6 +299,7 @@ impl AgentRequest {
             Self::Processes | Self::Operate { .. } => 32 << 20,
             Self::List { limit, .. } => SHORT + limit * (8 << 10),
             Self::Get { .. } | Self::Pull { .. } => SHORT + CHUNK_BYTES,
+            Self::Observe(_) => SHORT + 2 * OBSERVED_BYTES as usize,
             Self::ReadLines(range) => SHORT + 6 * range.max_bytes,
             Self::As(_, request) | Self::Privileged(request) => request.max_answer_bytes(),
             _ => SHORT,

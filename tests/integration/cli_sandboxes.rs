@@ -38,7 +38,7 @@ fn sandboxes_are_made_listed_and_killed() {
     assert_eq!(typed(&daemon, "cryobox kill $(cryobox ls -q) | wc -l; cryobox ls -q"), "2\n");
     let completed = "source <(cryobox completions bash); COMP_WORDS=(cryobox c) COMP_CWORD=1
         set +u; _cryobox cryobox c cryobox; echo ${COMPREPLY[@]}";
-    assert_eq!(typed(&daemon, completed), "call create cp completions\n");
+    assert_eq!(typed(&daemon, completed), "call create console cp completions\n");
 }
 
 #[test]

@@ -232,6 +232,17 @@ fn what_an_earlier_program_has_stored_or_left_running_goes_on() {
         check(&sandbox.on_job("readJob", job, json!({})), json!({"stdout": "fed"}));
     }
 
+    // The release's guest agent cannot be observed, so its timeline has what callers have read.
+    let job = asleep.call("runCommand", json!({"cmd": "cat", "background": true}));
+    let waited = json!({"sandbox_id": asleep.id, "job_id": job["job_id"], "wait_for_output": true});
+    asleep.on_job("controlJob", &job, json!({"stdin": "logged", "close_stdin": true}));
+    let refusal = asleep.client.outcome(asleep.client.start("readJob", waited)).err();
+    assert_eq!(refusal.inspect(|it| has(it, "restart it")).is_some(), is_refused);
+    asleep.on_job("readJob", &job, json!({}));
+    let logs = || stdout_of(&mut daemon.command(&["logs", &asleep.id]));
+    eventually("the job is logged", || logs().contains("$ cat\nlogged\n<== "));
+    has(logs(), "\n7 kept\n");
+
     // A restart brings it up to date, with a guest agent that can reseed.
     check(&asleep.call("updateSandbox", json!({"restart": true})), json!({"notes": null}));
     check(&asleep.bash("echo $k $A $(<f)"), json!({"stdout": "given kept\n"}));

@@ -5,6 +5,7 @@
 //! [`Event`]s until `Done`. A `cryobox mcp` may outlive the daemon that it started with, so `Call`
 //! and its events must stay as a released one expects them.
 
+mod activity;
 mod archives;
 mod connection;
 mod images;
@@ -27,6 +28,8 @@ pub use crate::service::{
     Build, BuildReport, Check, Code, Error, HttpAccess, ImageInfo, ImportOptions, Prune, Pruned,
     Result, TokenInfo, TransferReport,
 };
+pub use crate::service::{ConsoleLink, Entry, JobEntry, StreamItem};
+pub use activity::Usage;
 pub use connection::{Connection, Received, refusal};
 pub use session::serve;
 
@@ -132,6 +135,19 @@ pub enum ControlRequest {
     },
     /// Turns HTTP on, and gives an `HttpAccess`.
     HttpAccess,
+    /// The same, and gives a `ConsoleLink`.
+    ConsoleLink,
+    /// Sends an `Item` for each entry, then `CaughtUp`, and with `follow` each change.
+    Timeline {
+        sandbox: String,
+        follow: bool,
+    },
+    /// Sends `CaughtUp`, and then an `Item` for each event.
+    Events,
+    /// Sends `Usage` every second.
+    Top {
+        sandboxes: Vec<String>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -174,6 +190,10 @@ pub enum Event {
     Stderr,
     /// The last `Input` or `Resize` has been passed on, and the next may come.
     Taken,
+    Item(StreamItem),
+    /// Whatever follows is new.
+    CaughtUp,
+    Usage(Vec<Usage>),
     Done(Result<Value>),
 }
 

@@ -203,6 +203,12 @@ impl Session<'_> {
                 json(call.remove_token(name, kill).await?)
             }
             ControlRequest::HttpAccess => json(call.http_access().await?),
+            ControlRequest::Timeline { sandbox, follow } => {
+                json(self.timeline(call, &sandbox, follow).await?)
+            }
+            ControlRequest::ConsoleLink => json(call.console_link().await?),
+            ControlRequest::Events => json(self.events(call).await?),
+            ControlRequest::Top { sandboxes } => json(self.top(call, sandboxes).await?),
             ControlRequest::Stop => json(call.stop(|| self.stop.cancel()).await?),
         }
     }
@@ -244,6 +250,10 @@ fn action(request: &ControlRequest) -> &'static str {
         ControlRequest::ListTokens => "token ls",
         ControlRequest::RemoveToken { .. } => "token rm",
         ControlRequest::HttpAccess => "e2b env",
+        ControlRequest::Timeline { .. } => "logs",
+        ControlRequest::Events => "events",
+        ControlRequest::ConsoleLink => "console",
+        ControlRequest::Top { .. } => "top",
         ControlRequest::Stop => "stop",
     }
 }

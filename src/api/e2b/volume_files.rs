@@ -90,6 +90,8 @@ async fn read(request: Admitted) -> Result<Response> {
     let chunks = chunks.inspect(move |_| _ = &client);
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".into()),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+        (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
         (header::CONTENT_LENGTH, size.to_string()),
     ];
     Ok((headers, Body::from_stream(chunks)).into_response())

@@ -8,7 +8,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
 use futures_util::StreamExt;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 use serde::Deserialize;
 use serde_json::json;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
@@ -16,15 +16,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::HttpState;
 use super::guard::HttpError;
-use crate::api::{Wording, notices, with_idle_timeout};
+use crate::api::site::RESERVED;
+use crate::api::{UPLOAD_COST, Wording, attachment, notices, with_idle_timeout};
 use crate::service::{
     Bearer, Call, Caller, Code, Download, Error, NoticeReader, Reply, Upload, UploadKind,
 };
 
-/// An upload holds one of the daemon's threads for as long as its sender takes.
-const UPLOAD_COST: u32 = 32;
 const BUFFER_BYTES: usize = 256 << 10;
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 #[derive(Deserialize)]
 pub struct Destination {
@@ -93,20 +91,15 @@ pub async fn download(
     let allowance = state.reserve(&signer, 1)?;
     let open = |call: Call| std::future::ready(call.open_download(&folder, &name, expires));
     let (file, size) = state.service.call(caller(&signer), "download", open).await?.value;
-    // A guest wrote it, so no browser may take it for a page of this site.
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".into()),
-        (header::CONTENT_DISPOSITION, disposition(&name)),
-        (header::CONTENT_LENGTH, size.to_string()),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
-        (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
-        (header::CACHE_CONTROL, "private, no-store".into()),
-    ];
     let parts = ReaderStream::with_capacity(tokio::fs::File::from(file), BUFFER_BYTES);
     let counted = parts.inspect(move |_| {
         let _until_the_end = &allowance;
     });
-    Ok((headers, Body::from_stream(counted)))
+    Ok((
+        attachment(&name),
+        [(header::CONTENT_LENGTH, size.to_string())],
+        Body::from_stream(counted),
+    ))
 }
 
 /// These routes are used by programs such as curl, whose output a model may never see.
@@ -116,9 +109,4 @@ pub fn caller(bearer: &Bearer) -> Caller {
 
 fn signed_text(folder: &str, name: &str, expires: i64) -> String {
     json!([folder, name, expires]).to_string()
-}
-
-fn disposition(name: &str) -> String {
-    let encoded = utf8_percent_encode(name, RESERVED);
-    format!("attachment; filename=\"{encoded}\"; filename*=UTF-8''{encoded}")
 }

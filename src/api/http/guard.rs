@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::HttpState;
-use crate::api::Wording;
+use crate::api::{Wording, status_of};
 use crate::service::{Bearer, Code, Error};
 
 impl HttpState {
@@ -28,17 +28,7 @@ pub struct HttpError(pub StatusCode, pub Error);
 
 impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
-        let status = match error.code {
-            Code::InvalidArgument => StatusCode::BAD_REQUEST,
-            Code::NotFound => StatusCode::NOT_FOUND,
-            Code::Ended => StatusCode::GONE,
-            Code::Conflict => StatusCode::CONFLICT,
-            Code::Forbidden => StatusCode::FORBIDDEN,
-            Code::LimitExceeded => StatusCode::PAYLOAD_TOO_LARGE,
-            Code::Unavailable | Code::Interrupted => StatusCode::SERVICE_UNAVAILABLE,
-            Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        Self(status, Wording::Tools.error(error))
+        Self(status_of(error.code), Wording::Tools.error(error))
     }
 }
 

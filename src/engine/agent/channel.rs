@@ -139,6 +139,10 @@ impl Channel {
         self.requests().is_hibernated
     }
 
+    pub fn session(&self) -> u64 {
+        self.session
+    }
+
     pub fn presence(&self) -> Presence {
         Presence::Awake { session: self.session }
     }

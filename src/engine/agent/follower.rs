@@ -35,6 +35,8 @@ pub struct Follower {
     /// None until a late reader has been told where it starts.
     at: Option<Position>,
     has_ended: bool,
+    /// The start of a line of the events, for the timeline.
+    unfinished_event: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -68,7 +70,16 @@ impl Lease {
         if kind != LogKind::Call {
             sandbox.readers.lock().attached.insert((id.clone(), reader));
         }
-        Follower { sandbox, channel, id, kind, reader, at, has_ended: false }
+        Follower {
+            sandbox,
+            channel,
+            id,
+            kind,
+            reader,
+            at,
+            has_ended: false,
+            unfinished_event: Vec::new(),
+        }
     }
 }
 
@@ -116,6 +127,12 @@ impl Follower {
         let events = stdout.split_off(stdout.len().saturating_sub(events_len));
         let stderr = stdout.split_off(stdout_len.min(stdout.len()));
         (self.at, self.has_ended) = (Some(next), report.is_some());
+        if self.kind != LogKind::Watcher {
+            let (timeline, output) = (&self.sandbox.timeline, [&stdout[..], &stderr]);
+            timeline.add_cell_events(&self.id, &events, &mut self.unfinished_event);
+            let starts = [0, 1].map(|it| next[it].saturating_sub(output[it].len() as u64));
+            timeline.add_batch(&self.id, (starts, output), report.as_ref());
+        }
         if let Some(report) = &mut report {
             report.notes.extend(self.sandbox.gateway().take_notes());
             if !self.channel.supports(Feature::ExitSignal) {
@@ -141,5 +158,8 @@ impl Drop for Follower {
         self.sandbox.watchers.fetch_sub(usize::from(is_watcher), Ordering::SeqCst);
         self.sandbox.readers.lock().attached.remove(&(self.id.clone(), self.reader));
         self.tell(AgentRequest::Detach { job: self.id.clone(), reader: self.reader, at: self.at });
+        if !self.has_ended {
+            self.sandbox.timeline.take_over(&self.id, &self.channel);
+        }
     }
 }

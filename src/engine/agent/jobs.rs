@@ -10,13 +10,15 @@ use super::channel::PendingRequest;
 use super::files;
 use crate::engine::capacity::{limits, oom};
 use crate::engine::images::Images;
-use crate::engine::{Error, Lease, Result, ids};
+use crate::engine::{Error, JobEntry, Lease, Result, ids};
 use crate::wire::{
     AgentRequest, Command, Cursor, Envs, FileMemory, GRACE_MS, JobControl, JobKind, NewJob, Note,
     Refusal, RefusalKind, Remedy, Report, ReportOptions, Status,
 };
 
 const EXPIRY_WARNING_SECS: i64 = 60;
+/// A job that takes longer than this is shown as it goes on. A quicker one costs the guest nothing.
+const OBSERVE_AFTER: Duration = Duration::from_millis(300);
 
 pub struct RunOptions {
     pub envs: Envs,
@@ -50,13 +52,43 @@ impl Lease {
         cancel: &CancellationToken,
     ) -> Result<Run> {
         let language = if let JobKind::Cell(cell) = &work { Some(cell.language) } else { None };
-        match (self.start_job(work, options, view, cancel).await?, language) {
-            (Err(refusal), Some(language)) if refusal.kind == RefusalKind::NoLanguage => {
-                let image = self.sandbox.record().config.image.clone();
-                Err(images.no_language(&self.sandbox.owner, &image, language))
+        check(&work, &options)?;
+        let (id, timeline) = (ids::job(), &self.sandbox.timeline);
+        timeline.begin_job(JobEntry::of(&id, &work, view.is_none()), self.channel.session());
+        // However this ends, whatever is left of the job is observed from then on.
+        let mut observer = PendingObserver(self, Some(&id));
+        let mut started = std::pin::pin!(self.start_job(&id, work, options, view, cancel));
+        let started = match tokio::time::timeout(OBSERVE_AFTER, &mut started).await {
+            Ok(started) => started,
+            Err(_) => {
+                view.inspect(|_| timeline.observe(&id, &self.channel));
+                started.await
             }
-            (run, _) => Ok(run?),
-        }
+        };
+        let refusal = match (started, language) {
+            (Ok(Ok(run)), _) => {
+                match view {
+                    Some(_) => timeline.add_first_report(&id, &run.report),
+                    // Its follower reports on it.
+                    None => observer.1 = None,
+                }
+                return Ok(run);
+            }
+            (Ok(Err(refusal)), Some(language)) if refusal.kind == RefusalKind::NoLanguage => {
+                let image = self.sandbox.record().config.image.clone();
+                images.no_language(&self.sandbox.owner, &image, language)
+            }
+            (Ok(Err(refusal)), _) => refusal.into(),
+            (Err(error), _) => error,
+        };
+        let status = if cancel.is_cancelled() { Status::Killed } else { Status::Failed };
+        timeline.end_job(&id, status, &refusal.message);
+        Err(refusal)
+    }
+
+    /// Shows a picture of the job's in the timeline. `number` tells it from the job's others.
+    pub fn record_picture(&self, job: &str, number: usize, bytes: &[u8]) {
+        self.sandbox.timeline.add_picture(job, number, bytes);
     }
 
     /// Runs a short command line for the daemon itself, and returns its report.
@@ -64,17 +96,19 @@ impl Lease {
         let work = JobKind::Command(Command { line, ..Command::default() });
         let options = RunOptions { envs: Envs::new(), timeout: Some(Duration::from_secs(30)) };
         let view = ReportOptions { raw: false, ..ReportOptions::raw(40_000, 10_000) };
-        Ok(self.start_job(work, options, Some(view), &CancellationToken::new()).await??.report)
+        let (id, never) = (ids::job(), CancellationToken::new());
+        check(&work, &options)?;
+        Ok(self.start_job(&id, work, options, Some(view), &never).await??.report)
     }
 
     async fn start_job(
         &self,
+        id: &str,
         mut work: JobKind,
         options: RunOptions,
         view: Option<ReportOptions>,
         cancel: &CancellationToken,
     ) -> Result<Result<Run, Refusal>> {
-        check(&work, &options)?;
         if cancel.is_cancelled() {
             return Err(Error::cancelled());
         }
@@ -84,7 +118,7 @@ impl Lease {
         {
             cell.code = code.into();
         }
-        let id = ids::job();
+        let id = id.to_owned();
         let timeout_ms = options.timeout.map(|timeout| timeout.as_millis() as u64);
         let job =
             NewJob { id: id.clone(), work, envs: options.envs, timeout_ms, piped: view.is_none() };
@@ -117,6 +151,7 @@ impl Lease {
         let request = AgentRequest::Read { job: job.clone(), cursor, view };
         let call = self.agent()?.send(&request, &[], wait(view)).await?;
         let (report, _) = self.answer_or_abandon(call, cancel).await?;
+        self.sandbox.timeline.add_later_report(&job, &report, &self.channel);
         Ok(self.finish_report(job, report).await)
     }
 
@@ -196,6 +231,15 @@ impl Lease {
              intact. {advice}"
         );
         Note::new(text, Remedy::RaiseMemory)
+    }
+}
+
+/// Has the job with this id observed when it is dropped, if that is still live.
+struct PendingObserver<'a>(&'a Lease, Option<&'a str>);
+
+impl Drop for PendingObserver<'_> {
+    fn drop(&mut self) {
+        self.1.inspect(|job| self.0.sandbox.timeline.take_over(job, &self.0.channel));
     }
 }
 

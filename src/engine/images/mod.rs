@@ -8,6 +8,7 @@
 //! | `pull` | Pulling for a caller, under the network policy |
 //! | `build` | Building a Dockerfile |
 //! | `background` | Commits and builds that outlive the call that began them |
+//! | `logs` | The logs of the latest builds |
 //! | `templates` | Images that come with sizes, tags and a start command |
 //! | `versions` | The versions of an image's languages |
 
@@ -15,6 +16,7 @@ mod background;
 mod build;
 mod certificates;
 mod commit;
+mod logs;
 mod pull;
 mod task;
 pub mod templates;
@@ -34,6 +36,7 @@ use crate::wire::{ImageConfig, Language};
 
 pub use background::{Progress, Recipe};
 pub use build::{Build, BuildReport};
+pub use logs::{BuildLog, BuildLogs};
 pub use task::{ImageName, ImageTask};
 pub use versions::Versions;
 
@@ -59,6 +62,7 @@ impl From<Named> for ImageInfo {
 }
 
 pub struct Images {
+    pub logs: BuildLogs,
     storage: Arc<Storage>,
     pool: Arc<Pool>,
     /// The `default_image` of the settings.
@@ -72,10 +76,16 @@ pub struct Images {
 }
 
 impl Images {
-    pub(super) fn new(storage: Arc<Storage>, pool: Arc<Pool>, configured: Option<String>) -> Self {
+    pub(super) fn new(
+        storage: Arc<Storage>,
+        pool: Arc<Pool>,
+        configured: Option<String>,
+        logs: BuildLogs,
+    ) -> Self {
         let (tasks, (versions, background)) =
             (KeyedSemaphore::new(2 * host_cpus()), Default::default());
         Self {
+            logs,
             storage,
             pool,
             configured,
@@ -131,6 +141,7 @@ impl Images {
 
     pub async fn remove_all_of(&self, owner: &Owner) -> Result<()> {
         self.background.cancel_all_of(owner);
+        self.logs.remove_all_of(owner);
         for Named { name, owner, image } in self.storage.images.list(Some(&owner.to_string()))? {
             self.storage.images.remove(owner.as_deref(), &name)?;
             self.pool.release_image(image.layer.id()).await;

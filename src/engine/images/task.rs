@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::ImageInfo;
+use super::logs::Recording;
 use crate::engine::{Code, Engine, Error, MIN_FREE_MB, Owner, Result, blocking};
+use crate::engine::{Event, EventType};
 use crate::image::{self, Image, ImageStore, Named, Room};
 
 /// What a new image is to be called.
@@ -90,7 +92,12 @@ impl ImageTask {
         if *is_shared && super::DEFAULTS.contains(&&**name) {
             self.wait(self.engine.images.pool.empty());
         }
+        self.engine.events.publish(&self.owner, || Event::new(EventType::Image, "create", name));
         Ok(Named { name: name.clone(), owner, image }.into())
+    }
+
+    pub(super) fn record_build(&self) -> Recording<'_> {
+        self.engine.images.logs.begin(&self.owner, &self.target.name)
     }
 
     /// What is shared counts in nobody's budget.

@@ -167,6 +167,10 @@ impl Pool {
         }
     }
 
+    pub fn settings(&self) -> Settings {
+        self.settings
+    }
+
     pub fn ready(&self) -> usize {
         self.inventory().shapes.iter().map(|shape| shape.ready.len()).sum()
     }

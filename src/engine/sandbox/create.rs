@@ -181,6 +181,7 @@ impl Engine {
         let injected = new.injected_headers.as_deref().unwrap_or_default();
         let given = std::mem::replace(&mut new.envs, secrets::variables(&new.secrets, injected));
         new.envs.extend(given);
+        let copied = new.from_snapshot.and_then(|it| self.snapshots.table.find(owner, &it).ok());
 
         // One lock covers the search and the insertion, so that two calls cannot both create.
         let mut index = self.sandboxes.lock();
@@ -215,6 +216,7 @@ impl Engine {
             expiry: new.expiry,
             suspension: None,
             template: new.template,
+            from_snapshot: copied.map(|snapshot| snapshot.record.id.clone()),
         };
         // Where there is a template, cells run as root whoever its user is.
         let Identity { user, workdir } = &record.config.identity;
@@ -242,6 +244,7 @@ impl Engine {
         let writer = sandbox.record_writer(&self.storage).await;
         let stored = writer.commit(Durability::Synced, |_| {}).await;
         drop(writer);
+        sandbox.timeline.note("import", "");
         sandbox.command(match &stored {
             Ok(()) => TaskCommand::Check,
             Err(error) => TaskCommand::End(EndReason::Killed, error.message.clone()),

@@ -25,16 +25,19 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::agent::channel::Channel;
 use super::agent::rescue::Rescues;
 use super::capacity::disk_use;
 use super::capacity::host_memory::Growth;
 use super::snapshots::SavedState;
 use super::snapshots::table::Snapshot;
 use super::storage::Artifacts;
+use super::timeline::Timeline;
 use super::{Engine, Error, Lease, Limits, Owner, Result, Update};
 use crate::network::{Gateway, Network};
 use crate::runtime::{Meter, Usage};
@@ -111,7 +114,8 @@ pub enum TaskCommand {
     Close,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum State {
     #[default]
     Running,
@@ -148,6 +152,7 @@ pub struct Sandbox {
     /// Made for one call: it is not listed, never hibernates, and leaves no record.
     pub ephemeral: bool,
     pub rescues: Rescues,
+    pub timeline: Arc<Timeline>,
     network: Arc<Network>,
     /// Made when it is first needed, since most of those that are stored never wake.
     gateway: OnceLock<Arc<Gateway>>,
@@ -198,6 +203,7 @@ impl Sandbox {
         let state = if is_stored { State::Hibernated } else { State::Running };
         Arc::new_cyclic(|sandbox| Self {
             id: record.id.clone(),
+            timeline: engine.timelines.of(&owner, &record, !ephemeral).into(),
             owner,
             ephemeral,
             rescues: Rescues::default(),
@@ -229,8 +235,24 @@ impl Sandbox {
             let policy = network_policy::policy(&config);
             let gateway = Gateway::new(self.network.clone(), self.owner.to_string(), policy);
             super::secrets::tell_gateway(&gateway, &self.id, &config);
+            let timeline = self.timeline.clone();
+            gateway.report_contacts(move |host, denial| timeline.note_contact(host, denial));
             gateway
         })
+    }
+
+    fn note_creation(&self) {
+        let source = {
+            let record = self.record();
+            record.from_snapshot.clone().unwrap_or(record.config.image.clone())
+        };
+        self.timeline.note("create", &source);
+    }
+
+    /// It has a new guest agent, or a new channel to one.
+    fn note_session(&self, channel: &Arc<Channel>) {
+        let saved = self.record().checkpoint.as_ref().map(|checkpoint| checkpoint.jobs.clone());
+        self.timeline.on_session_start(channel, saved.unwrap_or_default());
     }
 
     /// Whether it needs a task although nothing is asked of it.

@@ -65,7 +65,12 @@ impl Drop for CountedTunnel {
 impl Sandbox {
     /// Returns the port on the host, unless this closes it.
     pub async fn expose(&self, port: u16, open: bool) -> Result<Option<u16>> {
-        self.ask(|reply| SandboxRequest::Expose(port, open, reply)).await
+        let was_open = self.record().ports.contains_key(&port);
+        let on_host = self.ask(|reply| SandboxRequest::Expose(port, open, reply)).await?;
+        if open != was_open {
+            self.timeline.note(if open { "expose" } else { "unexpose" }, &port.to_string());
+        }
+        Ok(on_host)
     }
 
     /// The port need not be exposed. The error is `NotFound` if nothing listens there.

@@ -33,6 +33,23 @@ pub struct Update {
     pub hibernate: bool,
 }
 
+impl Update {
+    /// In words, and with no value.
+    fn changed(&self, has_envs: bool) -> Vec<&'static str> {
+        let NetworkRequest { network, allow_hosts, deny_hosts } = &self.access;
+        let parts = [
+            ("lifetime", self.max_alive_time.is_some()),
+            ("labels", !self.metadata.is_empty()),
+            ("envs", has_envs),
+            ("network", network.is_some() || allow_hosts.is_some() || deny_hosts.is_some()),
+            ("cpus", self.cpus.is_some()),
+            ("memory", self.memory_mb.is_some()),
+            ("disk", self.disk_mb.is_some()),
+        ];
+        parts.into_iter().filter(|part| part.1).map(|part| part.0).collect()
+    }
+}
+
 impl Engine {
     /// Returns the sandbox, and notes for the caller.
     pub async fn update(
@@ -60,12 +77,17 @@ impl Engine {
         if !injected.is_empty() && !before.is_intercepted() {
             self.begin_trusting(sandbox).await?;
         }
+        let changed = update.changed(!envs.is_empty());
         sandbox.ask(|reply| SandboxRequest::Update(Box::new(update), reply)).await?;
+        if !changed.is_empty() {
+            sandbox.timeline.note("update", &changed.join(", "));
+        }
         if !envs.is_empty() {
             sandbox.enter().await?.configure(envs).await?;
         }
         if restart {
             self.restart(sandbox, disk_mb_on_restart).await?;
+            sandbox.timeline.note("restart", "");
         }
 
         let mut notes = Vec::new();

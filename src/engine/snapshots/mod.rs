@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::capacity::{Capacity, limits};
+use super::events::{Event, EventType, Events};
 use super::ids::IdKind;
 use super::pool::Pool;
 use super::sandbox::{Sandbox, SandboxRequest};
@@ -59,6 +60,7 @@ pub struct Snapshots {
     pool: Arc<Pool>,
     limits: Limits,
     tasks: TaskTracker,
+    events: Arc<Events>,
 }
 
 impl Snapshots {
@@ -68,9 +70,10 @@ impl Snapshots {
         capacity: Arc<Capacity>,
         pool: Arc<Pool>,
         tasks: TaskTracker,
+        events: Arc<Events>,
     ) -> Self {
         let (writing, limits) = (Default::default(), capacity.limits);
-        Self { table, writing, storage, capacity, pool, limits, tasks }
+        Self { table, writing, storage, capacity, pool, limits, tasks, events }
     }
 
     pub async fn create(&self, sandbox: &Sandbox, new: NewSnapshot) -> Result<SnapshotInfo> {
@@ -127,6 +130,7 @@ impl Snapshots {
             owner: owner.to_string(),
             name: new.name,
             sandbox: sandbox.id.clone(),
+            from_snapshot: sandbox.record().from_snapshot.clone(),
             created_at,
             expires_at: lifetime.map(|lifetime| created_at + lifetime),
             last_used: created_at,
@@ -136,6 +140,9 @@ impl Snapshots {
         let snapshot = Snapshot::new(record, artifacts);
         let info = self.info(&snapshot);
         self.exchange(replaced, Some(snapshot)).await?;
+        let (timeline, SnapshotRecord { id, name, .. }) = (&sandbox.timeline, &info.record);
+        timeline.add_note("snapshot", name.as_ref().unwrap_or(id));
+        timeline.publish(EventType::Snapshot, "create", id, || name.clone().unwrap_or_default());
         drop(writing);
         self.collect_garbage().await;
         Ok(info)
@@ -162,7 +169,9 @@ impl Snapshots {
     /// Rolls the sandbox back.
     pub async fn restore(&self, sandbox: &Sandbox, id_or_name: &str) -> Result<Description> {
         let snapshot = self.find_and_touch(&sandbox.owner, id_or_name)?;
+        let name = snapshot.record.name.clone().unwrap_or(snapshot.record.id.clone());
         sandbox.ask(|reply| SandboxRequest::Restore(snapshot, reply)).await?;
+        sandbox.timeline.note("restore", &name);
         sandbox.describe(&self.limits).await
     }
 
@@ -175,6 +184,10 @@ impl Snapshots {
 
     pub fn all(&self, owner: &Owner) -> Vec<SnapshotInfo> {
         self.table.select(visible_to(owner)).iter().map(|it| self.info(it)).collect()
+    }
+
+    pub fn name_of(&self, owner: &Owner, id: &str) -> Option<String> {
+        self.table.lock().get(id).filter(|it| visible_to(owner)(it))?.record.name.clone()
     }
 
     pub fn count_of(&self, owner: &Owner) -> usize {
@@ -260,7 +273,8 @@ impl Snapshots {
 
     /// Removes some snapshots and adds one, all or nothing.
     async fn exchange(&self, old: Vec<String>, new: Option<Snapshot>) -> Result<()> {
-        let (storage, table) = (self.storage.clone(), self.table.clone());
+        let (storage, table, events) =
+            (self.storage.clone(), self.table.clone(), self.events.clone());
         blocking(move || {
             let stored = storage.store.exchange_snapshots(&old, new.as_ref().map(|it| &it.record));
             if let Err(error) = stored {
@@ -269,7 +283,14 @@ impl Snapshots {
                 return Err(storage.explain_if_disk_full(error.into()));
             }
             let mut table = table.lock();
-            old.iter().for_each(|id| drop(table.remove(id)));
+            for gone in old.iter().filter_map(|id| table.remove(id)) {
+                let SnapshotRecord { id, owner, .. } = &gone.record;
+                if let (Ok(owner), false) =
+                    (owner.parse(), new.iter().any(|it| it.record.id == *id))
+                {
+                    events.publish(&owner, || Event::new(EventType::Snapshot, "destroy", id));
+                }
+            }
             table.extend(new.map(|new| (new.record.id.clone(), Arc::new(new))));
             Ok(())
         })

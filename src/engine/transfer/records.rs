@@ -63,6 +63,7 @@ impl Import<'_> {
             rollback: None,
             rollback_for_terminal: None,
             damaged_at: None,
+            from_snapshot: theirs.from_snapshot.filter(|id| IdKind::Snapshot.has_id(id)),
             ..theirs
         };
         let sandbox = transfer.wait(engine.add_stored(record, stored.artifacts.clone()))?;
@@ -90,6 +91,7 @@ impl Import<'_> {
             sandbox: Some(theirs.sandbox)
                 .filter(|id| IdKind::Sandbox.has_id(id))
                 .unwrap_or_default(),
+            from_snapshot: theirs.from_snapshot.filter(|id| IdKind::Snapshot.has_id(id)),
             ..theirs
         };
         let (snapshots, owner) = (&transfer.engine.snapshots, record.owner.parse()?);

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use super::login::Login;
 use super::output::{Output, OutputPipes};
 use super::port::PortWatch;
-use super::summary;
+use super::{summary, terminal};
 use crate::guest::cgroup::Cgroup;
 use crate::guest::pipe::{InputPipe, Interest};
 use crate::guest::spawn::Exit;
@@ -85,6 +85,11 @@ struct Stop {
 pub struct Job {
     pub id: String,
     pub summary: String,
+    /// When it was asked for, in unix seconds.
+    pub started_at: i64,
+    /// Until then, the sandbox keeps running for an observer's next request.
+    pub observer_due: Option<Instant>,
+    pub has_terminal: bool,
     /// Set for a cell of an interpreter.
     pub language: Option<Language>,
     /// The user that it was started as.
@@ -139,6 +144,9 @@ impl Job {
         Self {
             id: new.id.clone(),
             summary: summary::of(text),
+            started_at: jiff::Timestamp::now().as_second(),
+            observer_due: None,
+            has_terminal: matches!(&new.work, JobKind::Command(it) if it.terminal.is_some()),
             language: None,
             uid,
             context: None,
@@ -275,8 +283,11 @@ impl Job {
         if let Some(text) = control.stdin.filter(|text| !text.is_empty()) {
             self.feed(text.as_bytes())?;
         }
-        if control.close_stdin {
-            self.stdin.close();
+        match control.close_stdin {
+            // As after Ctrl-D, a program on a terminal may go on reading.
+            true if self.terminal.is_some() => self.feed(terminal::END_OF_FILE)?,
+            true => self.stdin.close(),
+            false => {}
         }
         let Some(signal) = control.signal else { return Ok(0) };
         match (signal, &self.cgroup) {
@@ -317,6 +328,7 @@ impl Job {
     }
 
     pub fn advance(&mut self) {
+        self.observer_due.take_if(|due| *due <= clock::now());
         if self.times_out_at().is_some_and(|limit| limit <= clock::now()) {
             self.stop(Status::Timeout);
         }

@@ -10,6 +10,7 @@ mod interpreter;
 mod job;
 mod login;
 mod memory;
+mod observers;
 mod output;
 mod port;
 mod prestart;
@@ -49,6 +50,7 @@ use session::LanguageSession;
 use spare_shell::SpareShell;
 
 pub use interpreter::Doubt;
+pub use observers::Observers;
 pub use waiters::{WaitFor, Waiters};
 
 const MAX_KEPT: usize = 256;
@@ -258,7 +260,8 @@ impl Jobs {
 
     /// Whether the sandbox has anything to run for.
     pub fn is_busy(&self) -> bool {
-        let is_busy = |job: &Job| job.is_live() || job.output.log.has_readers();
+        let is_busy =
+            |job: &Job| job.is_live() || job.output.log.has_readers() || job.observer_due.is_some();
         self.table.0.iter().any(is_busy) || self.is_warming()
     }
 
@@ -266,7 +269,9 @@ impl Jobs {
         let live = self.table.0.iter_mut().filter(|job| job.is_live());
         live.map(|job| {
             job.id_given_out = true;
-            LiveJob { id: job.id.clone(), summary: job.summary.clone(), status: job.status() }
+            let (id, summary, started_at) =
+                (job.id.clone(), job.summary.clone(), Some(job.started_at));
+            LiveJob { id, summary, status: job.status(), started_at }
         })
         .collect()
     }
@@ -284,7 +289,8 @@ impl Jobs {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let jobs = self.table.0.iter().filter_map(Job::deadline).chain(self.spare_shell.deadline());
+        let jobs = self.table.0.iter().flat_map(|job| [job.deadline(), job.observer_due]);
+        let jobs = jobs.flatten().chain(self.spare_shell.deadline());
         jobs.chain(self.sessions.values().filter_map(LanguageSession::deadline)).min()
     }
 
@@ -327,7 +333,7 @@ impl Jobs {
         {
             session.loss_reported();
         }
-        if !job.id_given_out && job.cgroup.is_none() {
+        if !job.id_given_out && job.cgroup.is_none() && job.observer_due.is_none() {
             self.table.0.retain(|job| job.id != id);
         }
     }

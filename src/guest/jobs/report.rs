@@ -19,8 +19,14 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, options: ReportOptions) -> R
              or \"0\" to start over",
         ));
     }
-    let (stdout, stdout_end) = read(&job.output.log.spools[0], from.stdout, options, job.is_live());
+    let (mut stdout, stdout_end) =
+        read(&job.output.log.spools[0], from.stdout, options, job.is_live());
     let (stderr, stderr_end) = read(&job.output.log.spools[1], from.stderr, options, job.is_live());
+    if job.has_terminal && !options.raw {
+        [&mut stdout.start, &mut stdout.end]
+            .into_iter()
+            .for_each(|it| *it = it.replace("\r\n", "\n"));
+    }
     job.cursor = Cursor { stdout: stdout_end, stderr: stderr_end };
 
     let outcome = job.outcome();
@@ -56,6 +62,16 @@ pub fn write(job: &mut Job, cursor: Option<Cursor>, options: ReportOptions) -> R
     job.id_given_out |= cut || job.is_live();
     report.cursor = job.id_given_out.then_some(job.cursor);
     Ok(report)
+}
+
+/// Whether a report from `cursor` would have any.
+pub fn has_output(job: &Job, cursor: Option<Cursor>) -> bool {
+    let Cursor { stdout, stderr } = cursor.unwrap_or(job.cursor);
+    job.output.log.spools.iter().zip([stdout, stderr]).any(|(spool, from)| {
+        // A report holds back the start of a character or of an escape code.
+        let start = spool.read(from.min(spool.len()), spool.len().min(from.saturating_add(64)));
+        from > spool.len() || spool.len() - from > text::unfinished(&start) as u64
+    })
 }
 
 /// For a reader who gets the output from the log.

@@ -17,7 +17,7 @@ use crate::guest::pipe::{InputPipe, OutputPipe};
 use crate::guest::{Result, refuse};
 use crate::wire::TerminalSize;
 
-const END_OF_FILE: &[u8] = b"\x04";
+pub const END_OF_FILE: &[u8] = b"\x04";
 
 /// Gives the job a new terminal, and returns the path of the program's side.
 pub fn attach(job: &mut Job, size: TerminalSize) -> io::Result<PathBuf> {

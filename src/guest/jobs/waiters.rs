@@ -11,6 +11,10 @@ use crate::wire::{Cursor, Note, Remedy, ReportOptions, RequestId};
 const RETURNED_EARLY: &str = "this call returned early so that the sandbox could hibernate; the job goes \
     on when the sandbox wakes";
 const PORT_POLL: Duration = Duration::from_millis(10);
+/// A terminal echoes a line before its program answers. So a wait for output ends once that has
+/// paused for the first of these, or has gone on for the second.
+const OUTPUT_PAUSE: Duration = Duration::from_millis(100);
+const OUTPUT_RUN: Duration = Duration::from_secs(1);
 
 /// What a request is answered with.
 #[derive(Clone, Copy)]
@@ -32,6 +36,8 @@ struct Waiter {
     next_check: Option<Instant>,
     wait_for: WaitFor,
     returns_early: bool,
+    /// While it waits for output to pause: where that ends, and since when.
+    output_seen: Option<(Cursor, Instant)>,
 }
 
 #[derive(Default)]
@@ -47,6 +53,7 @@ impl Waiters {
             next_check: None,
             wait_for,
             returns_early: false,
+            output_seen: None,
         });
     }
 
@@ -67,7 +74,11 @@ impl Waiters {
     pub fn deadline(&self) -> Option<Instant> {
         self.0
             .iter()
-            .map(|waiter| waiter.next_check.map_or(waiter.until, |check| check.min(waiter.until)))
+            .flat_map(|waiter| {
+                let paused = waiter.output_seen.map(|(_, since)| since + OUTPUT_PAUSE);
+                [Some(waiter.until), waiter.next_check, paused]
+            })
+            .flatten()
             .min()
     }
 
@@ -99,7 +110,18 @@ impl Waiter {
             WaitFor::Status => !job.is_live(),
             WaitFor::StdinSpace => job.stdin.backlog() == 0,
         };
-        ready || self.until <= clock::now()
+        ready || self.has_output_paused(job) || self.until <= clock::now()
+    }
+
+    fn has_output_paused(&mut self, job: &Job) -> bool {
+        let WaitFor::Report { cursor, view } = self.wait_for else { return false };
+        if !view.until_output || self.output_seen.is_none() && !report::has_output(job, cursor) {
+            return false;
+        }
+        let (end, now) = (job.output.end(), clock::now());
+        self.until = self.until.min(now + OUTPUT_RUN);
+        self.output_seen.take_if(|(seen, _)| *seen != end);
+        self.output_seen.get_or_insert((end, now)).1 + OUTPUT_PAUSE <= now
     }
 
     fn answer(&self, jobs: &mut Jobs, outbox: &Outbox) -> Result<()> {

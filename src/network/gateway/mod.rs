@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use dns_lookup::LookupErrorKind;
@@ -47,7 +47,11 @@ pub struct Gateway {
     resolving_listed_names: tokio::sync::Mutex<()>,
     /// The number of live `ConnectionHold`s.
     holds: watch::Sender<usize>,
+    on_contact: OnceLock<Box<OnContact>>,
 }
+
+/// Is given each host that the guest has reached, or has been denied.
+type OnContact = dyn Fn(&str, Option<Denial>) + Send + Sync;
 
 #[derive(Default)]
 struct State {
@@ -144,8 +148,30 @@ impl Gateway {
         let state = Mutex::new(State { policy, ..State::default() });
         let own = Semaphore::new(MAX_LOOKUPS).into();
         let lookups = [own, network.owner_lookups.of(&owner), network.lookups.clone()];
-        let (outbound, resolving_listed_names, holds) = Default::default();
-        Arc::new(Self { network, owner, state, outbound, lookups, resolving_listed_names, holds })
+        let (outbound, resolving_listed_names, holds, on_contact) = Default::default();
+        Arc::new(Self {
+            network,
+            owner,
+            state,
+            outbound,
+            lookups,
+            resolving_listed_names,
+            holds,
+            on_contact,
+        })
+    }
+
+    pub fn report_contacts(&self, to: impl Fn(&str, Option<Denial>) + Send + Sync + 'static) {
+        let _ = self.on_contact.set(Box::new(to));
+    }
+
+    pub(super) fn report_contact(&self, host: &str, denial: Option<Denial>) {
+        self.on_contact.get().inspect(|report| report(host, denial));
+    }
+
+    fn note_denial(&self, (host, denial): (String, Denial)) {
+        self.report_contact(&host, Some(denial));
+        self.note(blocked(host, denial));
     }
 
     /// Returns when the connections that it does not allow have been cut.
@@ -238,7 +264,10 @@ impl Gateway {
 
     /// The name's addresses, but for those that the policy could never allow.
     pub(super) async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Unresolved> {
-        let denied = |denial| Unresolved::Denied(blocked(name, denial));
+        let denied = |denial| {
+            self.report_contact(name, Some(denial));
+            Unresolved::Denied(blocked(name, denial))
+        };
         self.check(|it| it.lookup(name)).map_err(denied)?;
         let placeholder = self.network.proxy_resolves(name).then(|| proxy::placeholder(name));
         let is_known = |it: &&IpAddr| self.state().names.contains(&(**it, name.into()));
@@ -365,7 +394,7 @@ impl ConnectionGuard {
         if attempt().is_err() {
             self.gateway.resolve_listed_names().await;
         }
-        attempt().map_err(|note| self.gateway.note(note)).ok()
+        attempt().map_err(|denied| self.gateway.note_denial(denied)).ok()
     }
 
     /// A proxy is given one name, which must be allowed by itself, now and after any change.
@@ -376,18 +405,21 @@ impl ConnectionGuard {
         });
         let names = Vec::from_iter(names.pop());
         let narrowed = self.update(|it| it.iter_mut().for_each(|it| it.names = names.clone()));
-        narrowed.map(|()| Route { to, names }).map_err(|note| self.gateway.note(note)).ok()
+        narrowed.map(|()| Route { to, names }).map_err(|it| self.gateway.note_denial(it)).ok()
     }
 
     /// Checks the hosts that the connection has named in TLS or HTTP, and notes any denial.
     pub(super) fn check_claim(&self, hosts: Vec<String>) -> bool {
         let claimed = self
             .update(|destination| destination.iter_mut().for_each(|it| it.claims = hosts.clone()));
-        claimed.map_err(|note| self.gateway.note(note)).is_ok()
+        claimed.map_err(|denied| self.gateway.note_denial(denied)).is_ok()
     }
 
     /// Under one lock with the verdict, so that no change of policy can miss this connection.
-    fn update(&self, change: impl FnOnce(&mut Option<Destination>)) -> Result<(), Note> {
+    fn update(
+        &self,
+        change: impl FnOnce(&mut Option<Destination>),
+    ) -> Result<(), (String, Denial)> {
         let state = &mut *self.gateway.state();
         let Some(Connection { destination, .. }) = state.connections.get_mut(&self.id) else {
             return Ok(());
@@ -396,7 +428,7 @@ impl ConnectionGuard {
         let verdict = |check: PolicyCheck| {
             destination.iter().try_for_each(|destination| destination.check(&check))
         };
-        self.gateway.network.check(&state.policy, verdict).map_err(|(what, why)| blocked(what, why))
+        self.gateway.network.check(&state.policy, verdict)
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the HTTP listener has beside the APIs: users' own tokens, TLS and previews.
 
 mod browser;
+mod console;
 mod env;
 mod previews;
 mod tls;

@@ -6,7 +6,6 @@ mod filesystem;
 mod interpreter;
 mod processes;
 mod results;
-mod stream;
 mod transfers;
 mod watchers;
 
@@ -24,6 +23,7 @@ use super::error::{ApiError, Result};
 use super::lifecycle::require_running;
 use super::{Routes, Shared, body};
 use crate::api::Wording;
+use crate::api::stream;
 use crate::service::{self, Call, Code, Error, Lease, NoticeReader, Record, Reply, Scope};
 use crate::wire::Remedy;
 

@@ -17,6 +17,9 @@ pub struct ReadJob {
     /// Where to read from: a cursor from an earlier result, or "0" for the start. Default: where
     /// the last read ended.
     cursor: Option<String>,
+    /// Return as soon as there is new output.
+    #[serde(default)]
+    wait_for_output: bool,
     #[serde(flatten)]
     view: ViewOptions,
 }
@@ -27,7 +30,7 @@ impl Tool for ReadJob {
     const DESCRIPTION: &str = "\
         Wait for a job to end, and get the output that you have not seen yet. Use it after \
         runCode or runCommand returned a job_id, and again for as long as the status is \
-        \"running\"; for a server that never ends, set wait to 0. It never stops the job: use \
+        \"running\"; for a server or a REPL, set wait_for_output, or wait to 0. It never stops the job: use \
         controlJob for that. Returns the same fields as the run itself, with the exit code or \
         value once it has ended.";
     const EFFECT: Effect = Effect::Reads;
@@ -36,6 +39,7 @@ impl Tool for ReadJob {
     async fn run(self, call: &ToolCall<'_>) -> Result<Outcome> {
         let cursor = self.cursor.as_deref().map(parse_cursor).transpose()?;
         let mut view = self.view.view(DEFAULT_WAIT);
+        view.until_output = self.wait_for_output;
         let lease = call.enter_to_wait(&self.sandbox_id, &mut view).await?;
         let run = call.read_job(&lease, self.job_id, cursor, view).await?;
         Ok(Outcome::of(run, call, &lease).await)

@@ -42,6 +42,7 @@ impl ViewOptions {
             max_bytes: self.max_output_bytes.unwrap_or(DEFAULT_OUTPUT_BYTES),
             raw: self.raw,
             encoded: Some(IN_ONE_MESSAGE),
+            until_output: false,
         }
     }
 }
@@ -134,7 +135,8 @@ pub struct Outcome {
 
 impl Outcome {
     pub async fn of(Run { job, mut report }: Run, call: &ToolCall<'_>, lease: &Lease) -> Self {
-        let pictures = pictures::fetch(call, lease, &report.images, &mut report.notes).await;
+        let pictures =
+            pictures::fetch(call, (lease, Some(&job)), &report.images, &mut report.notes).await;
         report.notes.extend(advice(&report).into_iter().map(Note::from));
         let truncation = report.truncation.as_ref();
         // The files last only as long as the job is kept.

@@ -16,16 +16,21 @@ pub struct EncodedPicture {
     pub base64: String,
 }
 
-/// The call has done its work, so a picture that cannot be shown is a note and not an error.
+/// The call has done its work, so a picture that cannot be shown is a note and not an error. A
+/// job's pictures also go into the timeline.
 pub async fn fetch(
     call: &ToolCall<'_>,
-    lease: &Lease,
+    (lease, job): (&Lease, Option<&str>),
     paths: &[String],
     notes: &mut Vec<Note>,
 ) -> Vec<EncodedPicture> {
     let mut images = Vec::new();
-    for path in paths.iter().take(MAX_SHOWN) {
-        match call.picture(lease, path).await {
+    for (number, path) in paths.iter().take(MAX_SHOWN).enumerate() {
+        let picture = call.picture(lease, path).await;
+        if let (Ok(picture), Some(job)) = (&picture, job) {
+            lease.record_picture(job, number, &picture.bytes);
+        }
+        match picture {
             Ok(picture) => images.push(EncodedPicture {
                 mime_type: picture.mime_type.into(),
                 base64: BASE64_STANDARD.encode(picture.bytes),

@@ -10,9 +10,13 @@ use super::network::Network;
 use super::outcome::{DEFAULT_WAIT, Outcome, ViewOptions};
 use super::{Effect, EncodedPicture, ResourceLink, Tool, ToolCall};
 use crate::service::{Lease, NetworkRequest, NewSandbox, Result, RunOptions};
-use crate::wire::{Cell, Command, Envs, JobKind, Language, Note, Report, Source};
+use crate::wire::{Cell, Command, Envs, JobKind, Language, Note, Report, Source, TerminalSize};
 
 const DEFAULT_TIMEOUT: f64 = 300.0;
+/// For a program on a terminal that may print nothing until it is given input.
+const PROMPT_WAIT: f64 = 5.0;
+/// Wide, so that programs wrap few lines.
+const TERMINAL: TerminalSize = TerminalSize { rows: 50, columns: 200 };
 /// Added to an ephemeral run's timeout, for the interpreter to start and to stop.
 const EPHEMERAL_MARGIN: f64 = 90.0;
 
@@ -56,14 +60,18 @@ impl Options {
         work: JobKind,
         note: Option<Note>,
     ) -> Result<Outcome> {
-        let (background, port) = match &work {
-            JobKind::Command(command) => (command.keep_stdin, command.port),
-            JobKind::Cell(_) => (false, None),
+        let (background, port, has_terminal) = match &work {
+            JobKind::Command(it) => (it.keep_stdin, it.port, it.terminal.is_some()),
+            JobKind::Cell(_) => (false, None, false),
         };
         let timeout = self.timeout.or((!background).then_some(DEFAULT_TIMEOUT));
         let options = RunOptions { envs: self.envs, timeout: timeout.map(Duration::from_secs_f64) };
-        let mut view =
-            self.view.view(if background && port.is_none() { 0.0 } else { DEFAULT_WAIT });
+        let mut view = self.view.view(match port {
+            None if has_terminal => PROMPT_WAIT,
+            None if background => 0.0,
+            _ => DEFAULT_WAIT,
+        });
+        view.until_output = has_terminal && port.is_none();
         let lease = call.enter_to_wait(sandbox, &mut view).await?.with_user(self.user)?;
         let mut run = call.run(&lease, work, options, view).await?;
         run.report.notes.extend(note);
@@ -129,6 +137,10 @@ pub struct RunCommand {
     /// To start a server: run in the background, and return once it listens on this TCP port, or
     /// with its log if it dies first.
     wait_for_port: Option<u16>,
+    /// For a REPL or debugger: run in the background on a terminal, and return at the first output.
+    /// Type with controlJob.
+    #[serde(default)]
+    tty: bool,
     #[serde(flatten)]
     options: Options,
 }
@@ -139,8 +151,8 @@ impl Tool for RunCommand {
     const DESCRIPTION: &str = "\
         Run a command line in a fresh bash in a sandbox. Use it for builds, tests, git, \
         installs and servers; several can run at once. Files and background processes last, but \
-        `cd` and variables do not: for those, use runCode with language \"bash\" instead. There \
-        is no terminal, so nothing prompts or pages. Returns status, exit_code, stdout and \
+        `cd` and variables do not: for those, use runCode with language \"bash\" instead. Without \
+        tty, nothing prompts or pages. Returns status, exit_code, stdout and \
         stderr; if the status is \"running\", follow the job with readJob.";
     const EFFECT: Effect = Effect::Changes;
     const OPEN_WORLD: bool = true;
@@ -148,13 +160,14 @@ impl Tool for RunCommand {
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Outcome> {
         let (port, keep_stdin) =
-            (self.wait_for_port, self.background || self.wait_for_port.is_some());
+            (self.wait_for_port, self.background || self.tty || self.wait_for_port.is_some());
         let command = Command {
             line: self.cmd,
             cwd: self.cwd,
             stdin: self.stdin,
             keep_stdin,
             port,
+            terminal: self.tty.then_some(TERMINAL),
             ..Command::default()
         };
         self.options.run(call, &self.sandbox_id, JobKind::Command(command), None).await

@@ -20,6 +20,9 @@ pub struct Sandbox {
     state: State,
     /// The image that it started from.
     image: String,
+    /// The snapshot that it is a copy of, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    from_snapshot: Option<String>,
     /// Whom its calls act as, unless they give a user.
     user: String,
     /// The workdir that it was given, if any.
@@ -102,6 +105,9 @@ struct Job {
     summary: String,
     /// Other than running if only processes that it left behind remain.
     status: RunStatus,
+    /// In unix seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    started_at: Option<i64>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -154,12 +160,18 @@ impl From<Description> for Sandbox {
             },
             jobs: jobs
                 .into_iter()
-                .map(|job| Job { job_id: job.id, summary: job.summary, status: job.status.into() })
+                .map(|job| Job {
+                    job_id: job.id,
+                    summary: job.summary,
+                    status: job.status.into(),
+                    started_at: job.started_at,
+                })
                 .collect(),
             saved_at: record.checkpoint.map(|checkpoint| checkpoint.at.as_second()),
             rolled_back_to: record.rollback.and_then(|it| Some(it.files_to()?.as_second())),
             sandbox_id: record.id,
             sandbox_name: record.name,
+            from_snapshot: record.from_snapshot,
             image: record.config.image,
             user: record.config.identity.user.unwrap_or("root".into()),
             workdir: record.config.identity.workdir,

@@ -58,7 +58,7 @@ impl Tool for ReadSandboxFile {
             return Ok(Page { content, next_offset, notes: worded(notes), pictures: Vec::new() });
         }
         let mut notes = vec!["the file is a picture".into()];
-        let pictures = pictures::fetch(call, &lease, &[self.path], &mut notes).await;
+        let pictures = pictures::fetch(call, (&lease, None), &[self.path], &mut notes).await;
         Ok(Page { content: String::new(), next_offset: None, notes: worded(notes), pictures })
     }
 

@@ -94,17 +94,30 @@ impl ImageTask {
             return Ok(BuildReport::Needs(plan.missing.into_iter().collect()));
         }
         self.store().prune_cache(&self.owner.to_string(), CACHE_LIFETIME)?;
+        let recording = self.record_build();
+        let log = |bytes: &[u8]| {
+            recording.write(bytes);
+            log(bytes)
+        };
         let mut builder =
-            Builder { tarball: context, ..Builder::new(self, (build, &file), plan, log) };
-        match builder.run() {
+            Builder { tarball: context, ..Builder::new(self, (build, &file), plan, &log) };
+        let report = match builder.run() {
             Ok(State { files, config, .. }) => self
                 .finish(self.store().configure(files.as_ref(), &config)?)
                 .map(BuildReport::Built),
             Err(error) if error.code == Code::Interrupted || error.remedy.is_some() => Err(error),
-            Err(error) => {
-                Ok(BuildReport::Failed { cause: error.message, sandbox: builder.kept_sandbox })
+            Err(error) => Ok(BuildReport::Failed {
+                cause: error.message,
+                sandbox: builder.kept_sandbox.take(),
+            }),
+        };
+        recording.end(match &report {
+            Ok(BuildReport::Failed { cause, .. }) | Err(Error { message: cause, .. }) => {
+                Some(cause)
             }
-        }
+            Ok(_) => None,
+        });
+        report
     }
 }
 

@@ -152,7 +152,17 @@ impl Engine {
         let first = first.ok_or_else(|| Error::internal("a build has no tag"))?;
         let (cancel, observe) = (self.images.background.until_removed(owner), observer.clone());
         let build = async {
-            let work = move |task: &ImageTask| task.build_template(recipe, &*observe);
+            let work = move |task: &ImageTask| {
+                let recording = task.record_build();
+                let built = task.build_template(recipe, &|event| {
+                    if let BuildEvent::Output(bytes) = event {
+                        recording.write(bytes);
+                    }
+                    observe(event)
+                });
+                recording.end(built.as_ref().err().map(|error| &*error.message));
+                built
+            };
             let (image, launch) = ImageTask::run(self, owner, first.clone(), &cancel, work).await?;
             let started = self.start_template(owner, (&first.name, &image), &launch, &*observer);
             let started =

@@ -58,6 +58,7 @@ impl Task {
             return Err(Exit::Ended(EndReason::Crashed, cause));
         }
 
+        self.sandbox.timeline.note("crash", &cause);
         self.finish_autosave().await;
         if let Some(files) = self.unsaved_files().await {
             self.reboot_after_crash(files, cause).await;
@@ -112,6 +113,7 @@ impl Task {
         self.sandbox.set_unsaved(None);
         let live = self.live.take()?;
         live.channel.close(error);
+        self.sandbox.timeline.on_session_end(live.channel.session(), live.channel.is_hibernated());
         self.sandbox.record().cpu_seconds += live.instance.meter.usage().cpu_seconds;
         Some(live.instance.name().into())
     }
@@ -135,6 +137,8 @@ impl Task {
         };
         self.sandbox.set_exit_error(exit_error.clone());
         self.autosave.discard().await;
+        let ending = self.sandbox.record().ending.clone();
+        self.sandbox.timeline.end(ending.map(|ending| ending.cause)).await;
         let name = self.detach_instance(exit_error);
         self.engine.sandboxes.lock().remove(&self.sandbox);
         self.destroy(name).await;

@@ -361,9 +361,16 @@ impl Task {
         let idle = step.is_none_or(|step| step == Step::Pause) && self.may_hibernate();
         let (hibernating, in_use) =
             (self.lifecycle.is_hibernating(), self.lifecycle.active_calls() > 0);
-        *self.sandbox.status() = SandboxStatus { state, idle, hibernating, in_use, meter, growth };
+        let status = SandboxStatus { state, idle, hibernating, in_use, meter, growth };
+        let before = std::mem::replace(&mut *self.sandbox.status(), status).state;
+        if (before == State::Hibernated) != (state == State::Hibernated) {
+            self.sandbox.timeline.note_hibernated(state == State::Hibernated);
+        }
         let presence = self.live.as_ref().map_or(Presence::Hibernated, |it| it.channel.presence());
-        self.sandbox.presence.send_if_modified(|it| std::mem::replace(it, presence) != presence);
+        if self.sandbox.presence.send_if_modified(|it| std::mem::replace(it, presence) != presence)
+        {
+            self.live.iter().for_each(|live| self.sandbox.note_session(&live.channel));
+        }
     }
 
     /// Queues a request of the task's own, for whose answer nobody waits.

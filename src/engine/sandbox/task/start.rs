@@ -111,6 +111,7 @@ impl Task {
         })
         .await?;
         self.lifecycle = Lifecycle::at_start(phase);
+        self.sandbox.note_creation();
         let (sandbox, owner) = (&self.sandbox.id, &self.sandbox.owner);
         tracing::info!(sandbox, %owner, instance = name, "started");
         Ok(())
