@@ -95,7 +95,7 @@ async function snapshots(page, sandbox_id) {
   await answer(page, "Copy");
   await go(page, "Snapshots");
   await rowCount(page, 5);
-  const depth = (branch) => Number(branch.style.getPropertyValue("--depth"));
+  const depth = (branch) => branch.querySelectorAll(".guide").length;
   const depths = await Promise.all(
     (await page.locator(".branch").all()).map((it) => it.evaluate(depth)),
   );
@@ -143,7 +143,7 @@ async function host(page) {
   await answer(page, "Create");
   const token = await page.locator("dialog pre").innerText();
   await answer(page, "Close");
-  await shows(page, "ooted, paused, resumed and ran a command");
+  await shows(page, "booted, paused, resumed and ran a command");
   return token;
 }
 

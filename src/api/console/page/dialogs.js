@@ -14,8 +14,12 @@ const MAX_TOASTS = 4;
 export function sentence(error) {
   const text = error instanceof Error ? error.message : String(error);
   const whole = text.replace(/^[a-z](?![a-z]*_)/, (first) => first.toUpperCase());
-  const parts = whole.replace(/([^.])$/, "$1.").split("`");
-  return parts.map((part, index) => (index % 2 ? h("code", {}, part) : part));
+  return withCode(whole.replace(/([^.])$/, "$1."));
+}
+
+/** @param {string} text */
+export function withCode(text) {
+  return text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }
 
 /**

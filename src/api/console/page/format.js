@@ -51,7 +51,7 @@ export function bytes(size) {
 }
 
 /** @param {number} size */
-export const mebibytes = (size) => (size ? bytes(size * 2 ** 20) : "0 MiB");
+export const mebibytes = (size) => (size ? bytes(size * 2 ** 20) : "< 1 MiB");
 
 /** @param {number} seconds */
 function span(seconds) {

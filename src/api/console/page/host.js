@@ -2,7 +2,7 @@
 
 /** @import {Child} from "./dom.js" */
 import { act, refresh } from "./api.js";
-import { dialog, field, sentence, snippet } from "./dialogs.js";
+import { dialog, field, snippet, withCode } from "./dialogs.js";
 import { badge, button, gauge, h, heading, table } from "./dom.js";
 import { ago, count, duration, mebibytes, plain } from "./format.js";
 import { removal, simpleScreen } from "./resources.js";
@@ -44,7 +44,7 @@ export function hostScreen() {
       /** @type {number} */ index,
     ) => ({
       key: String(index),
-      cells: [subject, badge(level), sentence(text)],
+      cells: [subject, badge(level), withCode(text)],
     });
     const again = () => {
       examine();
@@ -108,7 +108,7 @@ function tiles({
     tile("Load", gauge(load / cpus, load.toFixed(1)), `on ${cpus} CPUs`),
     tile("Disk", `${mebibytes(disk_free_mb)} free`, "for files and checkpoints"),
     tile("Sandboxes", `${count(sum("awake"))} awake`, `${count(sum("hibernated"))} hibernated`),
-    tile("Pool", `${pool_ready} ready`, `it keeps ${pool_size} of each kind in use`),
+    tile("Pool", `${pool_ready} ready`, `${pool_size} for each kind in use`),
   );
 }
 
@@ -117,7 +117,13 @@ function owners({ owners }) {
   const rows = Object.entries(owners).map(
     ([name, { awake, hibernated, snapshots, memory_mb }]) => ({
       key: name,
-      cells: [plain(name), count(awake), count(hibernated), count(snapshots), mebibytes(memory_mb)],
+      cells: [
+        plain(name),
+        count(awake),
+        count(hibernated),
+        count(snapshots),
+        awake ? mebibytes(memory_mb) : "–",
+      ],
     }),
   );
   const columns = [
@@ -154,7 +160,7 @@ function tokens(all) {
       ? "That user is signed out of the console, and the key from cryobox e2b env stops working."
       : "It stops working at once. What it owns stays, for a new token of the same name.";
     const cells = [
-      plain(name),
+      [plain(name), isUsers && h("span", "count", "a user's own")],
       isUsers ? "–" : count(sandboxes),
       ago(created_at),
       removal("token", name, loss),
@@ -167,10 +173,13 @@ function tokens(all) {
 
 /** @param {Times[]} all */
 function calls(all) {
-  const rows = all.map((it) => ({
-    key: it.action,
-    cells: [it.action, count(it.count), ...[it.median_ms, it.p95_ms, it.max_ms].map(duration)],
-  }));
+  const others = all.filter((it) => !it.action.startsWith("console"));
+  const rows = others
+    .sort((a, b) => b.count - a.count)
+    .map((it) => ({
+      key: it.action,
+      cells: [it.action, count(it.count), ...[it.median_ms, it.p95_ms, it.max_ms].map(duration)],
+    }));
   const columns = [
     "Call|mono",
     "Count|number",

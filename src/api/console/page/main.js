@@ -148,7 +148,7 @@ function drawBar() {
       h("span", "mono muted wide", hello?.owner),
       button(`Theme: ${theme}`, nextTheme, "quiet"),
       isSignedIn() && [
-        button("Keys", showShortcuts, "quiet wide"),
+        button("Shortcuts", showShortcuts, "quiet wide"),
         button("Sign out", signOut, "quiet"),
       ],
     ),
@@ -181,7 +181,7 @@ function showShortcuts() {
     h("dt", {}, h("kbd", {}, keys)),
     h("dd", {}, what),
   ]);
-  dialog("Keys", [h("dl", "shortcuts", rows)]);
+  dialog("Shortcuts", [h("dl", "shortcuts", rows)]);
 }
 
 /** @param {number} step */

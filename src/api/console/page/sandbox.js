@@ -4,7 +4,7 @@
 /** @import {Child} from "./dom.js" */
 import { badge, button, h, render } from "./dom.js";
 import { filesPanel } from "./files.js";
-import { ago, expiry, mebibytes, nameOf, plain } from "./format.js";
+import { ago, expiry, mebibytes, nameOf, plain, plural } from "./format.js";
 import { networkPanel, portsPanel } from "./network.js";
 import { buttonsFor } from "./operations.js";
 import { gauges } from "./sandboxes.js";
@@ -85,7 +85,7 @@ export function sandboxScreen(route) {
     const verb = tab === "files" ? "Browse files" : "Open a terminal";
     const warning = isHibernated && h("p", "muted", "It is hibernated, and this wakes it.");
     render(gate, warning, button(verb, open, "primary"));
-    timeline.draw();
+    timeline.draw(isHibernated);
     ports.draw(sandbox);
     network.draw(sandbox, hosts);
   }
@@ -116,7 +116,7 @@ function factsOf(sandbox) {
   const mounted = mounts.map((it) => `${it.source} → ${it.path}${it.read_only ? " (ro)" : ""}`);
   /** @type {[string, Child | Child[]][]} */
   const facts = [
-    [`CPU of ${sandbox.cpus * 100}%`, cpu],
+    [`CPU of ${plural(sandbox.cpus, "core")}`, cpu],
     [`Memory of ${mebibytes(sandbox.memory_mb)}`, memory],
     [`Disk of ${mebibytes(sandbox.disk_mb)}`, disk],
     ["Image", plain(sandbox.image)],

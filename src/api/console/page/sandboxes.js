@@ -125,7 +125,7 @@ export function sandboxesScreen(route) {
     return h(
       "tr",
       {},
-      h("th", "check", checkbox(rows, "Select this page")),
+      h("th", { class: "check", scope: "col" }, checkbox(rows, "Select this page")),
       column("Name", "name", "name"),
       column("State", "state"),
       column("Latest job", "job"),

@@ -17,6 +17,8 @@ import { create } from "./operations.js";
  * @typedef {{item: Item, snapshot?: Snapshot, hasEnded?: boolean, parent?: Branch, children: Branch[]}} Branch
  */
 
+/** @typedef {boolean[]} Depth For each level below the root, whether a sibling follows there. */
+
 const CHILDREN_SHOWN = 20;
 const MAX_ROWS = 1000;
 const MAX_INDENT = 12;
@@ -81,18 +83,16 @@ export function snapshotsScreen() {
     ];
   }
 
-  /** @type {(depth: number, ...content: any[]) => HTMLElement} */
-  const indented = (depth, ...content) =>
-    h(
-      "span",
-      {
-        class: depth ? "branch child" : "branch",
-        style: `--depth: ${Math.min(depth, MAX_INDENT)}`,
-      },
-      ...content,
-    );
+  /** @type {(depth: Depth, ...content: HTMLElement[]) => HTMLElement} */
+  function indented(depth, ...content) {
+    const guides = depth.map((hasMore, level) => {
+      const kinds = level === depth.length - 1 ? ["ends", "forks"] : ["", "passes"];
+      return h("span", `guide ${kinds[Number(hasMore)]}`);
+    });
+    return h("span", "branch", guides, content);
+  }
 
-  /** @type {(branch: Branch, depth: number) => {key: string, cells: any[]}} */
+  /** @type {(branch: Branch, depth: Depth) => {key: string, cells: any[]}} */
   function line(branch, depth) {
     const { item, snapshot, hasEnded } = branch;
     if (snapshot) {
@@ -115,7 +115,7 @@ export function snapshotsScreen() {
     const link = hasEnded
       ? h("span", "muted", item.id || "An imported sandbox")
       : h("a", { href: `#/sandboxes/${item.id}`, class: "row-link" }, nameOf(item));
-    const kind = `${hasEnded ? "ended " : ""}${depth ? "copy" : "sandbox"}`;
+    const kind = `${hasEnded ? "ended " : ""}${item.source ? "copy" : "sandbox"}`;
     const created = !hasEnded && ago(item.created_at);
     return {
       key: `of ${item.id}`,
@@ -128,8 +128,8 @@ export function snapshotsScreen() {
     if (!roots || Date.now() - drawnAt < 10_000) return;
     drawnAt = Date.now();
     const rows = [];
-    /** @type {[Branch | {more: Branch}, number][]} */
-    const stack = roots.toReversed().map((root) => [root, 0]);
+    /** @type {[Branch | {more: Branch}, Depth][]} */
+    const stack = roots.toReversed().map((root) => [root, []]);
     for (let next = stack.pop(); next; next = rows.length < limit ? stack.pop() : undefined) {
       const [branch, depth] = next;
       const { item, children } = "more" in branch ? branch.more : branch;
@@ -144,8 +144,11 @@ export function snapshotsScreen() {
         continue;
       }
       rows.push(line(branch, depth));
-      if (children.length > shown) stack.push([{ more: branch }, depth + 1]);
-      for (const child of children.slice(0, shown).reverse()) stack.push([child, depth + 1]);
+      const deeper = (/** @type {boolean} */ hasMore) => [...depth, hasMore].slice(-MAX_INDENT);
+      if (children.length > shown) stack.push([{ more: branch }, deeper(false)]);
+      for (const child of children.slice(0, shown).reverse()) {
+        stack.push([child, deeper(child !== children.at(-1))]);
+      }
     }
     const columns = [
       "Name|tree",

@@ -34,7 +34,7 @@ export function timelinePanel(sandbox) {
   const stale = new Set();
   /** @type {Map<string, string | null | undefined>} Null while it loads, and undefined before. */
   const pictures = new Map();
-  let [shown, isFollowing, hasHistory] = [STEP, true, false];
+  let [shown, isFollowing, hasHistory, isAsleep] = [STEP, true, false, false];
   const list = h("div", "timeline");
   const element = h("div", { class: "scroll", tabindex: 0, "aria-label": "Timeline" }, list);
   const reveal = () => isFollowing && element.scrollTo(0, element.scrollHeight);
@@ -100,7 +100,7 @@ export function timelinePanel(sandbox) {
       "meta",
       job.is_live && controls(job),
       h("span", "muted", duration(isRunning ? Math.round(took / 1000) * 1000 : took)),
-      badge(job.status, status),
+      isRunning && isAsleep ? badge("hibernated") : badge(job.status, status),
     );
     const prompt = h("span", "language", job.language ?? (job.is_interactive ? "terminal" : "$"));
     return h(
@@ -129,7 +129,8 @@ export function timelinePanel(sandbox) {
     return old ?? node;
   }
 
-  function draw() {
+  function draw(isHibernated = isAsleep) {
+    isAsleep = isHibernated;
     if (!hasHistory) return;
     const all = [...entries.values()].sort((a, b) => a.id - b.id);
     for (const { id } of all.splice(0, all.length - MAX_ENTRIES)) entries.delete(id);
