@@ -46,8 +46,8 @@ pub struct HostUsage {
     memory_available_mb: u64,
     disk_free_mb: u64,
     pool_ready: usize,
-    /// For each image and size that is in use.
-    pool_size: usize,
+    /// For each image and size that is in use. Without it, the number follows the demand.
+    pool_size: Option<usize>,
     owners: BTreeMap<String, OwnerUsage>,
 }
 

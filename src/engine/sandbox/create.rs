@@ -181,7 +181,6 @@ impl Engine {
         let injected = new.injected_headers.as_deref().unwrap_or_default();
         let given = std::mem::replace(&mut new.envs, secrets::variables(&new.secrets, injected));
         new.envs.extend(given);
-        let copied = new.from_snapshot.and_then(|it| self.snapshots.table.find(owner, &it).ok());
 
         // One lock covers the search and the insertion, so that two calls cannot both create.
         let mut index = self.sandboxes.lock();
@@ -216,7 +215,11 @@ impl Engine {
             expiry: new.expiry,
             suspension: None,
             template: new.template,
-            from_snapshot: copied.map(|snapshot| snapshot.record.id.clone()),
+            from_snapshot: if let Content::Snapshot(id) = &content {
+                Some(id.clone())
+            } else {
+                None
+            },
         };
         // Where there is a template, cells run as root whoever its user is.
         let Identity { user, workdir } = &record.config.identity;

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 
 import pytest
 from e2b import NotFoundException, TimeoutException
@@ -73,3 +74,15 @@ def test_the_default_context_is_the_one_that_tools_use(sandbox, cryobox):
 def test_a_print_is_one_message(sandbox):
     for _ in range(20):
         assert sandbox.run_code("print('a', 1)").logs.stdout == ["a 1\n"]
+
+
+def test_cells_and_commands_are_in_the_timeline(sandbox, cryobox):
+    sandbox.run_code("print('é' * 3); 6 * 7")
+    sandbox.run_code("1 / 0")
+    sandbox.commands.run("sleep 0.3; echo unread", background=True).disconnect()
+    deadline = time.monotonic() + 60
+    while "\nunread\n<== " not in (logs := cryobox("logs", sandbox.sandbox_id)):
+        assert time.monotonic() < deadline, logs
+        time.sleep(0.05)
+    assert "\nééé\n42\n<== " in logs
+    assert "ZeroDivisionError" in cryobox("logs", "--json", sandbox.sandbox_id)

@@ -15,7 +15,7 @@ import { removal, simpleScreen } from "./resources.js";
  * @property {number} memory_available_mb
  * @property {number} disk_free_mb
  * @property {number} pool_ready
- * @property {number} pool_size
+ * @property {number | null} pool_size
  * @property {Record<string, {awake: number, hibernated: number, snapshots: number, memory_mb: number}>} owners
  * @typedef {{action: string, count: number, median_ms: number, p95_ms: number, max_ms: number}} Times
  * @typedef {{name: string, created_at: string, sandboxes: number}} Token
@@ -108,7 +108,11 @@ function tiles({
     tile("Load", gauge(load / cpus, load.toFixed(1)), `on ${cpus} CPUs`),
     tile("Disk", `${mebibytes(disk_free_mb)} free`, "for files and checkpoints"),
     tile("Sandboxes", `${count(sum("awake"))} awake`, `${count(sum("hibernated"))} hibernated`),
-    tile("Pool", `${pool_ready} ready`, `${pool_size} for each kind in use`),
+    tile(
+      "Pool",
+      `${pool_ready} ready`,
+      pool_size === null ? "sized by demand" : `${pool_size} for each kind in use`,
+    ),
   );
 }
 
