@@ -2,6 +2,10 @@
 //!
 //! Pausing stops the guest's tasks, then stops gVisor itself, whose timers would otherwise keep
 //! using CPU. The cgroup freezer would do both, but quick freezes can kill a sandbox.
+//!
+//! gVisor may have as few as two of Go's processors. A thread that enters a blocking system call
+//! keeps one until Go's monitor thread takes it back, which can be 10 ms later. Pausing and
+//! resuming both make threads do that, so several steps here see that one is left for the guest.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +18,7 @@ use futures_util::future::OptionFuture;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use tokio::net::unix::pipe;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::control::{COLLECT_GARBAGE, ControlSocket, PAUSE, RESUME};
 use super::disk::LiveDisk;
@@ -31,6 +35,11 @@ const RESCUE_TIMEOUT: Duration = Duration::from_secs(3600);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// What is left of the overhead once it has not fallen for this long is not garbage.
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// How often gVisor's heap is looked at, while it gives back what a save took.
+const RECLAIM_POLL: Duration = Duration::from_millis(500);
+/// From a pause until gVisor is stopped, so that Go's monitor thread has had two looks.
+const STOP_DELAY: Duration = Duration::from_millis(25);
 
 /// How this instance is paused. The first pause finds out.
 enum PauseMethod {
@@ -51,7 +60,11 @@ pub struct Instance {
     pub meter: Arc<Meter>,
     pub(super) runsc: Arc<Runsc>,
     pause_method: PauseMethod,
+    /// Closed after its one call, so that no thread goes back to waiting on it.
+    socket_for_resume: Option<ControlSocket>,
     state_file: PauseStateFile,
+    /// Present while it is paused, and gVisor has yet to be stopped.
+    stop_at: Option<Instant>,
     reclaim: Reclaim,
 }
 
@@ -86,6 +99,8 @@ impl Instance {
             reclaim: Reclaim::Due,
             runsc: Arc::new(runsc),
             pause_method: PauseMethod::Untried,
+            socket_for_resume: None,
+            stop_at: None,
             state_file,
         })
     }
@@ -104,6 +119,7 @@ impl Instance {
         self.state_file.get() != PauseState::Running
     }
 
+    /// gVisor itself runs on until [`Self::settle`] or [`Self::stop`].
     pub async fn pause(&mut self) -> Result<()> {
         match self.state_file.get() {
             PauseState::PausedBySocket | PauseState::PausedByRunsc => {}
@@ -118,16 +134,41 @@ impl Instance {
                 let _ = self.pause_tasks().await;
             }
         }
-        // If it is still loading, `reclaim` stops it later.
-        if self.meter.loading.is_done() {
-            self.sentry.signal(Signal::SIGSTOP)?;
+        if let (PauseMethod::Socket(_), None) = (&self.pause_method, &self.socket_for_resume) {
+            self.socket_for_resume = ControlSocket::connect(self.runsc.paths.sockets()).await;
         }
+        self.stop_at = Some(Instant::now() + STOP_DELAY);
         Ok(())
+    }
+
+    /// Stops gVisor once it is paused and has nothing left to do. Returns when to call this again.
+    pub fn settle(&mut self) -> Option<Duration> {
+        if self.reclaim() {
+            if self.is_paused() && self.stop_at.is_none() {
+                let _ = self.sentry.signal(Signal::SIGCONT);
+                self.stop_at = Some(Instant::now());
+            }
+            return Some(RECLAIM_POLL);
+        }
+        let left = self.stop_at?.checked_duration_since(Instant::now());
+        if left.is_none() {
+            self.stop_now();
+        }
+        left
+    }
+
+    /// For a paused instance that no task will look after.
+    pub async fn stop(&mut self) {
+        if let Some(stop_at) = self.stop_at {
+            sleep_until(stop_at).await;
+            self.stop_now();
+        }
     }
 
     pub async fn resume(&mut self) -> Result<()> {
         let pause_state = self.state_file.get();
         ensure!(pause_state != PauseState::Unknown, "nobody knows whether the sandbox is paused");
+        self.stop_at = None;
         self.continue_sentry()?;
         if pause_state == PauseState::Running {
             return Ok(());
@@ -140,7 +181,9 @@ impl Instance {
         }
         self.state_file.set(PauseState::Unknown)?;
         match &mut self.pause_method {
-            PauseMethod::Socket(control) => call(control, RESUME).await?,
+            PauseMethod::Socket(control) => {
+                call(self.socket_for_resume.take().as_mut().unwrap_or(control), RESUME).await?
+            }
             PauseMethod::Untried | PauseMethod::Runsc => self.runsc.resume().await?,
         }
         Ok(self.state_file.set(PauseState::Running)?)
@@ -169,6 +212,7 @@ impl Instance {
         let _ = self.sentry.signal(Signal::SIGCONT);
         let written = self.runsc.checkpoint(&files.path, bytes).await;
         let stopped = self.sentry.signal(Signal::SIGSTOP);
+        self.stop_at = None;
         let (meter, spec) = (self.meter.clone(), self.runsc.paths.spec());
         self.reclaim = Reclaim::Due;
         blocking(move || {
@@ -187,8 +231,8 @@ impl Instance {
     }
 
     /// Has gVisor give back what the last save or restore left in its heap. It does so slowly, and
-    /// only while it is not stopped. Returns whether to call this again in a moment.
-    pub fn reclaim(&mut self) -> bool {
+    /// only while it is not stopped. Returns whether it is still at that, or still loading.
+    fn reclaim(&mut self) -> bool {
         let overhead = match self.reclaim {
             Reclaim::Done => return false,
             _ if !self.meter.loading.is_done() => return true,
@@ -209,9 +253,6 @@ impl Instance {
         let is_done = matches!(self.reclaim, Reclaim::Done);
         if is_done {
             self.meter.after_reclaim();
-        }
-        if self.is_paused() {
-            let _ = self.sentry.signal(if is_done { Signal::SIGSTOP } else { Signal::SIGCONT });
         }
         !is_done
     }
@@ -255,9 +296,14 @@ impl Instance {
         Rescuer(self.runsc.clone())
     }
 
-    /// The thread that takes a signal has its system call interrupted, and then holds one of Go's
-    /// few processors until Go's monitor thread next looks, 10 ms later. That would often leave
-    /// none for the guest. So the signal goes to the monitor thread itself, which also wakes that.
+    fn stop_now(&mut self) {
+        self.stop_at = None;
+        // A death is noticed by `exited`.
+        let _ = self.sentry.signal(Signal::SIGSTOP);
+    }
+
+    /// The thread that takes a signal has its system call interrupted, and enters that anew. Go's
+    /// monitor thread needs no processor to do so.
     fn continue_sentry(&self) -> std::io::Result<()> {
         let is_sent = |thread| process::continue_through(self.pid, thread).is_ok();
         match !self.sentry.has_exited() && self.monitor_thread.is_some_and(is_sent) {

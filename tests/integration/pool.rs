@@ -195,7 +195,8 @@ fn other_shapes_are_stocked_on_demand_and_templates_can_be_off() {
 #[test]
 fn two_owners_share_no_hash_seed() {
     let daemon = stocked("socket_group = '4242'\npool_size = 0", 1);
-    let code = "import numpy; print(hash('a'))";
+    // With this word, the code gets the usual template.
+    let code = "print(hash('import'))";
     let hash = |uid| stdout_of(&mut daemon.command_as(uid, 4242, &["run", "-c", code]));
     let first = hash(4243);
     assert_eq!(hash(4243), first, "these should have come from one template");

@@ -25,7 +25,7 @@ fn a_batch_is_made_whole_or_not_at_all() {
     let daemon = Daemon::configured("[limits]\nmax_sandboxes = 12\nowner_memory_mb = 150");
     let client = daemon.client();
     let refused = |arguments, code| client.refused("createSandbox", arguments, code);
-    has(refused(json!({"count": 101}), "invalid_argument"), "100");
+    has(refused(json!({"count": 101}), "limit_exceeded"), "100");
     has(refused(json!({"count": 0}), "invalid_argument"), "count");
     let reused = json!({"count": 2, "reuse": true, "sandbox_name": "a"});
     has(refused(reused, "invalid_argument"), "either reuse or count");

@@ -200,6 +200,7 @@ impl Refill {
             let settled = settled.ok_or_else(registry::stopping)?.map_err(Error::internal)?;
             settled.map(drop).ok_or_else(|| Error::internal(live.exit_cause()))?;
             live.pause().await?;
+            live.instance.stop().await;
             live.instance.meter.prioritize(Priority::Normal);
             Ok(notes)
         };

@@ -172,6 +172,7 @@ impl Task {
         self.sandbox.set_exit_error(registry::stopping());
         if let Some(live) = &mut self.live {
             let _ = live.pause().await;
+            live.instance.stop().await;
             live.channel.close(
                 Code::Interrupted.because("the daemon was stopped, and the call may have run"),
             );

@@ -44,9 +44,6 @@ const PAUSE_DELAY: Duration = Duration::from_millis(25);
 /// Timers stand still while the host is suspended, and deadlines are in wall time.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
 
-/// How often gVisor's heap is looked at, while it gives back what a save took.
-const RECLAIM_POLL: Duration = Duration::from_millis(500);
-
 type BoxedFuture<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
 
 pub async fn run(
@@ -172,8 +169,8 @@ impl Task {
             if self.may_park() && self.sandbox.mailbox.park(commands) {
                 return Err(Exit::Parked);
             }
-            let reclaims = self.live.as_mut().is_some_and(|live| live.instance.reclaim());
-            let others = self.plan_autosave().into_iter().chain(reclaims.then_some(RECLAIM_POLL));
+            let settling = self.live.as_mut().and_then(|live| live.instance.settle());
+            let others = self.plan_autosave().into_iter().chain(settling);
             wait_limit = others.fold(wait_limit, Duration::min);
         }
         self.wait(commands, wait_limit).await
