@@ -32,11 +32,10 @@ async def call(client: Client, tool: str, **arguments: Any) -> Any:
     return result.structured_content
 
 
-async def rollout(client: Client, snapshot: str, action: int) -> tuple[int, str]:
+async def rollout(client: Client, copy: str, action: int) -> tuple[int, str]:
     """Returns the reward, and the sandbox that earned it."""
-    copy = await call(client, "createSandbox", from_snapshot=snapshot, metadata=LABELS)
-    run = await call(client, "runCode", sandbox_id=copy["sandbox_id"], code=f"step({action})")
-    return int(run["value"]), copy["sandbox_id"]
+    run = await call(client, "runCode", sandbox_id=copy, code=f"step({action})")
+    return int(run["value"]), copy
 
 
 async def main() -> None:
@@ -47,7 +46,9 @@ async def main() -> None:
         while reward < 0:
             snapshot = (await call(client, "createSnapshot", sandbox_id=best))["snapshot_id"]
             await call(client, "killSandbox", metadata=LABELS)
-            rollouts = [rollout(client, snapshot, action) for action in ACTIONS]
+            new = {"from_snapshot": snapshot, "count": len(ACTIONS), "metadata": LABELS}
+            copies = (await call(client, "createSandbox", **new))["sandbox_ids"]
+            rollouts = [rollout(client, copies[n], action) for n, action in enumerate(ACTIONS)]
             reward, best = max(await asyncio.gather(*rollouts))
             await call(client, "deleteSnapshot", snapshot_id=snapshot)
             print("best reward:", reward)

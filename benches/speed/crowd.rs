@@ -16,7 +16,8 @@ const SPELL: Duration = Duration::from_secs(20);
 pub fn run(table: &mut Table) {
     let daemon = Daemon::configured("hibernate_after = 0");
     hibernated(table, &daemon);
-    paused(table, &daemon);
+    fill(&daemon, PAUSED, |sandbox| drop(sandbox.output("true")));
+    daemon.await_still(PAUSED);
     let alone = Daemon::start();
     let sandboxes = [daemon.sandbox(), alone.sandbox()];
     let work = "A cell beside 300 paused and 1,000 hibernated";
@@ -28,6 +29,13 @@ pub fn run(table: &mut Table) {
         (crowded, [alone])
     });
     sandboxes[0].client.call("killSandbox", json!({"metadata": {"in": "crowd"}}));
+}
+
+/// Only what paused sandboxes take.
+pub fn density(table: &mut Table) {
+    let daemon = Daemon::configured("hibernate_after = 0\nautosave = false");
+    paused(table, &daemon);
+    daemon.client().call("killSandbox", json!({"metadata": {"in": "crowd"}}));
 }
 
 fn hibernated(table: &mut Table, daemon: &Daemon) {

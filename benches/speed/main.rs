@@ -55,6 +55,7 @@ const PARTS: &[(&str, Part)] = &[
     ("network", network::run),
     ("mounts", mounts::mounts),
     ("secrets", mounts::secrets),
+    ("density", crowd::density),
     ("crowd", crowd::run),
     ("growth", growth::run),
 ];

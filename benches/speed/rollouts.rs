@@ -13,25 +13,29 @@ const PANDAS: &str = "import pandas, matplotlib.pyplot";
 const EACH: &str = "`runsc create`, `restore` and `exec python3`";
 
 pub fn burst(table: &mut Table) {
-    for (pool, config) in
-        [("pool drained", "pool_size = 2"), ("pool grown by an earlier burst", "")]
-    {
-        let daemon = ready(config, 3);
-        let burst = |each| {
-            let clients = [(); 8].map(|()| daemon.command(&["mcp"]));
-            let took = together(clients.into(), |command| {
-                let client = Client::stdio(command).initialized();
-                (0..each).for_each(|_| directly(&client));
-            });
-            settle(&daemon);
-            took
-        };
-        burst(if config.is_empty() { 25 } else { 1 });
-        let work = format!("200 `directRunCode` calls, 8 at a time, {pool}");
-        table.measure((&work, 3), [("The same through runsc", Some(0.8))], || {
-            (burst(25), [together(vec![(); 8], |()| (0..25).for_each(|_| drop(plainly("1+1"))))])
+    let burst = |daemon: &Daemon, each| {
+        let clients = [(); 8].map(|()| daemon.command(&["mcp"]));
+        let took = together(clients.into(), |command| {
+            let client = Client::stdio(command).initialized();
+            (0..each).for_each(|_| directly(&client));
         });
-    }
+        settle(daemon);
+        took
+    };
+    let plain = || together(vec![(); 8], |()| (0..25).for_each(|_| drop(plainly("1+1"))));
+    let (work, baseline) = ("200 `directRunCode` calls, 8 at a time", "The same through runsc");
+
+    let fixed = ready("pool_size = 2", 3);
+    burst(&fixed, 1);
+    table.measure((&format!("{work}, pool drained"), 3), [(baseline, Some(0.8))], || {
+        (burst(&fixed, 25), [plain()])
+    });
+    drop(fixed);
+
+    let growing = ready("", 3);
+    burst(&growing, 12);
+    let work = format!("{work}, after an earlier burst");
+    table.measure((&work, 1), [(baseline, Some(0.8))], || (burst(&growing, 25), [plain()]));
 }
 
 pub fn copies(table: &mut Table) {
@@ -61,7 +65,7 @@ pub fn copies(table: &mut Table) {
     let baseline = format!("{EACH} for each");
 
     let work = "20 copies of a new snapshot with pandas, until all have answered";
-    table.measure((work, 5), [(&baseline, Some(0.5))], || (copy(&snapshot(), 20), [twenty()]));
+    table.measure((work, 3), [(&baseline, Some(0.5))], || (copy(&snapshot(), 20), [twenty()]));
 
     let (wanted, work) = (snapshot(), "One copy of a snapshot in demand, to its first result");
     (0..2).for_each(|_| _ = copy(&wanted, 1));
