@@ -180,6 +180,12 @@ pub async fn next(connection: &Connection) -> Result<Received<Event>> {
     connection.receive().await.map_err(|_| daemon_gone())
 }
 
+/// For a request that only looks on.
+pub async fn next_seen(connection: &Connection) -> Result<Event> {
+    let stopped = |_| unavailable("the daemon has stopped; run this again to start it");
+    Ok(connection.receive().await.map_err(stopped)?.message)
+}
+
 fn daemon_gone() -> Error {
     Code::Interrupted.because(
         "the daemon went away, and the call may have run; check with listSandboxes before you \

@@ -39,7 +39,7 @@ pub struct Top {
 pub async fn events(client: &Client, Events { filter, json }: Events) -> Result<()> {
     let connection = client.send(&ControlRequest::Events, None).await?;
     loop {
-        let event = match client::next(&connection).await?.message {
+        let event = match client::next_seen(&connection).await? {
             Event::Item(StreamItem::Event(event)) => json!(event),
             Event::Item(StreamItem::Overflow) => {
                 warn("some events were lost, since they came faster than they were read");
@@ -58,7 +58,7 @@ pub async fn events(client: &Client, Events { filter, json }: Events) -> Result<
 pub async fn top(client: &Client, Top { sandboxes, no_stream, json }: Top) -> Result<()> {
     let connection = client.send(&ControlRequest::Top { sandboxes }, None).await?;
     loop {
-        let all = match client::next(&connection).await?.message {
+        let all = match client::next_seen(&connection).await? {
             Event::Usage(all) => all,
             done => return Ok(client::result::<Value>(done).map(drop)?),
         };

@@ -131,7 +131,7 @@ pub async fn logs(client: &Client, logs: Logs) -> Result<()> {
     let is_last = |entry: &Entry| logs.job.is_some() && !entry.is_live();
     is_open &= logs.follow && !shown.iter().any(is_last);
     while is_open {
-        match client::next(&connection).await?.message {
+        match client::next_seen(&connection).await? {
             Event::Item(StreamItem::Entry(entry)) if printer.wants(&entry) => {
                 is_open = printer.print(&entry).is_ok() && !is_last(&entry);
             }
@@ -147,7 +147,7 @@ async fn open(client: &Client, sandbox: &str, follow: bool) -> Result<(Connectio
     let request = ControlRequest::Timeline { sandbox: sandbox.into(), follow };
     let (connection, mut entries) = (client.send(&request, None).await?, Vec::new());
     loop {
-        match client::next(&connection).await?.message {
+        match client::next_seen(&connection).await? {
             Event::Item(StreamItem::Entry(entry)) => entries.push(*entry),
             Event::CaughtUp => return Ok((connection, entries)),
             other => client::result::<()>(other)?,

@@ -13,7 +13,6 @@ impl Call {
     pub async fn create_volume(&self, name: &str, size_mb: Option<u64>) -> Result<VolumeInfo> {
         self.set_subject(name);
         let volume = self.engine().create_volume(&self.owner, name, size_mb).await?;
-        self.publish(EventType::Volume, "create", name);
         self.engine().describe_volume(volume).await
     }
 

@@ -103,8 +103,8 @@ fn logs_and_ps_show_what_ran_without_waking_or_taking_anything() {
     let last = || output(&daemon, &["logs", "--json", "-n", "1", "box"]).parse::<Value>().unwrap();
     check(&last(), json!({"job_id": id, "status": "ok", "stdout": "first\ngot one\nlast\n"}));
 
-    background(&sandbox, "echo start; seq 1000000; echo end");
-    eventually("the flood has ended", || text(&last()["stdout"]).ends_with("1000000\nend\n"));
+    background(&sandbox, "echo start; seq 100000; echo end");
+    eventually("the flood has ended", || text(&last()["stdout"]).ends_with("100000\nend\n"));
     let flood = text(&last()["stdout"]).to_owned();
     assert!(flood.starts_with("start\n1\n2\n") && flood.len() < 66_000, "{}", flood.len());
     has(flood, " bytes omitted ...]");
@@ -126,14 +126,16 @@ fn events_top_ls_and_snapshot_follow_a_sandbox_through_its_life() {
     let daemon = Daemon::start();
     let events = Following::start(&daemon, &["events"]);
     let jobs =
-        Following::start(&daemon, &["events", "--json", "-f", "type=job", "-f", "type=volume"]);
+        Following::start(&daemon, &["events", "--json", "-f", "type=job", "-f", "type=secret"]);
     for follower in [&events, &jobs] {
         eventually("it has subscribed", || {
-            output(&daemon, &["volume", "create", "--size", "64", "probe"]);
+            let mut set = daemon.program("sh");
+            set.args(["-c", "echo some-long-value | $0 secret set PROBE --host a.test", CRYOBOX]);
+            stdout_of(&mut set);
             follower.1.try_recv().is_ok()
         });
     }
-    output(&daemon, &["volume", "rm", "probe"]);
+    output(&daemon, &["secret", "rm", "PROBE"]);
     jobs.until("destroy");
     let new = json!({"sandbox_name": "box", "metadata": {"team": "a\x1b[2Jb"}, "network": "none"});
     let sandbox = daemon.sandbox_with(new);

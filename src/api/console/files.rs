@@ -80,7 +80,6 @@ pub async fn download(
             |(), chunk: Vec<u8>| async { sender.send(chunk).await.map_err(|_| Error::cancelled()) };
         let pulled = async {
             let lease = call.enter(&place.sandbox).await?;
-            let _stream = lease.as_stream();
             lease.pull(Source::Path(place.path), (), append, &call.cancel).await.map(drop)
         };
         let pulled = pulled.await;

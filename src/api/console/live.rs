@@ -18,6 +18,7 @@ use crate::service::{
 
 /// However many events come, a screen is not worked out more often than this.
 const LEAST_INTERVAL: Duration = Duration::from_millis(200);
+const MOST_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 #[serde(tag = "screen", rename_all = "snake_case")]
@@ -86,8 +87,6 @@ impl Live {
         while self.client.check_session().await.is_ok() {
             let began = Instant::now();
             let view = self.view().await?;
-            // A screen that is slow to work out gets at most a tenth of a core.
-            let earliest = began + LEAST_INTERVAL.max(began.elapsed() * 10);
             if view != sent {
                 self.frames.send(json!({"view": view})).await?;
                 sent = view;
@@ -96,6 +95,8 @@ impl Live {
             {
                 self.frames.send(json!({"hosts": watched.history().await?.hosts})).await?;
             }
+            // A screen that is slow to work out gets at most a tenth of a core.
+            let earliest = began + (began.elapsed() * 10).clamp(LEAST_INTERVAL, MOST_INTERVAL);
             let mut due = earliest.max(began + self.screen.interval());
             loop {
                 let item = tokio::select! {

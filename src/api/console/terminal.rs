@@ -25,6 +25,11 @@ const SESSION_CHECK: Duration = Duration::from_secs(1);
 /// How long the emulator works before it rests for as long.
 const SLICE: Duration = Duration::from_millis(20);
 
+/// Of more output than the first at once, only the second is drawn. The rest would scroll away
+/// unseen, and meanwhile hide the answer to Ctrl-C.
+const FLOOD_BYTES: usize = 256 << 10;
+const FLOOD_END_BYTES: usize = 32 << 10;
+
 /// The open ones, by their owners and ids.
 #[derive(Default)]
 pub struct Terminals(parking_lot::Mutex<HashMap<(Owner, String), mpsc::Sender<Control>>>);
@@ -131,7 +136,8 @@ impl Terminal {
 
     /// Some escape codes are far more work than bytes, so a flood gets at most half of a core.
     async fn emulate(&self, output: Vec<u8>) -> Result<Vec<u8>> {
-        let (output, mut at) = (Arc::new(output), 0);
+        let mut at = if output.len() > FLOOD_BYTES { output.len() - FLOOD_END_BYTES } else { 0 };
+        let output = Arc::new(output);
         while at < output.len() {
             let (mut screen, bytes) = (self.screen.clone().lock_owned().await, output.clone());
             let began = Instant::now();

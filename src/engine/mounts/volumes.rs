@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::capacity::limits::{MIN_RESOURCES, at_most};
-use crate::engine::{Code, Engine, Error, Owner, Result, blocking};
+use crate::engine::{Code, Engine, Error, Event, EventType, Owner, Result, blocking};
 use crate::runtime::{Runtime, VolumeDisk};
 use crate::store::{MountSource, VolumeRecord};
 
@@ -119,7 +119,9 @@ impl Engine {
         self.capacity.check_disk_budget(owner)?;
         let size_mb = size_mb.unwrap_or(DEFAULT_SIZE_MB.min(most));
         let disk = self.runtime.new_volume(size_mb << 20).await?;
-        self.record_volume(disk, (owner, name), size_mb, Timestamp::now()).await
+        let volume = self.record_volume(disk, (owner, name), size_mb, Timestamp::now()).await?;
+        self.events.publish(owner, || Event::new(EventType::Volume, "create", name));
+        Ok(volume)
     }
 
     /// For one from a backup, whose files are safely on the disk. It yields to one of its name.
