@@ -129,11 +129,14 @@ impl Engine {
     }
 
     fn sampled(&self, sandbox: &Sandbox, sampler: &Sampler) -> Glance {
-        Glance {
-            description: sandbox.description(Vec::new(), &self.limits),
-            cores: sampler.of(&sandbox.id).cores,
-            latest_job: sandbox.timeline.latest_job(),
-        }
+        let description = sandbox.description(Vec::new(), &self.limits);
+        // The live jobs of a hibernated one are in its checkpoint.
+        let saved = description
+            .jobs
+            .last()
+            .map(|job| LatestJob { summary: format!("{:.200}", job.summary), status: job.status });
+        let latest_job = saved.or_else(|| sandbox.timeline.latest_job());
+        Glance { description, cores: sampler.of(&sandbox.id).cores, latest_job }
     }
 
     /// The ids of all that match, whatever the offset.

@@ -173,6 +173,11 @@ fn events_top_ls_and_snapshot_follow_a_sandbox_through_its_life() {
         &listed(&daemon, &["ps", "box"])[0],
         json!({"job_id": job["job_id"], "status": "running"}),
     );
+    host::crash(&sandbox.id);
+    eventually("the job is lost", || {
+        output(&daemon, &["logs", "--json", "box"]).matches("it was lost in a crash").count() == 1
+    });
+    sandbox.output("true");
     sandbox.hibernate();
     has(stderr_of(&mut daemon.command(&["snapshot", "rm", "nothing", "busy"])), "nothing");
     assert_eq!(listed(&daemon, &["snapshot", "ls"]), json!([]));
@@ -180,7 +185,7 @@ fn events_top_ls_and_snapshot_follow_a_sandbox_through_its_life() {
 
     let lines = events.until(&format!("sandbox destroy {}", sandbox.id));
     let mut rest = &*lines;
-    for part in ["snapshot create", "expose", "restore", "hibernate", "snapshot destroy"] {
+    for part in ["snapshot create", "expose", "restore", "crash", "hibernate", "snapshot destroy"] {
         rest = rest.split_once(part).unwrap_or_else(|| panic!("no {part} in {lines}")).1;
     }
     has(stderr_of(&mut daemon.command(&["events", "-f", "type=container"])), "sandbox, job");

@@ -76,7 +76,8 @@ pub fn snapshots(call: &Call) -> Value {
     let sandboxes = call.select(|record| {
         (record.from_snapshot.is_some() || taken_of.contains(&record.id)).then(|| {
             let (id, name, source) = (&record.id, &record.name, &record.from_snapshot);
-            json!({"id": id, "name": name, "source": source, "created_at": record.created_at.as_second()})
+            let created_at = record.created_at.as_second();
+            json!({"id": id, "name": name, "source": source, "created_at": created_at})
         })
     });
     let describe = |SnapshotInfo { record, expires_at }: &SnapshotInfo| {

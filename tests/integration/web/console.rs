@@ -1,5 +1,9 @@
 //! The console: its screens in Chromium, and who may use its routes.
 
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -30,8 +34,30 @@ fn sign_in(credential: Value) -> String {
     text(&post("none", "sign-in", credential, &[]).1["key"]).into()
 }
 
-fn code_of(command: &mut std::process::Command) -> Value {
+fn code_of(command: &mut Command) -> Value {
     json!({"code": stdout_of(command).trim().split_once("/console/#code=").unwrap().1})
+}
+
+#[test]
+fn an_idle_server_hibernates_and_stays_so_while_the_console_and_logs_look_at_it() {
+    let daemon = Daemon::configured("hibernate_after = 0.5");
+    let (key, sandbox) = (sign_in(code_of(&mut daemon.command(&["console"]))), daemon.sandbox());
+    let mut logs =
+        daemon.command(&["logs", "-f", &sandbox.id]).stdout(Stdio::null()).spawn().unwrap();
+    let screen = json!({"screen": "sandbox", "id": sandbox.id}).to_string();
+    let stream = Web { token: key }.begin("POST /console/api/live", screen.len(), &screen);
+    let mut frames = BufReader::new(stream).lines().map(Result::unwrap);
+    let server = "echo serving; python3 -m http.server 8000";
+    sandbox.call("runCommand", json!({"cmd": server, "wait_for_port": 8000}));
+    let began = Instant::now();
+    for part in [r#""start":"serving\n"#, r#""state":"hibernated""#] {
+        frames.find(|frame| frame.contains(part) || began.elapsed() > PATIENCE);
+    }
+    assert!(began.elapsed() < PATIENCE);
+    stdout_of(&mut daemon.command(&["top", &sandbox.id]));
+    check(&sandbox.describe(), json!({"state": "hibernated"}));
+    sandbox.call("killSandbox", json!({}));
+    assert!(logs.wait().unwrap().success());
 }
 
 #[test]

@@ -81,7 +81,8 @@ export function field(label, control) {
  * the dialog, which stays open.
  * @param {string} title
  * @param {Child[]} content
- * @param {{verb?: string, isDestructive?: boolean, work?: (values: Record<string, string>) => Promise<unknown>}} options
+ * @param {{verb?: string, isDestructive?: boolean, work?: (values: Record<string, string>) =>
+ *   Promise<unknown>}} options
  * @returns {Promise<Record<string, string> | null>}
  */
 export function dialog(title, content, { verb, isDestructive, work } = {}) {

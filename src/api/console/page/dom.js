@@ -1,7 +1,10 @@
 // Builds elements and keeps them up to date. A string only ever becomes a text node.
 
 /** @typedef {Node | string | number | false | null | undefined} Child */
-/** @typedef {Record<string, string | number | boolean | null | undefined | ((event: any) => unknown)>} Attributes */
+/**
+ * @typedef {Record<string, string | number | boolean | null | undefined | ((event: any) =>
+ *   unknown)>} Attributes
+ */
 
 const HANDLERS = /** @type {const} */ (["onclick", "onchange", "oninput", "onsubmit", "ontoggle"]);
 

@@ -16,8 +16,10 @@ import { removal, simpleScreen } from "./resources.js";
  * @property {number} disk_free_mb
  * @property {number} pool_ready
  * @property {number | null} pool_size
- * @property {Record<string, {awake: number, hibernated: number, snapshots: number, memory_mb: number}>} owners
- * @typedef {{action: string, count: number, median_ms: number, p95_ms: number, max_ms: number}} Times
+ * @property {Record<string, {awake: number, hibernated: number, snapshots: number,
+ *   memory_mb: number}>} owners
+ * @typedef {{action: string, count: number, median_ms: number, p95_ms: number, max_ms: number}}
+ *   Times
  * @typedef {{name: string, created_at: string, sandboxes: number}} Token
  * @typedef {{subject: string, level: string, text: string}} Finding
  */

@@ -8,9 +8,12 @@ import { badge, button, gauge, h, heading, render, table } from "./dom.js";
 import { ago, bytes, duration, mebibytes, plain, printed } from "./format.js";
 
 /**
- * @typedef {{name: string, digest: string, size: number, languages: string[], shared: boolean}} Image
- * @typedef {{id: number, image: string, status: string, duration_ms: number, error: string | null, log: string}} Build
- * @typedef {{name: string, size_mb: number, used_mb: number, is_limited: boolean, created_at: string, sandboxes: string[]}} Volume
+ * @typedef {{name: string, digest: string, size: number, languages: string[], shared: boolean}}
+ *   Image
+ * @typedef {{id: number, image: string, status: string, duration_ms: number, error: string | null,
+ *   log: string}} Build
+ * @typedef {{name: string, size_mb: number, used_mb: number, is_limited: boolean,
+ *   created_at: string, sandboxes: string[]}} Volume
  * @typedef {{name: string, hosts: string[], updated_at: string}} Secret
  */
 
@@ -71,7 +74,10 @@ export function imagesScreen() {
     );
   }
 
-  /** @type {(view: {images: Image[], default: string | null, builds: Build[]}, isAdmin: boolean) => Child[]} */
+  /**
+   * @type {(view: {images: Image[], default: string | null, builds: Build[]}, isAdmin: boolean) =>
+   *   Child[]}
+   */
   function content({ images, builds, default: usual }, isAdmin) {
     const loss = "Sandboxes that run on it keep it. No new one can start from it.";
     const rows = images.map(({ name, digest, size, languages, shared }) => ({
@@ -150,7 +156,7 @@ export function secretsScreen() {
       cells: [plain(name), chips, ago(updated_at), removal("secret", name, loss)],
     };
   }
-  const columns = ["Name|mono", "Sent only to", "Changed|time roomy muted", "|actions"];
+  const columns = ["Name|mono", "Sent only to|wraps", "Changed|time roomy muted", "|actions"];
   return simpleScreen("Secrets", (/** @type {Secret[]} */ secrets) => [
     heading("Secrets"),
     table(columns, secrets.map(line), "No secrets yet."),

@@ -7,7 +7,9 @@ import { badge, button, gauge, h, render } from "./dom.js";
 import { ago, count, mebibytes, nameOf, plain } from "./format.js";
 import { buttonsFor, create } from "./operations.js";
 
-/** @typedef {{counts: Record<State, number>, matches: number, page_size: number, rows: Row[]}} View */
+/**
+ * @typedef {{counts: Record<State, number>, matches: number, page_size: number, rows: Row[]}} View
+ */
 
 const STATES = /** @type {const} */ (["running", "paused", "hibernated"]);
 const LABELS_SHOWN = 3;

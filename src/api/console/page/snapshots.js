@@ -13,8 +13,10 @@ import { create } from "./operations.js";
  * @property {string | null} [name]
  * @property {string | null} source The snapshot that it, or its sandbox, is a copy of.
  * @property {number} created_at
- * @typedef {Item & {sandbox: string, image: string, size: number, expires_at: number | null}} Snapshot
- * @typedef {{item: Item, snapshot?: Snapshot, hasEnded?: boolean, parent?: Branch, children: Branch[]}} Branch
+ * @typedef {Item & {sandbox: string, image: string, size: number, expires_at: number | null}}
+ *   Snapshot
+ * @typedef {{item: Item, snapshot?: Snapshot, hasEnded?: boolean, parent?: Branch,
+ *   children: Branch[]}} Branch
  */
 
 /** @typedef {boolean[]} Depth For each level below the root, whether a sibling follows there. */

@@ -6,7 +6,10 @@ import { button, h, render } from "./dom.js";
 
 /** @typedef {number | [number, number, number] | null} Colour */
 /** @typedef {[text: string, foreground: Colour, background: Colour, flags: string]} Span */
-/** @typedef {{height: number, application_cursor: boolean, bracketed_paste: boolean, alternate: boolean}} Modes */
+/**
+ * @typedef {{height: number, application_cursor: boolean, bracketed_paste: boolean,
+ *   alternate: boolean}} Modes
+ */
 /** @typedef {{input: string} | {resize: object} | {scroll: number}} Control */
 
 const ESCAPE = "\x1b";

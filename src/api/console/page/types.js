@@ -54,7 +54,10 @@
  * @property {Output} stderr
  */
 
-/** @typedef {{id: number, action: string, detail?: string, job?: Job}} Entry The id is a time in µs. */
+/**
+ * @typedef {{id: number, action: string, detail?: string, job?: Job}} Entry The id is a time in
+ *   µs.
+ */
 /** @typedef {{host: string, denial: string | null, count: number, last_at: string}} Contact */
 /** @typedef {{entries: Entry[], hosts: Contact[], pictures: string[]}} History */
 /** @typedef {{owner: string, is_admin: boolean, version: string}} Hello */

@@ -30,9 +30,9 @@ impl Tool for ReadJob {
     const DESCRIPTION: &str = "\
         Wait for a job to end, and get the output that you have not seen yet. Use it after \
         runCode or runCommand returned a job_id, and again for as long as the status is \
-        \"running\"; for a server or a REPL, set wait_for_output, or wait to 0. It never stops the job: use \
-        controlJob for that. Returns the same fields as the run itself, with the exit code or \
-        value once it has ended.";
+        \"running\"; for a server or a REPL, set wait_for_output, or wait to 0. It never stops \
+        the job: use controlJob for that. Returns the same fields as the run itself, with the exit \
+        code or value once it has ended.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Outcome;
 
