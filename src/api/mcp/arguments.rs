@@ -246,7 +246,7 @@ mod tests {
     #[test]
     fn only_a_near_match_is_suggested() {
         for (tool, key) in
-            [("updateSandbox", "swap_mb"), ("createSandbox", "password"), ("runCommand", "tty")]
+            [("updateSandbox", "swap_mb"), ("createSandbox", "password"), ("runCommand", "gpu")]
         {
             let message = read_for(tool, json!({key: 1})).unwrap_err().message;
             assert!(
