@@ -91,7 +91,7 @@ impl Engine {
             tasks,
             executor: tokio::runtime::Handle::current(),
             boots: FairSemaphore::new(2 * host_cpus()),
-            large_restores: FairSemaphore::new(host_cpus().div_ceil(4)),
+            large_restores: FairSemaphore::new((host_cpus() / 4).max(2)),
             saves: FairSemaphore::new(host_cpus()),
             autosaves: settings.autosave.then(Default::default),
             wake_probe: WakeProbe::new(state.join("wakes")),

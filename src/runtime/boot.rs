@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::confine::Confinement;
 use super::disk::{self, Disk, LiveDisk};
+use super::loading::{LARGE_BYTES, Loading};
 use super::meter::{extra_to_restore_mb, hard_limit_mb};
 use super::paths::InstancePaths;
 use super::pause_state::PauseStateFile;
@@ -153,20 +154,19 @@ impl CreatedContainer {
         if let Some(cgroup) = (extra_mb > 0).then(|| runsc.paths.cgroup()).flatten() {
             cgroup.limit_memory(hard_limit_mb(memory_mb) + extra_mb)?;
         }
+        // An overlay's files must be whole before their slack is removed. Any runsc that can have
+        // host storage can also restore in the background.
+        let is_possible = may_load_later && matches!(disk, Disk::Host(..));
+        let background = checkpoint.filter(|it| is_possible && it.size >= LARGE_BYTES);
         match checkpoint {
-            Some(checkpoint) => {
-                // An overlay's files must be whole before their slack is removed. Any runsc that
-                // can have host storage can also restore in the background.
-                let is_possible = may_load_later && matches!(disk, Disk::Host(..));
-                let background = is_possible && checkpoint.size >= super::LARGE_BYTES;
-                runsc.restore(&disk, checkpoint, background).await?
-            }
+            Some(checkpoint) => runsc.restore(&disk, checkpoint, background.is_some()).await?,
             None => runsc.start(&disk).await?,
         }
+        let loading = background.map(|it| Loading::watch(pid, &it.files.path)).unwrap_or_default();
         let disk = disk.after_start(&runsc.paths, pid).await?;
         let (state_file, pipes) =
             (PauseStateFile::create(&runsc.paths.pause_state())?, runsc.paths.pipes()?);
-        let instance = Instance::find(runsc, state_file, disk, memory_mb)?;
+        let instance = Instance::find(runsc, state_file, disk, memory_mb, loading)?;
         checkpoint.inspect(|checkpoint| instance.meter.after_restore(checkpoint.memory_bytes));
         Ok((instance, pipes))
     }
@@ -222,7 +222,7 @@ impl Runtime {
             reaper: self.reaper.clone(),
             version_flags: Vec::new(),
         };
-        let instance = Instance::find(runsc, state_file, disk, memory_mb)?;
+        let instance = Instance::find(runsc, state_file, disk, memory_mb, Loading::default())?;
         instance.wait_for_checkpoint().await?;
         Ok((instance, pipes))
     }

@@ -10,7 +10,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -29,6 +29,8 @@ const DEFAULT_SHARE: u64 = 10;
 /// What packing leaves free on the disk, and what unpacking does, for which a caller waits.
 const LEFT_BY_PACKING_MB: u64 = 256;
 const LEFT_BY_UNPACKING_MB: u64 = 32;
+/// The longer ago a folder was hashed, the likelier that somebody has read it anew from the disk.
+const MAX_VERIFIED_AGE: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(30);
 
 pub struct CheckpointStore {
@@ -50,8 +52,8 @@ struct Slot {
     folder: Option<(u64, String)>,
     used_at: SystemTime,
     failed_at: Option<SystemTime>,
-    /// Its folder as that was when it last had the right hash.
-    verified: Option<Stamps>,
+    /// Its folder as that was when it last had the right hash, and when that was.
+    verified: Option<(Stamps, Instant)>,
 
     /// Shared with each [`Unpacked`], and locked while the folder is made.
     pin: Arc<Mutex<()>>,
@@ -96,7 +98,7 @@ impl CheckpointStore {
         let sealed = checkpoint.seal()?;
         self.track(&sealed, true);
         let stamps = Stamps::of(&sealed.files.path);
-        self.update(&sealed.files, |slot| slot.verified = stamps);
+        self.update(&sealed.files, |slot| slot.verified = stamps.zip(Some(Instant::now())));
         Ok(sealed)
     }
 
@@ -222,11 +224,12 @@ impl CheckpointStore {
     fn verify(&self, checkpoint: &CheckpointFiles) -> Result<()> {
         let files = &checkpoint.files;
         let known = self.update(files, |slot| slot.verified.clone());
-        if known.is_some() && known == Stamps::if_cached(&files.path) {
+        let known = known.filter(|(_, at)| at.elapsed() < MAX_VERIFIED_AGE);
+        if known.is_some_and(|(stamps, _)| Some(stamps) == Stamps::if_cached(&files.path)) {
             return Ok(());
         }
         let (stamps, verdict) = (Stamps::of(&files.path), checkpoint.verify());
-        self.update(files, |slot| slot.verified = stamps.filter(|_| verdict.is_ok()));
+        self.update(files, |slot| slot.verified = stamps.zip(verdict.is_ok().then(Instant::now)));
         verdict
     }
 

@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::control::{COLLECT_GARBAGE, ControlSocket, PAUSE, RESUME};
 use super::disk::LiveDisk;
+use super::loading::Loading;
 use super::meter::Meter;
 use super::overhead::NEGLIGIBLE_BYTES;
 use super::pause_state::{PauseState, PauseStateFile};
@@ -82,6 +83,7 @@ impl Instance {
         state_file: PauseStateFile,
         disk: LiveDisk,
         memory_mb: u64,
+        loading: Loading,
     ) -> Result<Self> {
         let pid = runsc.paths.sentry()?;
         let sentry = Arc::new(Pidfd::open(pid).context("gVisor has died")?);
@@ -93,7 +95,14 @@ impl Instance {
         Ok(Self {
             pid,
             gofer: runsc.paths.gofer().map(Pidfd::open).transpose()?,
-            meter: Arc::new(Meter::new(pid, sentry.clone(), &runsc.paths, disk, memory_mb)?),
+            meter: Arc::new(Meter::new(
+                pid,
+                sentry.clone(),
+                &runsc.paths,
+                disk,
+                memory_mb,
+                loading,
+            )?),
             sentry,
             monitor_thread: process::second_thread(pid),
             reclaim: Reclaim::Due,
@@ -191,9 +200,7 @@ impl Instance {
 
     /// Writes a checkpoint of a paused instance, which stays paused whatever happens.
     pub async fn checkpoint(&mut self, files: ArtifactRef) -> Result<Unsealed> {
-        let (loaded, limit) =
-            (self.meter.loading.clone(), transfer_timeout(self.meter.loading.bytes()));
-        timeout(limit, loaded.done()).await.context("gVisor is still reading its checkpoint")?;
+        self.meter.loading.clone().done().await;
         // gVisor empties its FIFOs into the checkpoint, so an unread answer would be lost.
         let drained = async {
             while self.runsc.paths.has_unread_output()? {

@@ -70,6 +70,7 @@ impl Meter {
         paths: &InstancePaths,
         disk: LiveDisk,
         memory_mb: u64,
+        loading: Loading,
     ) -> Result<Self> {
         Ok(Self {
             source: match paths.cgroup() {
@@ -77,7 +78,7 @@ impl Meter {
                 None => UsageSource::Proc(ProcStats::of(pid)?),
             },
             disk,
-            loading: Loading::watch(pid, &sentry),
+            loading,
             memory_mb: memory_mb.into(),
             sentry,
             overhead: Overhead::load_saved(paths.heap_baseline()).into(),

@@ -51,8 +51,8 @@ fn a_batch_is_made_whole_or_not_at_all() {
 #[test]
 fn copies_of_a_snapshot_in_demand_are_made_ahead_and_go_with_it() {
     let daemon = Daemon::warm("templates = false\nautosave = false\nspares = 0");
-    let source = daemon.sandbox_with(json!({"image": "base"}));
-    source.bash("k=7; echo kept > file");
+    let source = daemon.sandbox_with(json!({"image": "base", "user": "user"}));
+    source.bash("k=7; echo kept > file; echo 'echo profile > file' > ~/.bash_profile");
     let snapshot = source.snapshot();
     let copy = json!({"from_snapshot": snapshot, "count": 3, "envs": {"A": "own"}});
     // The source, and two of the default shape.
@@ -137,6 +137,8 @@ fn code_without_libraries_gets_a_smaller_template_and_the_same_result() {
 fn a_large_sandbox_is_whole_however_soon_it_is_used_after_waking() {
     let daemon = Daemon::configured("autosave = false");
     let sandbox = daemon.sandbox();
+    // The daemon watches gVisor for a file of this name.
+    sandbox.python("file = open('pages.img', 'w')");
     let fill = "import os, zlib; held = os.urandom(1 << 20) * 300; zlib.crc32(held)";
     let sum = sandbox.python(fill)["value"].take();
     sandbox.hibernate();

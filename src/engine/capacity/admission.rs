@@ -37,6 +37,9 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// Of a new sandbox that the pool has booted already.
+    pub const READY: Self =
+        Self { memory_mb: MIN_FREE_MB, disk_mb: MIN_FREE_MB, within_disk_budget: true };
     pub fn of_boot(BootSpec { config, checkpoint, .. }: &BootSpec, is_new: bool) -> Self {
         let (memory, disk) =
             checkpoint.as_ref().map_or((0, 0), |it| (it.memory_bytes, it.disk_bytes));
@@ -106,14 +109,19 @@ impl Capacity {
             ))),
             _ => Ok(()),
         };
-        let budget_mb = self.limits.owner_memory_mb.unwrap_or(u64::MAX);
-        refusal(Code::LimitExceeded, "your budget", budget_mb)?;
-        let idle = self.sandboxes.active().into_iter().filter(|sandbox| sandbox.status().idle);
+        let (idle, busy): (Vec<_>, _) =
+            self.sandboxes.active().into_iter().partition(|sandbox| sandbox.status().idle);
+        let bytes = |sandbox: &Arc<Sandbox>| sandbox.meter().map_or(0, |it| it.memory_bytes());
+        if let Some(budget_mb) = self.limits.owner_memory_mb {
+            let held: u64 = busy.iter().filter(|it| it.owner == *owner).map(bytes).sum();
+            let left_mb = budget_mb.saturating_sub(held >> 20);
+            refusal(Code::LimitExceeded, "your budget has room for", left_mb)?;
+        }
         let mut room_mb = self.free_memory_mb()?;
         let needed_mb = count as u64 * each_mb + MIN_FREE_MB;
         // Measuring every sandbox is slow, and seldom needed.
         if room_mb < needed_mb {
-            let idle: u64 = idle.filter_map(|it| Some(it.meter()?.memory_bytes())).sum();
+            let idle: u64 = idle.iter().map(bytes).sum();
             room_mb += (idle + self.pool.memory_bytes()) >> 20;
         }
         refusal(Code::Unavailable, "the host can free", room_mb.saturating_sub(MIN_FREE_MB))

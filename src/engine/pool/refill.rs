@@ -19,6 +19,8 @@ const MIN_DELAY: Duration = Duration::from_millis(30);
 const MAX_DELAY: Duration = Duration::from_millis(600);
 const TICK: Duration = Duration::from_secs(60);
 const WARMING_LIMIT: Duration = Duration::from_secs(300);
+/// A copy starts only a shell, but may be kept busy by jobs that its record does not list.
+const COPY_WARMING_LIMIT: Duration = Duration::from_secs(5);
 
 /// A shape goes without a template while two have been unusable within this time.
 const BACKOFF: Duration = Duration::from_secs(3600);
@@ -187,15 +189,15 @@ impl Refill {
             }
             let is_copy = boot_spec.checkpoint.is_some();
             let notes = if is_copy { live.reseed().await } else { Vec::new() };
-            live.execute(&AgentRequest::Warm {
-                python: starts_python(boot_spec),
-                without_libraries: *content == Content::Interpreter,
-                shell,
-                login: boot_spec.config.identity.user.clone(),
-            })
-            .await?;
+            let (python, login) =
+                (starts_python(boot_spec), boot_spec.config.identity.user.clone());
+            // A login shell would run the profiles in the snapshot, which its user may have written.
+            let shell = shell && !(is_copy && login.is_some());
+            let without_libraries = *content == Content::Interpreter;
+            live.execute(&AgentRequest::Warm { python, without_libraries, shell, login }).await?;
+            let limit = if is_copy { COPY_WARMING_LIMIT } else { WARMING_LIMIT };
             let mut health = live.health.clone();
-            let settled = timeout(WARMING_LIMIT, live.during(health.wait_for(|it| !it.busy)));
+            let settled = timeout(limit, live.during(health.wait_for(|it| !it.busy)));
             let settled = self.engine.pool.closed.run_until_cancelled(settled).await;
             let settled = settled.ok_or_else(registry::stopping)?.map_err(Error::internal)?;
             settled.map(drop).ok_or_else(|| Error::internal(live.exit_cause()))?;

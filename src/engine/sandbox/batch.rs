@@ -7,6 +7,7 @@ use futures_util::future::{join_all, try_join_all};
 use tokio_util::sync::CancellationToken;
 
 use super::{Sandbox, TaskCommand};
+use crate::engine::pool::Content;
 use crate::engine::{Code, Description, Engine, Error, NewSandbox, Owner, Result};
 use crate::store::EndReason;
 use crate::wire::Identity;
@@ -53,6 +54,10 @@ impl Engine {
             // The name could pass to another snapshot meanwhile.
             name.clone_from(&snapshot.record.id);
             bytes_each = snapshot.record.checkpoint.memory_bytes;
+        } else if new.envs.is_empty() {
+            let boot_spec = self.image_boot_spec(owner, &new).await?;
+            let template = self.pool.template(&boot_spec, &Content::Libraries, owner);
+            bytes_each = template.map_or(0, |template| template.memory_bytes);
         }
         self.capacity.check_batch(owner, count, bytes_each)?;
 
@@ -69,7 +74,12 @@ impl Engine {
         };
         sandboxes.iter().for_each(|it| it.abandon("the call that made it could not make them all"));
         join_all(sandboxes.iter().map(|sandbox| sandbox.gone())).await;
-        Err(error.context("no sandbox was created"))
+        // A daemon that is stopping has saved some for the next one.
+        let saved = sandboxes.iter().filter(|sandbox| sandbox.artifacts().is_some());
+        Err(match saved.map(|sandbox| &*sandbox.id).collect::<Vec<_>>().join(", ") {
+            ids if ids.is_empty() => error.context("no sandbox was created"),
+            ids => error.context(format!("only these were created, and are yours to kill ({ids})")),
+        })
     }
 
     async fn await_boot(

@@ -260,8 +260,16 @@ impl Engine {
         // An owner who can have no image of their own.
         let (new, nobody) = (NewSandbox::default(), Owner::Token(String::new()));
         self.images.choose(&nobody, None, None)?;
-        let (config, checkpoint, artifacts) = self.image_source(&nobody, &new).await?;
-        Ok(BootSpec { config: self.resized(config, &new)?, checkpoint, artifacts })
+        self.image_boot_spec(&nobody, &new).await
+    }
+
+    pub(super) async fn image_boot_spec(
+        &self,
+        owner: &Owner,
+        new: &NewSandbox,
+    ) -> Result<BootSpec> {
+        let (config, checkpoint, artifacts) = self.image_source(owner, new).await?;
+        Ok(BootSpec { config: self.resized(config, new)?, checkpoint, artifacts })
     }
 
     pub(in crate::engine) async fn host(&self) -> Result<&Host> {

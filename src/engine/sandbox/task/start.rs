@@ -177,7 +177,7 @@ impl Task {
 
     async fn take_ready(&self, boot_spec: &BootSpec, content: &Content) -> Result<Option<Ready>> {
         let (engine, owner) = (&self.engine, &self.sandbox.owner);
-        engine.capacity.admit(owner, Footprint::of_boot(boot_spec, true)).await?;
+        engine.capacity.admit(owner, Footprint::READY).await?;
         // No other sandbox will have a build step's image. After a crash, a copy no longer knows
         // its snapshot.
         let is_pooled = boot_spec.config.image != BUILD_STEP
