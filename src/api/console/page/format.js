@@ -54,7 +54,7 @@ export function bytes(size) {
 export const mebibytes = (size) => (size ? bytes(size * 2 ** 20) : "< 1 MiB");
 
 /** @param {number} seconds */
-function span(seconds) {
+export function span(seconds) {
   if (seconds >= 2 * 86400) return `${Math.floor(seconds / 86400)} d`;
   if (seconds >= 2 * 3600) return `${Math.floor(seconds / 3600)} h`;
   return seconds >= 60 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds)} s`;

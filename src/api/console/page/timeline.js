@@ -4,7 +4,7 @@
 import { act } from "./api.js";
 import { attempt, confirm } from "./dialogs.js";
 import { badge, button, h, render, update } from "./dom.js";
-import { bytes, clock, day, duration, plain, printed } from "./format.js";
+import { bytes, clock, day, duration, plain, printed, span } from "./format.js";
 
 const STEP = 100;
 const MAX_ENTRIES = 1000;
@@ -99,7 +99,7 @@ export function timelinePanel(sandbox) {
       "div",
       "meta",
       job.is_live && controls(job),
-      h("span", "muted", duration(isRunning ? Math.round(took / 1000) * 1000 : took)),
+      h("span", "muted", isRunning ? span(took / 1000) : duration(took)),
       isRunning && isAsleep ? badge("hibernated") : badge(job.status, status),
     );
     const prompt = h("span", "language", job.language ?? (job.is_interactive ? "terminal" : "$"));

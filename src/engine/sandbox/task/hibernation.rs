@@ -78,7 +78,7 @@ impl Task {
         }
         if is_up || streams > 0 && !self.closing {
             self.draining_since = None;
-            let user = if streams > 0 { "`cryobox exec` or an open terminal" } else { "a call" };
+            let user = if streams > 0 { "an open shell or `cryobox exec`" } else { "a call" };
             let busy =
                 format!("{user} is using the sandbox, so it did not hibernate; try again later");
             self.lifecycle
