@@ -222,6 +222,10 @@ impl CheckpointStore {
 
     /// Each of many copies would otherwise hash the same pages again.
     fn verify(&self, checkpoint: &CheckpointFiles) -> Result<()> {
+        // Its folder is not looked at, and may be that of a damaged checkpoint.
+        if checkpoint.files_only {
+            return Ok(());
+        }
         let files = &checkpoint.files;
         let known = self.update(files, |slot| slot.verified.clone());
         let known = known.filter(|(_, at)| at.elapsed() < MAX_VERIFIED_AGE);

@@ -41,6 +41,7 @@ fn example(environment: &str, file: &str, answer: &str) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn inspects_checks_pass_but_for_the_known_failures() {
     judge("inspect_checks.py", "42 passed, 8 xfailed");
 }

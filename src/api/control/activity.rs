@@ -36,8 +36,14 @@ impl Session<'_> {
         self.send_entries(&watched).await?;
         self.send(Event::CaughtUp, &[]).await?;
         let Some(stream) = stream else { return Ok(()) };
+        // Its last event may have come before the stream began, or been lost in an overflow.
+        let has_ended = async || call.record(watched.id()).await.is_err();
+        if has_ended().await {
+            return Ok(());
+        }
         loop {
             match self.next_item(&stream).await? {
+                StreamItem::Overflow if has_ended().await => return Ok(()),
                 StreamItem::Overflow => self.send_entries(&watched).await?,
                 StreamItem::Event(it) if it.id == watched.id() && it.action == "destroy" => {
                     return Ok(());

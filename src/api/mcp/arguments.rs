@@ -10,7 +10,7 @@ use crate::service::{Code, Error, Result};
 use crate::util::json_limits;
 
 /// Arguments for which an empty string, or zero, is a value like any other.
-const EMPTY_IS_REAL: &[&str] = &["code", "content", "new_text", "stdin", "wait"];
+const EMPTY_IS_REAL: &[&str] = &["code", "content", "count", "new_text", "stdin", "wait"];
 
 pub fn read(schema: &Object, arguments: Object) -> Result<Value> {
     read_record(schema, arguments, "")

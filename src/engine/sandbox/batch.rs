@@ -100,7 +100,12 @@ impl Engine {
             }
             sandbox.describe(&self.limits).await
         });
-        let result = cancel.run_until_cancelled(&mut booted).await;
+        // A caller who has given up may be about to ask for it again by its name.
+        let is_named = sandbox.record().name.is_some();
+        let result = match is_named {
+            true => Some((&mut booted).await),
+            false => cancel.run_until_cancelled(&mut booted).await,
+        };
         if cancel.is_cancelled() {
             // Under the lock, so that nobody can find it between this check and its removal.
             let mut index = self.sandboxes.lock();

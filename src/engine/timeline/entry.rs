@@ -130,7 +130,9 @@ impl Output {
         self.decode(first, start_room);
         self.skip(middle.len() as u64);
         self.decode(last, start_room);
-        let excess = self.kept().saturating_sub(room).min(self.end.len());
+        // The start may have been kept when there was more room.
+        let end_room = room.saturating_sub(self.start.len()).max(room / 2);
+        let excess = self.end.len().saturating_sub(end_room);
         let excess = self.end.ceil_char_boundary(excess);
         self.end.drain(..excess);
         self.end.shrink_to(room);
@@ -159,7 +161,7 @@ impl Output {
         }
     }
 
-    fn kept(&self) -> usize {
+    pub(super) fn kept(&self) -> usize {
         self.start.len() + self.end.len()
     }
 }
@@ -184,6 +186,14 @@ mod tests {
 
     use super::*;
     use crate::util::testing::seeded;
+
+    #[test]
+    fn the_end_is_kept_when_the_room_shrinks() {
+        let mut output = Output::default();
+        output.append(&[b'x'; 50_000], 64 << 10);
+        output.append(b"the last line", 4 << 10);
+        assert!(output.end.ends_with("the last line") && output.end.len() <= 4 << 10);
+    }
 
     proptest! {
         #![proptest_config(seeded())]

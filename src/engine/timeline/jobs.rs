@@ -2,6 +2,7 @@
 //! output is placed by its offset.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
@@ -31,6 +32,7 @@ pub struct LiveEntry {
     /// The call that started it still waits for it.
     pub(super) has_caller: bool,
     is_changed: bool,
+    written_at: Option<Instant>,
     pictures: usize,
 }
 
@@ -50,15 +52,37 @@ impl LatestJob {
 impl LiveEntry {
     pub(super) fn new(id: u64, job: JobEntry, session: u64) -> Self {
         let (is_observed, has_caller) = (false, false);
-        Self { id, job, session, is_observed, has_caller, is_changed: true, pictures: 0 }
+        Self {
+            id,
+            job,
+            session,
+            is_observed,
+            has_caller,
+            is_changed: true,
+            written_at: None,
+            pictures: 0,
+        }
     }
 
     pub(super) fn entry(&self) -> Entry {
         run(self.id, self.job.clone())
     }
 
-    pub(super) fn take_if_changed(&mut self) -> Option<Entry> {
-        std::mem::take(&mut self.is_changed).then(|| self.entry())
+    pub(super) fn is_changed(&self) -> bool {
+        self.is_changed
+    }
+
+    /// It is written whole, so one with much output is written less often. What a crash of the
+    /// daemon loses of that is read from the guest again.
+    pub(super) fn take_if_due(&mut self) -> Option<Entry> {
+        const SMALL_BYTES: usize = 1024;
+        const LARGE_INTERVAL: Duration = Duration::from_secs(60);
+        let is_small = self.job.stdout.kept() + self.job.stderr.kept() <= SMALL_BYTES;
+        let is_due = is_small || self.written_at.is_none_or(|at| at.elapsed() > LARGE_INTERVAL);
+        (self.is_changed && is_due).then(|| {
+            (self.is_changed, self.written_at) = (false, Some(Instant::now()));
+            self.entry()
+        })
     }
 
     /// Takes in all of a report but its output.

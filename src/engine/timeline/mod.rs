@@ -264,7 +264,7 @@ impl Timeline {
     }
 
     /// Blocks.
-    fn write(&self) {
+    fn write(self: &Arc<Self>) {
         let _files = self.files.lock();
         let new = {
             let mut state = self.state.lock();
@@ -273,8 +273,12 @@ impl Timeline {
             }
             (state.is_listed, state.may_have_files) = (false, true);
             let mut new = std::mem::take(&mut state.unwritten);
-            let changed = state.live.values_mut().filter_map(LiveEntry::take_if_changed);
+            let changed = state.live.values_mut().filter_map(LiveEntry::take_if_due);
             changed.for_each(|entry| new.add_entry(entry));
+            if state.live.values().any(LiveEntry::is_changed) {
+                state.is_listed = true;
+                self.all.unwritten.lock().push(Arc::downgrade(self));
+            }
             new
         };
         if let Err(error) = self.folder().append(&new) {

@@ -134,6 +134,7 @@ impl Timeline {
         if ask(channel, probe).await.is_ok_and(|(observation, _)| !observation.is_last) {
             let (job_id, code) = (id.clone(), clip(&summary, MAX_DETAIL_BYTES));
             let job = JobEntry { job_id, code, is_live: true, ..JobEntry::default() };
+            self.publish(super::EventType::Job, "start", &id, || job.summary());
             self.add_live(LiveEntry::new(self.all.new_id(), job, channel.session()));
             self.observe(&id, channel);
         }

@@ -31,6 +31,25 @@ const KEYS = {
   ...{ F7: "\x1b[18~", F8: "\x1b[19~", F9: "\x1b[20~", F10: "\x1b[21~" },
 };
 
+/** A browser makes only six connections to a site, and each terminal keeps one of them. */
+const SLOTS = 2;
+
+/**
+ * Returns whether any slot was free, counting all of this browser's tabs.
+ * @param {() => Promise<unknown>} work
+ */
+async function inFreeSlot(work) {
+  const run = () => work().then(() => true);
+  // A page that came by plain HTTP from another machine has no locks.
+  if (!navigator.locks) return run();
+  for (let slot = 0; slot < SLOTS; slot++) {
+    const name = `terminal-${slot}`;
+    if (await navigator.locks.request(name, { ifAvailable: true }, (lock) => lock && run()))
+      return true;
+  }
+  return false;
+}
+
 /** @param {string} sandbox */
 export function terminalPanel(sandbox) {
   const [rows, status] = [h("div", "rows"), h("div", "status")];
@@ -105,10 +124,13 @@ export function terminalPanel(sandbox) {
     keys.focus();
     let outcome = "the connection was lost, and the shell has ended with it";
     try {
-      await stream("terminal", { sandbox, size: size() }, connection.signal, (frame) => {
-        if ("exit" in frame) outcome = "the shell has ended";
-        receive(frame);
-      });
+      const run = () =>
+        stream("terminal", { sandbox, size: size() }, connection.signal, (frame) => {
+          if ("exit" in frame) outcome = "the shell has ended";
+          receive(frame);
+        });
+      if (!(await inFreeSlot(run)))
+        outcome = `this browser has ${SLOTS} terminals open; close one, or use \`cryobox shell\``;
     } catch (error) {
       if (error instanceof Refusal) outcome = error.message;
     }
