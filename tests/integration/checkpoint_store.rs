@@ -102,9 +102,11 @@ fn a_damaged_chunk_is_never_restored_and_doctor_names_what_has_it() {
     let snapshot = harmed.snapshot();
     harmed.hibernate();
     daemon.await_packing();
-    let pack = daemon.packs().into_iter().find(|pack| !before.contains(pack)).unwrap();
-    let middle = pack.metadata().unwrap().len() / 2;
-    File::options().write(true).open(pack).unwrap().write_all_at(b"rot", middle).unwrap();
+    // If it ran between the two saves, each has a pack.
+    for pack in daemon.packs().into_iter().filter(|pack| !before.contains(pack)) {
+        let middle = pack.metadata().unwrap().len() / 2;
+        File::options().write(true).open(pack).unwrap().write_all_at(b"rot", middle).unwrap();
+    }
 
     has(harmed.refused("runCommand", json!({"cmd": ":"}), "internal"), "is damaged");
     let doctor = daemon.cli(&["doctor", "--verify"]);

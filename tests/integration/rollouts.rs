@@ -31,8 +31,7 @@ fn a_batch_is_made_whole_or_not_at_all() {
     has(refused(reused, "invalid_argument"), "either reuse or count");
     has(refused(json!({"count": 13}), "limit_exceeded"), "limit of 12");
     has(refused(json!({"count": 10}), "limit_exceeded"), "at most 9 fit");
-    let failed =
-        refused(json!({"count": 3, "user": "nosuch", "image": "base"}), "invalid_argument");
+    let failed = refused(json!({"count": 3, "user": "nosuch", "image": "base"}), "not_found");
     has(failed, "no sandbox was created");
     assert_eq!((live(&daemon), daemon.stored("sandboxes").len()), (0, 0));
 
