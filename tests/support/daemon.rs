@@ -15,11 +15,12 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
+use super::images::share_images;
 use super::{Client, Sandbox, StateDisk, eventually, host};
 
 pub const CRYOBOX: &str = env!("CARGO_BIN_EXE_cryobox");
 const COLD: &str = "pool_size = 0\ntemplates = false\nspares = 0\n";
-const SHARED_IMAGES: &str = "/var/cache/cryobox-test/private/images";
+pub(super) const SHARED_IMAGES: &str = "/var/cache/cryobox-test/private/images";
 
 /// Spares each daemon finding out for itself that this host can wake a sandbox.
 const SHARED_WAKES: &str = "/var/cache/cryobox-test/private/wakes";
@@ -48,7 +49,8 @@ pub fn shared_root(image: &str) -> PathBuf {
 #[derive(Clone, Copy, Default)]
 pub struct Setup<'a> {
     pub config: &'a str,
-    /// Start with no images, rather than sharing those that scripts/test.sh has imported.
+    /// Start with no images, rather than sharing those that scripts/test.sh has imported. A test
+    /// that builds, commits, pulls or imports an image must.
     pub own_images: bool,
     /// A shell script to run as runsc. `$RUNSC` is the real one.
     pub runsc_wrapper: Option<&'a str>,
@@ -122,7 +124,7 @@ impl Daemon {
             }
         }
         if !setup.own_images {
-            symlink(SHARED_IMAGES, state.join("private/images")).unwrap();
+            share_images(&folder.path().join("images"), &state);
         }
         // Tests that need every language ask for `full` by name.
         let default = if setup.own_images { "" } else { "default_image = \"python\"" };
@@ -420,6 +422,7 @@ impl Drop for Daemon {
             stopped.status.success() && exit.is_none_or(|exit| exit.success()),
             "{stopped:?} {exit:?}"
         );
+        self.check_shared_images_are_unchanged();
         self.check_nothing_is_left();
         self.check_log(self.errors_expected.load(Ordering::Relaxed));
     }

@@ -114,11 +114,13 @@ async function resources(page) {
   await go(page, "Images");
   const folder = `${process.env.HOME}/build`;
   mkdirSync(folder);
-  writeFileSync(`${folder}/Dockerfile`, `FROM python\nRUN echo 'log ${HOSTILE}' >&2; exit 7\n`);
-  assert.throws(() => cryobox("image", "build", "-t", "broken", folder));
+  // The log repeats the command, so only a step that has run can put the number there.
+  const step = `echo $((6 * 7)) '${HOSTILE}' >&2; exit 7`;
+  writeFileSync(`${folder}/Dockerfile`, `FROM python\nRUN ${step}\n`);
+  assert.throws(() => cryobox("image", "build", "-t", "broken", folder), /RUN exited with code 7/);
   await page.reload();
   await page.locator("summary", { hasText: "failed" }).click();
-  await shows(page.locator(".build .output"), `\nlog ${HOSTILE}`);
+  await shows(page.locator(".build .output"), `42 ${HOSTILE}`);
   await assertInert(page);
 
   cryobox("volume", "create", "cache");

@@ -10,7 +10,9 @@ use crate::support::*;
 
 #[test]
 fn every_screen_of_the_console_works_and_keeps_hostile_text_as_text() {
-    let (daemon, _host) = TestHost::with(Setup { on_demand: true, ..Setup::default() });
+    let (daemon, _host) =
+        TestHost::with(Setup { on_demand: true, own_images: true, ..Setup::default() });
+    daemon.link_image("python");
     // Playwright needs a newer Node than Debian's.
     let mut node = daemon.program(shared_root("full").join("opt/node/bin/node"));
     node.arg(source("tests/clients/console/main.mjs"));
