@@ -76,11 +76,21 @@ ensure_e2b_environment() {
     cp "$list" "$folder/installed"
 }
 
+# The tests start servers of their own, so the one that the package starts is removed.
+ensure_postgres() {
+    ! compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || return 0
+    ensure_packages postgresql
+    local version
+    version=$(basename /usr/lib/postgresql/*)
+    [[ ! -d /etc/postgresql/$version/main ]] || as_root pg_dropcluster --stop "$version" main
+}
+
 ensure_tools() {
     ensure_rust
     ensure_runsc "$runsc"
     [[ -x $TARGET/debs/bin/docker-registry ]] || unpack_packages
     ensure_packages btrfs-progs bzip2 chromium debian-archive-keyring git iproute2 libnss3-tools mmdebstrap pigz nftables openssl python3-venv shellcheck skopeo umoci unzip xz-utils
+    ensure_postgres
     has npm || ensure_packages nodejs npm
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add rustfmt clippy
     if ! cmp -s $CLIENTS/requirements.txt "$VENV/installed"; then

@@ -10,6 +10,7 @@ mod archive;
 mod artifacts;
 mod chunks;
 mod cli;
+mod cluster;
 mod daemon;
 mod dockerfile;
 mod engine;

@@ -10,9 +10,11 @@ mod support;
 mod calls;
 mod chart;
 mod crowd;
+mod database;
 mod disks;
 mod files;
 mod growth;
+mod hosts;
 mod images;
 mod mounts;
 mod network;
@@ -58,6 +60,7 @@ const PARTS: &[(&str, Part)] = &[
     ("density", crowd::density),
     ("crowd", crowd::run),
     ("growth", growth::run),
+    ("cluster", hosts::run),
 ];
 
 fn main() -> ExitCode {

@@ -6,6 +6,7 @@
 
 pub mod console;
 pub mod control;
+mod download_url;
 pub mod e2b;
 pub mod http;
 pub mod mcp;
@@ -22,7 +23,7 @@ use axum::response::Response;
 use futures_util::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::service::{Bearer, Code, Download, Result, Service};
+use crate::service::{Bearer, Code, Result, Service};
 use wording::Wording;
 
 pub use site::{HttpApi, Site, with_idle_timeout};
@@ -39,13 +40,11 @@ pub type HttpEndpoint =
 pub struct HttpClient {
     service: Arc<Service>,
     bearer: Bearer,
-    download_url: Box<DownloadUrl>,
+    /// Where they reach the API.
+    base_url: String,
     /// The request counts against its token's allowance until this is dropped.
     _allowance: OwnedSemaphorePermit,
 }
-
-/// Gives the URL of a download, for a caller who is not on this host.
-type DownloadUrl = dyn Fn(&Download) -> String + Send + Sync;
 
 fn check_length(bytes: usize) -> Result<()> {
     if bytes > MAX_REQUEST_BYTES {

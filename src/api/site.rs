@@ -14,7 +14,7 @@ use futures_util::{Stream, StreamExt};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::service::{Bearer, Code, Result};
+use crate::service::{Bearer, Code, Error, Result, Route};
 use crate::util::quota::{KeyedSemaphore, MAX_MESSAGES_MIB};
 
 /// The time allowed for a request's head, for each part of its body, and for the client to read
@@ -29,6 +29,17 @@ pub(super) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-
 pub trait HttpApi: Send + Sync {
     fn claims(&self, site: &Site, head: &Parts) -> bool;
     fn answer(self: Arc<Self>, site: Site, request: Request) -> BoxFuture<'static, Response>;
+
+    /// Finds the host of a cluster that is to answer. If it reads the body, it puts it back.
+    fn route<'a>(
+        &'a self,
+        site: &'a Site,
+        head: &'a Parts,
+        body: &'a mut Body,
+    ) -> BoxFuture<'a, Result<Route>>;
+
+    /// For a request that no host has answered.
+    fn refuse(&self, error: Error) -> Response;
 }
 
 /// Where a request has arrived.

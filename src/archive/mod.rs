@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use crate::chunks::{self, Hash, damaged};
 
 pub use reader::Reader;
-pub use writer::Writer;
+pub use writer::{Output, Writer};
 
 const MAGIC: &[u8] = b"cryobox archive ";
 const VERSION: u8 = b'1';

@@ -6,18 +6,42 @@ use std::io::{self, BufWriter, Write};
 use super::Frame;
 use crate::chunks::{self, Chunker, Codec, Cut, Hash, StoredFile};
 
-pub struct Writer<W: Write> {
-    output: BufWriter<W>,
+/// Where an archive's frames go.
+pub trait Output {
+    /// Adds a chunk by its hash alone, if the data is there already. Returns whether it has.
+    fn reuse(&mut self, _: &Hash) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn add(&mut self, frame: &Frame) -> io::Result<()>;
+}
+
+impl<W: Write> Output for BufWriter<W> {
+    fn add(&mut self, frame: &Frame) -> io::Result<()> {
+        frame.write(self)?;
+        // So that an output which has gone is noticed before any more work is done for it.
+        if matches!(frame, Frame::EndOfBlob(_) | Frame::End) { self.flush() } else { Ok(()) }
+    }
+}
+
+pub struct Writer<O> {
+    output: O,
     /// Each chunk's number.
     sent: HashMap<Hash, u64>,
     codec: Codec,
     blob: blake3::Hasher,
 }
 
-impl<W: Write> Writer<W> {
+impl<W: Write> Writer<BufWriter<W>> {
     pub fn new(output: W) -> io::Result<Self> {
         let mut output = BufWriter::with_capacity(256 << 10, output);
         super::write_header(&mut output)?;
+        Self::to(output)
+    }
+}
+
+impl<O: Output> Writer<O> {
+    pub fn to(output: O) -> io::Result<Self> {
         Ok(Self { output, sent: HashMap::new(), codec: Codec::new()?, blob: Default::default() })
     }
 
@@ -30,7 +54,7 @@ impl<W: Write> Writer<W> {
         fill: impl FnOnce(&mut (dyn Write + Send)) -> Result<T, E>,
     ) -> io::Result<Result<T, E>>
     where
-        W: Send,
+        O: Send,
     {
         let (mut left, mut is_over) = (max_bytes, false);
         let mut chunker = Chunker::new(cut, |data: &[u8]| {
@@ -66,14 +90,13 @@ impl<W: Write> Writer<W> {
 
     pub fn json(&mut self, value: &impl serde::Serialize, max_bytes: u64) -> io::Result<()>
     where
-        W: Send,
+        O: Send,
     {
         self.blob(Cut::Bytes, max_bytes, |output| Ok(serde_json::to_writer(output, value)?))?
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        Frame::End.write(&mut self.output)?;
-        self.output.flush()
+        self.output.add(&Frame::End)
     }
 
     fn chunk(
@@ -81,14 +104,14 @@ impl<W: Write> Writer<W> {
         hash: Hash,
         compressed: impl FnOnce(&mut Codec) -> io::Result<Vec<u8>>,
     ) -> io::Result<io::Result<()>> {
-        let frame = match self.sent.get(&hash) {
-            Some(&number) => Frame::Repeat(number),
+        match self.sent.get(&hash) {
+            Some(&number) => self.output.add(&Frame::Repeat(number))?,
+            None if self.output.reuse(&hash)? => {}
             None => match compressed(&mut self.codec) {
-                Ok(data) => Frame::Chunk(hash, data),
+                Ok(data) => self.output.add(&Frame::Chunk(hash, data))?,
                 Err(error) => return Ok(Err(error)),
             },
-        };
-        frame.write(&mut self.output)?;
+        }
         let number = self.sent.len() as u64;
         self.sent.entry(hash).or_insert(number);
         self.blob.update(&hash);
@@ -97,8 +120,6 @@ impl<W: Write> Writer<W> {
 
     fn end_blob(&mut self) -> io::Result<()> {
         let hash = std::mem::take(&mut self.blob).finalize();
-        Frame::EndOfBlob(hash.into()).write(&mut self.output)?;
-        // So that an output which has gone is noticed before any more work is done for it.
-        self.output.flush()
+        self.output.add(&Frame::EndOfBlob(hash.into()))
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::{
-    copy, e2b, events, exec, images, jobs, project, prune, run, sandboxes, secrets, setup,
+    copy, e2b, events, exec, hosts, images, jobs, project, prune, run, sandboxes, secrets, setup,
     snapshots, tokens, transfer, volumes,
 };
 use crate::api::control::{self, Access, Shares};
@@ -128,6 +128,9 @@ pub enum Command {
     /// Make, list and revoke the tokens for HTTP
     #[command(subcommand)]
     Token(tokens::Command),
+    /// List and drain the hosts of a cluster
+    #[command(subcommand)]
+    Host(hosts::Command),
     /// Run programs that were written for E2B
     #[command(subcommand)]
     E2b(e2b::Command),

@@ -9,6 +9,7 @@ mod copy;
 mod e2b;
 mod events;
 mod exec;
+mod hosts;
 mod images;
 mod jobs;
 mod launch;
@@ -133,6 +134,7 @@ async fn execute(command: Command, options: Options) -> Result<ExitCode> {
         Command::Restore(source) => return transfer::restore(&client, source).await,
         Command::Image(command) => images::run(&client, command).await?,
         Command::Token(command) => tokens::run(&client, command).await?,
+        Command::Host(command) => hosts::run(&client, command).await?,
         Command::E2b(command) => e2b::run(&client, command).await?,
         Command::Completions { shell } => print(&completions(shell))?,
         Command::Setup(arguments) => return setup::setup(arguments, &options),
@@ -170,7 +172,7 @@ fn start_logging() {
     // These log whole requests, which hold code and secrets, so no setting turns them on.
     let wanted = std::env::var("CRYOBOX_LOG").unwrap_or_else(|_| "info".into());
     let filter = EnvFilter::new(format!(
-        "{wanted},rmcp=off,reqwest=off,hyper_util=off,axum=off,object_store=off"
+        "{wanted},rmcp=off,reqwest=off,hyper_util=off,axum=off,object_store=off,h2=off,tokio_postgres=off"
     ));
     let logger = tracing_subscriber::fmt()
         .with_env_filter(filter)

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::client::Client;
-use super::table::{expiry, span, table, text};
+use super::table::{HOST, expiry, span, table, text};
 use super::{pair, print, variable, warn};
 use crate::api::control::{Access, Share, Shares};
 
@@ -122,7 +122,7 @@ pub async fn list(client: &Client, List { json, quiet, label }: List) -> Result<
     let mut all = client.all_pages("listSandboxes", query, "sandboxes").await?;
     all.sort_by_key(|sandbox| std::cmp::Reverse(sandbox["created_at"].as_i64()));
     let heading = [
-        "ID", "NAME", "STATE", "IMAGE", "MEMORY", "JOBS", "AGE", "EXPIRES", "CPU", "PORTS",
+        "ID", "NAME", "STATE", "IMAGE", "MEMORY", "JOBS", "AGE", "EXPIRES", "CPU", "PORTS", HOST,
         "LABELS",
     ];
     print(&match (json, quiet) {
@@ -147,7 +147,7 @@ pub async fn kill(client: &Client, sandboxes: Vec<String>) -> Result<ExitCode> {
     Ok(code)
 }
 
-fn row(sandbox: &Value) -> [String; 11] {
+fn row(sandbox: &Value) -> [String; 12] {
     let ports = sandbox["ports"].as_array().into_iter().flatten();
     let labels = sandbox["metadata"].as_object().into_iter().flatten();
     let since = |field: &str| Timestamp::now().as_second() - sandbox[field].as_i64().unwrap_or(0);
@@ -162,6 +162,7 @@ fn row(sandbox: &Value) -> [String; 11] {
         expiry(&sandbox["expires_at"]),
         format!("{:.1}s", sandbox["cpu_seconds"].as_f64().unwrap_or(0.0)),
         joined(ports.map(|port| format!("{}->{}", port["host_port"], port["port"]))),
+        sandbox["host"].as_str().unwrap_or_default().into(),
         joined(labels.map(|(key, value)| format!("{key}={}", text(value)))),
     ]
 }

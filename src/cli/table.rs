@@ -2,6 +2,9 @@
 
 use serde_json::Value;
 
+/// The heading of a column that is left out if it is empty, as it is outside a cluster.
+pub const HOST: &str = "HOST";
+
 /// Each column is as wide as its longest cell, and the first row is the heading.
 pub fn table<const N: usize>(
     heading: [&str; N],
@@ -10,9 +13,13 @@ pub fn table<const N: usize>(
     let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let is_shown = |&column: &usize| {
+        heading[column] != HOST || rows[1..].iter().any(|row| !row[column].is_empty())
+    };
+    let shown: Vec<_> = (0..N).filter(is_shown).collect();
     let line = |row: &[String; N]| {
         let cells: String =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+            shown.iter().map(|&it| format!("{:1$}  ", row[it], widths[it])).collect();
         format!("{}\n", super::printable(cells.trim_end()))
     };
     rows.iter().map(line).collect()

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use super::client::Client;
 use super::print;
 use super::sandboxes::mebibytes;
-use super::table::{span, table};
+use super::table::{HOST, span, table};
 use crate::api::control::{ControlRequest, VolumeInfo};
 
 #[derive(clap::Subcommand)]
@@ -46,7 +46,9 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             print(&match (json, quiet) {
                 (true, _) => format!("{:#}\n", serde_json::json!(volumes)),
                 (_, true) => volumes.iter().map(|volume| format!("{}\n", volume.name)).collect(),
-                _ => table(["NAME", "USED", "SANDBOXES", "AGE"], volumes.into_iter().map(row)),
+                _ => {
+                    table(["NAME", "USED", "SANDBOXES", "AGE", HOST], volumes.into_iter().map(row))
+                }
             })
         }
         Command::Rm { names } => {
@@ -61,12 +63,13 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
     }
 }
 
-fn row(volume: VolumeInfo) -> [String; 4] {
+fn row(volume: VolumeInfo) -> [String; 5] {
     let limit = if volume.is_limited { format!("/{}", volume.size_mb) } else { String::new() };
     [
         volume.name,
         format!("{}{limit} MiB", volume.used_mb),
         volume.sandboxes.len().to_string(),
         span(Timestamp::now().as_second() - volume.created_at.as_second()),
+        volume.host.unwrap_or_default(),
     ]
 }

@@ -11,7 +11,8 @@ use toml::de::DeTable;
 
 use crate::api::http;
 use crate::engine::{
-    Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, Share, StorageSetting, check_envs,
+    ClusterSettings, Limits, MIN_RESOURCES, NetworkSettings, PoolSettings, Share, StorageSetting,
+    check_envs,
 };
 use crate::util::text_file;
 use crate::wire::NetworkMode;
@@ -37,6 +38,7 @@ pub struct Config {
     pub limits: Limits,
     pub network: NetworkSettings,
     pub http: http::Settings,
+    pub cluster: Option<ClusterSettings>,
     /// By a token's name, the host's folders that it may mount.
     pub shares: BTreeMap<String, Vec<Share>>,
 }
@@ -58,6 +60,7 @@ impl Default for Config {
             limits: Limits::default(),
             network: NetworkSettings::default(),
             http: Default::default(),
+            cluster: None,
             shares: BTreeMap::new(),
         }
     }
@@ -155,6 +158,7 @@ impl Config {
             .find(|(holds, ..)| !holds)
             .map(|(_, key, rule)| (key, rule))
             .or_else(|| self.http.first_invalid())
+            .or_else(|| self.cluster.as_ref()?.first_invalid())
     }
 }
 

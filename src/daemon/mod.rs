@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::OptionFuture;
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::time::TimeValLike;
@@ -21,8 +22,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{HttpApi, HttpEndpoint, console, control, e2b, http, mcp};
-use crate::engine::{self, Engine, RuntimeSettings, Shares};
-use crate::service::{self, Service};
+use crate::engine::{self, Engine, Member, RuntimeSettings, Shares};
+use crate::service::{self, Protocol, Service};
 use config::Config;
 use listener::Listener;
 
@@ -80,12 +81,17 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
 
     let group = config.socket_group();
     let folders = http::Folders { public: layout.public(), private: layout.private() };
-    let http = http::Listener::open(http_settings, folders).await?;
-    let engine = Engine::open(settings(&layout, config, options.runsc)?).await?;
+    let mut http = http::Listener::open(http_settings, folders).await?;
+    // A host of a cluster may be waiting for its database.
+    let gives_up = if config.cluster.is_some() { stop.clone() } else { CancellationToken::new() };
+    let open = Engine::open(settings(&layout, config, options.runsc)?);
+    let Some(engine) = gives_up.run_until_cancelled(open).await.transpose()? else { return Ok(()) };
     let (downloads, audit_log, link_key) =
         (layout.downloads(), layout.audit_log(), layout.link_key());
     let service =
         Service::open(engine.clone(), service::Settings { downloads, audit_log, link_key })?;
+    let dispatcher = http.mount(service.clone(), HTTP_ENDPOINTS, http_apis(&service)).await?;
+    tokio::spawn(serve_relayed(service.clone(), dispatcher.clone()));
     fs::write(layout.pid_file(), format!("{}\n", std::process::id()))?;
     let mcp = Listener::bind(layout.mcp_socket(), group)?;
     let control = Listener::bind(layout.control_socket(), group)?;
@@ -104,16 +110,38 @@ pub async fn serve(options: Options, http_address: Option<String>) -> Result<()>
     );
     tokio::spawn(log::rotate_periodically(layout.log()));
     tokio::spawn(trim_periodically());
-    let serve_http = http.serve(service.clone(), HTTP_ENDPOINTS, http_apis(&service));
-    // HTTP is polled first, so that its address is known before any call asks for it.
-    stop.run_until_cancelled(async { tokio::join!(serve_http, serve_mcp, serve_control) }).await;
+    let stopped = async {
+        stop.cancelled().await;
+        tracing::info!("stopping");
+        notify(NotifyState::Stopping);
+        // Meanwhile it goes on serving, so that calls follow their sandboxes.
+        OptionFuture::from(engine.cluster().map(Member::move_out)).await
+    };
+    tokio::select! {
+        biased;
+        _ = stopped => {}
+        // HTTP is polled first, so that its address is known before any call asks for it.
+        _ = async { tokio::join!(http.serve(dispatcher), serve_mcp, serve_control) } => {}
+    }
 
-    tracing::info!("stopping");
-    notify(NotifyState::Stopping);
     let closed = engine.close().await;
     tokio::time::sleep(SHUTDOWN_GRACE).await;
     let _ = fs::remove_file(layout.pid_file());
     closed.map_err(|error| anyhow::anyhow!(error.message))
+}
+
+/// Hands each request that another host passes on to its API.
+async fn serve_relayed(service: Arc<Service>, dispatcher: Arc<http::Dispatcher>) {
+    while let Some(mut stream) = service.next_relayed().await {
+        let (service, dispatcher) = (service.clone(), dispatcher.clone());
+        tokio::spawn(async move {
+            match stream.incoming.receive().await? {
+                Protocol::Tool => mcp::tools::serve_relayed(service, stream).await,
+                Protocol::Control => control::serve_relayed(service, stream).await,
+                Protocol::Http => http::serve_relayed(dispatcher, stream).await,
+            }
+        });
+    }
 }
 
 /// The APIs that check their own requests, in the order in which they are asked.
@@ -177,6 +205,7 @@ fn settings(layout: &Layout, config: Config, runsc: Option<PathBuf>) -> Result<e
         default_image: config.default_image,
         limits: config.limits,
         network: config.network,
+        cluster: config.cluster,
     })
 }
 

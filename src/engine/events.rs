@@ -10,6 +10,8 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::timeline::Entry;
 use super::{Code, Owner, Result};
@@ -78,7 +80,18 @@ struct Queue {
     arrived: Notify,
 }
 
-pub struct Subscription(Arc<Queue>);
+/// With the task that feeds it other hosts' events, if any.
+pub struct Subscription(Arc<Queue>, Option<AbortOnDropHandle<()>>);
+
+/// Adds to a subscription, for as long as that lives.
+#[derive(Clone)]
+pub struct Feeder(Weak<Queue>);
+
+impl Feeder {
+    pub fn push(&self, item: StreamItem) {
+        self.0.upgrade().inspect(|queue| queue.push(item));
+    }
+}
 
 impl Events {
     pub fn subscribe(&self, owner: &Owner, follows: Option<String>) -> Result<Subscription> {
@@ -93,7 +106,7 @@ impl Events {
         }
         let queue = Arc::new(Queue { follows, items: Mutex::default(), arrived: Notify::new() });
         queues.push(Arc::downgrade(&queue));
-        Ok(Subscription(queue))
+        Ok(Subscription(queue, None))
     }
 
     /// The event is made only if the owner has a subscriber.
@@ -152,6 +165,14 @@ impl Queue {
 }
 
 impl Subscription {
+    pub(super) fn feeder(&self) -> Feeder {
+        Feeder(Arc::downgrade(&self.0))
+    }
+
+    pub(super) fn keep(&mut self, task: JoinHandle<()>) {
+        self.1 = Some(AbortOnDropHandle::new(task));
+    }
+
     /// Safe to cancel.
     pub async fn next(&self) -> StreamItem {
         loop {

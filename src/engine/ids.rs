@@ -6,7 +6,8 @@ use std::str::FromStr;
 const DIGITS: usize = 12;
 
 /// The caller, as the daemon has established it. Owners see only their own things.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Owner {
     Uid(u32),
     /// By its name, so that a token can be replaced and keep its sandboxes.

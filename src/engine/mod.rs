@@ -12,10 +12,12 @@
 //! | `mounts` | Host folders and volumes |
 //! | `timeline` | What has run in each sandbox |
 //! | `transfer` | Exports, imports, backups and restores |
+//! | `cluster` | This host as one of several |
 
 mod agent;
 mod capacity;
 mod changes;
+mod cluster;
 mod error;
 mod events;
 mod host;
@@ -57,6 +59,7 @@ use snapshots::{Snapshots, autosave, wake_probe};
 use storage::Storage;
 use teardown::Teardown;
 
+pub use crate::cluster::{Incoming, Outgoing, Settings as ClusterSettings, Stream};
 pub use crate::network::{
     PortReservation, SecretUse, Settings as NetworkSettings, helper as link_helper, placeholder,
 };
@@ -74,6 +77,7 @@ pub use agent::lease::Lease;
 pub use capacity::admission::MIN_FREE_MB;
 pub use capacity::download_usage::{DownloadCharge, DownloadUsage};
 pub use capacity::limits::{Limits, MIN_RESOURCES, check_envs};
+pub use cluster::{Destination, DrainReport, HostInfo, HostState, Member, Route};
 pub use error::{Code, Error, Result};
 pub use events::{Event, EventType, StreamItem, Subscription};
 pub use host::{HostReport, HostUsage, Totals};
@@ -93,6 +97,7 @@ pub use pool::Settings as PoolSettings;
 pub use prune::{Prune, Pruned};
 pub use sandbox::batch::MAX_COUNT;
 pub use sandbox::create::NewSandbox;
+pub use sandbox::launch::{Creation, Order};
 pub use sandbox::lifetime::NO_LIFETIME;
 pub use sandbox::network_policy::NetworkRequest;
 pub use sandbox::notices::{NoticeReader, Notices};
@@ -118,6 +123,7 @@ pub struct Settings {
     pub pool: PoolSettings,
     /// By a token's name.
     pub shares: BTreeMap<String, Shares>,
+    pub cluster: Option<ClusterSettings>,
 }
 
 /// Holds the parts together. Its own methods are those that need most of them: opening and

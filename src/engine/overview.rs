@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Description, Engine, Filter, LatestJob, Owner, Sandbox, State};
 use crate::runtime::Usage;
 use crate::store::Record;
+use crate::wire::LiveJob;
 
 /// Over a shorter time, a share of the CPU would be mostly noise.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
@@ -45,6 +46,7 @@ pub struct Overview {
     pub sandboxes: Vec<Glance>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Glance {
     pub description: Description,
     /// How many it has used since the last look.
@@ -95,48 +97,32 @@ impl Engine {
         (search, limit): (&Search, usize),
         sampler: &mut Sampler,
     ) -> Overview {
-        let mut found = self.search(owner, &search.text);
-        let mut counts = [State::Running, State::Paused, State::Hibernated].map(|it| (it, 0));
+        let found = self.search(owner, &search.text);
         sampler.update(&found);
-        found.retain(|sandbox| {
-            let state = sandbox.status().state;
-            counts.iter_mut().filter(|it| it.0 == state).for_each(|it| it.1 += 1);
-            search.state.is_none_or(|wanted| wanted == state)
-        });
-        found.sort_by_cached_key(|sandbox| {
-            let (record, Sample { usage, cores }) = (sandbox.record(), sampler.of(&sandbox.id));
-            let saved = record.checkpoint.as_ref().map_or(0, |it| it.disk_bytes);
-            let (size, name) = match search.sort {
-                Sort::Created => (0, None),
-                Sort::Used => (record.last_used.as_second() as u64, None),
-                Sort::Name => (record.name.is_some().into(), record.name.clone()),
-                // Among the idle, those that are awake come first.
-                Sort::Cpu => ((cores * 100.0) as u64 + u64::from(usage.memory_bytes > 0), None),
-                Sort::Memory => (usage.memory_bytes >> 20, None),
-                Sort::Disk if usage.memory_bytes == 0 => (saved >> 20, None),
-                Sort::Disk => (usage.disk_bytes >> 20, None),
-            };
-            (Reverse(size), name, Reverse(record.created_at))
-        });
-        let shown = found.iter().skip(search.offset).take(limit);
-        let sandboxes = shown.map(|sandbox| self.sampled(sandbox, sampler)).collect();
-        Overview { counts, matches: found.len(), sandboxes }
+        let state_of = |sandbox: &Arc<Sandbox>| sandbox.status().state;
+        let key =
+            |sandbox: &Arc<Sandbox>| search.sort.key(&sandbox.record(), sampler.of(&sandbox.id));
+        Overview::of(found, (search, limit), state_of, key, |sandbox| {
+            self.sampled(&sandbox, sampler)
+        })
     }
 
-    pub fn glance(&self, sandbox: &Arc<Sandbox>, sampler: &mut Sampler) -> Glance {
-        sampler.update(std::slice::from_ref(sandbox));
-        self.sampled(sandbox, sampler)
+    /// Blocks, as `overview` does.
+    pub fn glance_at_awake(&self, owner: &Owner, sampler: &mut Sampler) -> Vec<Glance> {
+        let mut awake = self.sandboxes.active();
+        awake.retain(|it| it.owner == *owner && !it.ephemeral);
+        self.glance_at(&awake, sampler)
+    }
+
+    pub fn glance_at(&self, sandboxes: &[Arc<Sandbox>], sampler: &mut Sampler) -> Vec<Glance> {
+        sampler.update(sandboxes);
+        sandboxes.iter().map(|sandbox| self.sampled(sandbox, sampler)).collect()
     }
 
     fn sampled(&self, sandbox: &Sandbox, sampler: &Sampler) -> Glance {
-        let description = sandbox.description(Vec::new(), &self.limits);
-        // The live jobs of a hibernated one are in its checkpoint.
-        let saved = description
-            .jobs
-            .last()
-            .map(|job| LatestJob { summary: format!("{:.200}", job.summary), status: job.status });
-        let latest_job = saved.or_else(|| sandbox.timeline.latest_job());
-        Glance { description, cores: sampler.of(&sandbox.id).cores, latest_job }
+        let stored = Glance::of_stored(sandbox.description(Vec::new(), &self.limits));
+        let latest_job = stored.latest_job.or_else(|| sandbox.timeline.latest_job());
+        Glance { cores: sampler.of(&sandbox.id).cores, latest_job, ..stored }
     }
 
     /// The ids of all that match, whatever the offset.
@@ -153,6 +139,70 @@ impl Engine {
             found.retain(|sandbox| matches(&sandbox.record(), word, &lower));
         }
         found
+    }
+}
+
+impl Glance {
+    /// The live jobs of a hibernated one are in its checkpoint.
+    pub(super) fn of_stored(description: Description) -> Self {
+        let describe = |job: &LiveJob| LatestJob {
+            summary: format!("{:.200}", job.summary),
+            status: job.status,
+        };
+        Self { latest_job: description.jobs.last().map(describe), description, cores: 0.0 }
+    }
+}
+
+impl Overview {
+    /// Of sandboxes that have all been looked at already.
+    pub fn of_glances(mut all: Vec<Glance>, (search, limit): (&Search, usize)) -> Self {
+        for word in search.text.split_whitespace() {
+            let lower = word.to_lowercase();
+            all.retain(|glance| matches(&glance.description.record, word, &lower));
+        }
+        let key = |Glance { description, cores, .. }: &Glance| {
+            let sample = Sample { usage: description.usage.unwrap_or_default(), cores: *cores };
+            search.sort.key(&description.record, sample)
+        };
+        Self::of(all, (search, limit), |glance| glance.description.state, key, |glance| glance)
+    }
+
+    fn of<T>(
+        mut found: Vec<T>,
+        (search, limit): (&Search, usize),
+        state_of: impl Fn(&T) -> State,
+        key: impl Fn(&T) -> SortKey,
+        glance: impl Fn(T) -> Glance,
+    ) -> Self {
+        let mut counts = [State::Running, State::Paused, State::Hibernated].map(|it| (it, 0));
+        found.retain(|sandbox| {
+            let state = state_of(sandbox);
+            counts.iter_mut().filter(|it| it.0 == state).for_each(|it| it.1 += 1);
+            search.state.is_none_or(|wanted| wanted == state)
+        });
+        found.sort_by_cached_key(key);
+        let matches = found.len();
+        let sandboxes = found.into_iter().skip(search.offset).take(limit).map(glance).collect();
+        Self { counts, matches, sandboxes }
+    }
+}
+
+type SortKey = (Reverse<u64>, Option<String>, Reverse<jiff::Timestamp>);
+
+impl Sort {
+    fn key(self, record: &Record, Sample { usage, cores }: Sample) -> SortKey {
+        let saved = record.checkpoint.as_ref().map_or(0, |it| it.disk_bytes);
+        let (size, name) = match self {
+            Self::Created => (0, None),
+            Self::Used => (record.last_used.as_second() as u64, None),
+            Self::Name => (record.name.is_some().into(), record.name.clone()),
+            // Among the idle, those that are awake come first.
+            Self::Cpu => ((cores * 100.0) as u64 + u64::from(usage.memory_bytes > 0), None),
+            Self::Memory => (usage.memory_bytes >> 20, None),
+            Self::Disk if usage.memory_bytes == 0 => (saved >> 20, None),
+            Self::Disk => (usage.disk_bytes >> 20, None),
+        };
+        (Reverse(size), name, Reverse(record.created_at))
     }
 }
 

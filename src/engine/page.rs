@@ -6,7 +6,7 @@ use std::ops::Bound;
 use super::ids::IdKind;
 use super::{Code, Result};
 
-const SIZE: usize = 50;
+pub const SIZE: usize = 50;
 
 pub struct Page<T> {
     pub items: Vec<T>,

@@ -8,9 +8,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::sandbox::{Sandbox, TaskCommand};
-use super::snapshots::table::Snapshot;
 use super::{Engine, Owner, Result, State};
-use crate::store::SnapshotRecord;
+use crate::store::{Record, SnapshotRecord};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Prune {
@@ -33,33 +32,44 @@ pub struct Pruned {
 impl Prune {
     /// A sandbox that is in a call or has a running job is never pruned.
     pub async fn run(self, engine: &Engine, owner: &Owner) -> Result<Vec<Pruned>> {
-        let before = Timestamp::now().checked_sub(self.older_than).unwrap_or(Timestamp::MIN);
-        let caller = owner.to_string();
-        let is_stale =
-            |whose: &str, last_used| (self.all_owners || whose == caller) && last_used < before;
+        let mut pruned = match engine.cluster() {
+            Some(cluster) => cluster.prune_sandboxes(owner, self).await?,
+            None => self.sandboxes_here(engine, owner).await,
+        };
+        let snapshots = &engine.snapshots;
+        let is_stale = |it: &SnapshotRecord| self.covers(owner, &it.owner, it.last_used);
+        snapshots.catch_up().await?;
+        match self.dry_run {
+            true => pruned
+                .extend(snapshots.select(None, is_stale).iter().map(|it| of_snapshot(&it.record))),
+            false => pruned.extend(snapshots.remove(None, is_stale).await?.iter().map(of_snapshot)),
+        }
+        pruned.sort_by_key(|it| it.last_used);
+        Ok(pruned)
+    }
 
-        let mut sandboxes = engine.sandboxes.lock().all();
+    pub(super) async fn sandboxes_here(self, engine: &Engine, owner: &Owner) -> Vec<Pruned> {
+        let (mut sandboxes, before) = (engine.sandboxes.lock().all(), self.cutoff());
         sandboxes.retain(|sandbox| {
             let is_active = sandbox.ephemeral || sandbox.status().state == State::Running;
             let record = sandbox.record();
-            !is_active && !record.wake_on_start && is_stale(&record.owner, record.last_used)
+            !is_active
+                && !record.wake_on_start
+                && self.covers(owner, &record.owner, record.last_used)
         });
         let end = async |sandbox: &Arc<Sandbox>| {
-            let listed = of_sandbox(sandbox);
+            let listed = Pruned::of_sandbox(&sandbox.record());
             (self.dry_run || sandbox.end_if_unused_since(before).await).then_some(listed)
         };
-        let sandboxes = join_all(sandboxes.iter().map(end)).await;
+        join_all(sandboxes.iter().map(end)).await.into_iter().flatten().collect()
+    }
 
-        let is_stale =
-            |Snapshot { record, .. }: &Snapshot| is_stale(&record.owner, record.last_used);
-        let (snapshots, of) = (&engine.snapshots, |it: &Arc<Snapshot>| of_snapshot(&it.record));
-        let listed: Vec<_> = match self.dry_run {
-            true => snapshots.table.select(is_stale).iter().map(of).collect(),
-            false => snapshots.remove(is_stale).await?.iter().map(of_snapshot).collect(),
-        };
-        let mut pruned: Vec<Pruned> = sandboxes.into_iter().flatten().chain(listed).collect();
-        pruned.sort_by_key(|it| it.last_used);
-        Ok(pruned)
+    pub(super) fn covers(self, caller: &Owner, owner: &str, last_used: Timestamp) -> bool {
+        (self.all_owners || owner == caller.to_string()) && last_used < self.cutoff()
+    }
+
+    fn cutoff(self) -> Timestamp {
+        Timestamp::now().checked_sub(self.older_than).unwrap_or(Timestamp::MIN)
     }
 }
 
@@ -74,14 +84,15 @@ impl Sandbox {
     }
 }
 
-fn of_sandbox(sandbox: &Sandbox) -> Pruned {
-    let record = sandbox.record();
-    Pruned {
-        id: record.id.clone(),
-        name: record.name.clone(),
-        owner: record.owner.clone(),
-        last_used: record.last_used,
-        size: record.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.size),
+impl Pruned {
+    pub(super) fn of_sandbox(record: &Record) -> Self {
+        Self {
+            id: record.id.clone(),
+            name: record.name.clone(),
+            owner: record.owner.clone(),
+            last_used: record.last_used,
+            size: record.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.size),
+        }
     }
 }
 

@@ -122,7 +122,10 @@ impl Engine {
         history.metadata = metadata.unwrap_or(history.metadata);
         let secret = Secret { owner, name, hosts, allow_http, updated_at, value, history };
         let info = SecretInfo::from(&secret);
-        blocking(move || Ok(network.secrets.set(secret).map(|()| info)?)).await
+        match self.cluster() {
+            Some(cluster) => cluster.save_secret(&secret).await.map(|()| info),
+            None => blocking(move || Ok(network.secrets.set(secret).map(|()| info)?)).await,
+        }
     }
 
     pub fn list_secrets(&self, owner: &Owner) -> Vec<SecretInfo> {
@@ -132,11 +135,12 @@ impl Engine {
 
     pub async fn remove_secret(&self, owner: &Owner, name: String) -> Result<()> {
         let (network, owner) = (self.network.clone(), owner.to_string());
-        blocking(move || match network.secrets.remove(&owner, &name)? {
-            true => Ok(()),
-            false => Err(unknown(&name)),
-        })
-        .await
+        let missing = unknown(&name);
+        let was_there = match self.cluster() {
+            Some(cluster) => cluster.remove_secret(&owner, &name).await?,
+            None => blocking(move || Ok(network.secrets.remove(&owner, &name)?)).await?,
+        };
+        was_there.then_some(()).ok_or(missing)
     }
 
     /// Those that a sandbox has `already`, and those that are `asked` for.

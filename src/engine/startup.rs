@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
@@ -21,7 +22,8 @@ use super::snapshots::wake_probe::WakeProbe;
 use super::storage::Storage;
 use super::teardown::Teardown;
 use super::transfer::MAX_TRANSFERS;
-use super::{Code, Engine, Fetches, Owner, Result, Settings, host_cpus, maintenance};
+use super::{Code, Engine, Fetches, Member, Owner, Result, Settings, host_cpus, maintenance};
+use crate::cluster::{self, Cluster};
 use crate::network::{Network, Secrets};
 use crate::runtime::{MemoryInfo, Runtime};
 use crate::store::{Record, Store};
@@ -36,6 +38,10 @@ impl Engine {
     pub async fn open(settings: Settings) -> anyhow::Result<Arc<Self>> {
         let Settings { limits, hibernate_after, .. } = settings;
         let state = settings.runtime.state.clone();
+        let cluster = match settings.cluster {
+            Some(settings) => Some(Member::new(Box::pin(Cluster::open(settings, &state)).await?)),
+            None => cluster::check_never_joined(&state).map(|()| None)?,
+        };
         let network = Network::new(settings.network, Secrets::open(state.join("secrets"))?)?;
         let store = Arc::new(Store::open(&state.join("records.db"))?);
         let (records, snapshots, volumes) = (store.live()?, store.snapshots()?, store.volumes()?);
@@ -44,7 +50,7 @@ impl Engine {
 
         let runtime = Arc::new(Runtime::open(settings.runtime, &instances).await?);
         let volumes = Arc::new(Volumes::load(volumes, &runtime));
-        let storage = Arc::new(Storage::open(&state, store.clone(), runtime.clone())?);
+        let storage = Arc::new(Storage::open(&state, store.clone(), runtime.clone(), cluster)?);
         let teardown = Arc::new(Teardown::new(runtime.clone(), storage.clone()));
         let sandboxes = Arc::new(Registry::new(store, limits));
         let table = Arc::new(SnapshotTable::default());
@@ -100,7 +106,12 @@ impl Engine {
             closing: Default::default(),
             closed: OnceCell::new(),
         });
-        engine.recover(records.into_iter().zip(owners), &unpacked);
+        let unparked = engine.recover(records.into_iter().zip(owners), &unpacked);
+        // Only now is every artifact referenced, so only now may a task end and remove what it had.
+        if let Some(cluster) = engine.cluster() {
+            Box::pin(cluster.join(&engine)).await?;
+        }
+        unparked.iter().for_each(|sandbox| sandbox.command(TaskCommand::Check));
 
         let default_free = MemoryInfo::of_host()?.reserve_mb() + MEMORY_MARGIN_MB;
         let min_free_mb = settings.min_free_memory_mb.unwrap_or(default_free);
@@ -113,6 +124,7 @@ impl Engine {
     /// Hibernates every sandbox. One that cannot be saved is left paused, and named in the error.
     pub async fn close(&self) -> Result<()> {
         let close = || async {
+            OptionFuture::from(self.cluster().map(Member::move_out)).await;
             let sandboxes = self.sandboxes.lock().close();
             sandboxes.iter().for_each(|sandbox| sandbox.mailbox.close());
             self.pool.close();
@@ -120,6 +132,7 @@ impl Engine {
             self.closing.cancel();
             self.tasks.close();
             self.tasks.wait().await;
+            OptionFuture::from(self.cluster().map(|cluster| cluster.leave())).await;
             self.timelines.write().await;
             self.storage.collect_garbage().await;
             tokio::task::block_in_place(|| self.runtime.close());
@@ -142,12 +155,12 @@ impl Engine {
         self.closed.get_or_init(close).await.clone()
     }
 
-    /// Takes in each recorded sandbox, and starts the tasks of those that need one.
+    /// Takes in each recorded sandbox. Returns those that need a task.
     fn recover(
         self: &Arc<Self>,
         records: impl Iterator<Item = (Record, Owner)>,
         unpacked: &HashSet<String>,
-    ) {
+    ) -> Vec<Arc<Sandbox>> {
         let mut unparked = Vec::new();
         for (record, owner) in records {
             let mut artifacts =
@@ -159,7 +172,6 @@ impl Engine {
             unparked.extend(sandbox.needs_task(&self.limits).then(|| sandbox.clone()));
             self.sandboxes.lock().restore(sandbox);
         }
-        // Only now is every artifact referenced, so only now may a task end and remove what it had.
-        unparked.iter().for_each(|sandbox| sandbox.command(TaskCommand::Check));
+        unparked
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::capacity::host_disk::OPEN_ABOVE_MB;
-use super::{Code, Error, HostDisk, Result, blocking};
+use super::{Code, Error, HostDisk, Member, Result, blocking};
 use crate::artifacts::{ArtifactRef, ArtifactStore};
 use crate::image::ImageStore;
 use crate::runtime::{Host, RunscOptions, Runtime, RuntimeBinaries};
@@ -19,6 +19,8 @@ pub struct Storage {
     pub store: Arc<Store>,
     pub(super) images: ImageStore,
     pub(super) initial_envs: ArtifactStore,
+    /// Present if the records are shared with other hosts.
+    pub(super) cluster: Option<Arc<Member>>,
     runtime: Arc<Runtime>,
 }
 
@@ -48,9 +50,11 @@ impl Storage {
         state: &Path,
         store: Arc<Store>,
         runtime: Arc<Runtime>,
+        cluster: Option<Arc<Member>>,
     ) -> anyhow::Result<Self> {
         let images = ImageStore::open(state.join("images"))?;
-        Ok(Self { store, images, initial_envs: ArtifactStore::open(&state.join("envs"))?, runtime })
+        let initial_envs = ArtifactStore::open(&state.join("envs"))?;
+        Ok(Self { store, images, initial_envs, cluster, runtime })
     }
 
     pub fn disk(&self) -> &HostDisk {

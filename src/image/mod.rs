@@ -287,7 +287,8 @@ impl ImageStore {
         self.install_as(draft, id, false)
     }
 
-    fn install_as(&self, draft: Draft, id: &str, is_config: bool) -> Result<Layer> {
+    /// For a layer as another host has it, which needs nothing added.
+    pub fn install_as(&self, draft: Draft, id: &str, is_config: bool) -> Result<Layer> {
         let (installed, folder) = (self.acquire(id), draft.folder.path());
         if !installed.path.exists() {
             let below = draft.parent.as_ref();

@@ -50,6 +50,15 @@ impl ImageStore {
         found.into_iter().map(|(name, content)| self.named(name, owner, content)).collect()
     }
 
+    /// The shared images, and every owner's own.
+    pub fn list_all(&self) -> Result<Vec<Named>> {
+        let mut all = self.list(None)?;
+        for owner in self.owners()? {
+            all.extend(self.list(Some(&owner))?);
+        }
+        Ok(all)
+    }
+
     pub fn owners(&self) -> Result<Vec<String>> {
         let entries = fs::read_dir(self.folder.join("owners"))?;
         entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()

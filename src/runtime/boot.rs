@@ -56,7 +56,7 @@ impl InstanceSpec {
         Ok(Self {
             spec: match checkpoint.filter(|it| !it.files_only) {
                 Some(it) => spec::relocated(runtime.checkpoints.spec(it)?, &folders, binaries)?,
-                None => spec::new(&folders, binaries, resources)?,
+                None => runtime.with_cpu_features(spec::new(&folders, binaries, resources)?),
             },
             binaries: binaries.clone(),
             resources,
@@ -225,6 +225,13 @@ impl Runtime {
         let instance = Instance::find(runsc, state_file, disk, memory_mb, Loading::default())?;
         instance.wait_for_checkpoint().await?;
         Ok((instance, pipes))
+    }
+
+    fn with_cpu_features(&self, mut spec: Value) -> Value {
+        if let Some(features) = self.cpu_features.get() {
+            spec["annotations"][spec::CPU_FEATURES] = features.as_str().into();
+        }
+        spec
     }
 
     pub fn has_processes(&self, name: &str) -> bool {

@@ -24,7 +24,7 @@ const HEADROOM_MB: u64 = 2304;
 /// During a save, gVisor's heap grows by up to this many times its size.
 const SAVE_FACTOR: u64 = 4;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct Usage {
     pub memory_bytes: u64,
     pub cpu_seconds: f64,

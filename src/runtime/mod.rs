@@ -55,7 +55,7 @@ pub use binaries::{Host, RunscOptions, RuntimeBinaries};
 pub use boot::{CreatedContainer, InstanceSpec};
 pub use cgroup::{Priority, Resources, version as cgroup_version};
 pub use checkpoint::{CheckpointFiles, Damaged, Unsealed, parts as checkpoint_parts};
-pub use checkpoint_store::CheckpointStore;
+pub use checkpoint_store::{CheckpointStore, Unpacked};
 pub use confine::confine;
 pub use disk::{Storage, StorageSetting, VolumeDisk};
 pub use file_copy::FileExporter;
@@ -105,6 +105,8 @@ pub struct Runtime {
     collecting: RwLock<()>,
     prepared: OnceCell<()>,
     host: OnceCell<Host>,
+    /// If set, new guests see no other features of the CPU. They have commas between them.
+    cpu_features: std::sync::OnceLock<String>,
 }
 
 impl Runtime {
@@ -139,6 +141,7 @@ impl Runtime {
             collecting: RwLock::default(),
             prepared: OnceCell::new(),
             host: OnceCell::new(),
+            cpu_features: Default::default(),
             settings,
         };
         wanted.iter().for_each(|name| runtime.disk_pool.claim(name));
@@ -166,6 +169,17 @@ impl Runtime {
             Ok(host)
         };
         self.host.get_or_try_init(detect).await
+    }
+
+    /// The features of this host's CPU. Empty unless its runsc can hide some from a guest.
+    pub async fn cpu_features(self: &Arc<Self>) -> Vec<String> {
+        let Ok(host) = self.host().await else { return Vec::new() };
+        runsc::cpu_features(&host.binaries.runsc_program(), &self.reaper).await
+    }
+
+    /// Must come before the first boot.
+    pub fn pin_cpu_features(&self, features: &[String]) {
+        let _ = self.cpu_features.set(features.join(","));
     }
 
     /// The programs with these digests, which stay on the disk while the result lives.

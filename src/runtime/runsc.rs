@@ -275,6 +275,13 @@ async fn query(program: &Path, argument: &str, reaper: &Reaper) -> Result<String
     Ok(printed.map_err(|error| anyhow!("cannot run {program:?}: {error}; {REMEDY}"))?.1)
 }
 
+/// Older versions lack the command, and cannot pin features either.
+pub async fn cpu_features(program: &Path, reaper: &Reaper) -> Vec<String> {
+    let printed = query(program, "cpu-features", reaper).await.unwrap_or_default();
+    let is_list = printed.contains(',') && !printed.trim().contains(char::is_whitespace);
+    printed.trim().split(',').filter(|_| is_list).map(String::from).collect()
+}
+
 fn lists(flags: &str, flag: &str) -> bool {
     flags.split_whitespace().any(|word| word.strip_prefix('-') == Some(flag))
 }

@@ -19,6 +19,8 @@ use crate::wire::{AGENT_DIR, HOSTNAME, MOUNTS_DIR};
 /// share of a saturated sandbox falls with this number.
 pub const GUEST_TASKS: u64 = 512;
 const OPEN_FILES: u64 = 65536;
+/// The annotation that names all the features of the CPU that a guest may see.
+pub const CPU_FEATURES: &str = "dev.gvisor.internal.cpufeatures";
 
 /// What package managers and `sudo` need.
 const USER_CAPABILITIES: &[Capability] = &[
@@ -93,6 +95,8 @@ pub fn check_foreign(spec: Value, binaries: &RuntimeBinaries, resources: Resourc
         ours["mounts"].as_array_mut().map(Vec::pop);
     }
     let [theirs, ours] = [theirs, ours].map(|mut spec| {
+        let annotations = spec.get_mut("annotations").and_then(Value::as_object_mut);
+        annotations.map(|it| it.remove(CPU_FEATURES));
         GUESTS.iter().for_each(|pointer| drop(spec.pointer_mut(pointer).map(Value::take)));
         let mounts = spec.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten();
         for options in mounts.filter_map(|mount| mount.get_mut("options")?.as_array_mut()) {

@@ -95,8 +95,7 @@ impl Call {
     /// Each sandbox's end is audited under its own owner.
     async fn remove_all_of(&self, owner: Owner) -> Result<()> {
         let (engine, began) = (self.engine(), Instant::now());
-        let sandboxes = engine.sandboxes.matching(&owner, &Filter::default());
-        for id in engine.sandboxes.kill(&sandboxes, "its token was removed").await? {
+        for id in self.kill_all_of(&owner, &Filter::default(), "its token was removed").await? {
             self.service.audit.write(AuditEntry {
                 owner: &owner,
                 action: "token rm",
@@ -108,10 +107,8 @@ impl Call {
         }
         engine.snapshots.delete_all_of(&owner).await?;
         engine.images.remove_all_of(&owner).await?;
-        for volume in
-            engine.volumes.owned_by(&owner).into_iter().map(|it| it.record()).collect::<Vec<_>>()
-        {
-            engine.remove_volume(&owner, &volume.name).await?;
+        for volume in self.volumes_of(&owner) {
+            self.remove_volume_of(&owner, &volume.name).await?;
         }
         for secret in engine.list_secrets(&owner) {
             engine.remove_secret(&owner, secret.name).await?;
@@ -126,10 +123,12 @@ impl Call {
 
     fn describe_token(&self, Token { name, created_at, .. }: &Token) -> TokenInfo {
         let owner = Owner::Token(name.clone());
+        let elsewhere =
+            self.engine().cluster().map_or(0, |it| it.usage_elsewhere(&owner).sandboxes);
         TokenInfo {
             name: name.clone(),
             created_at: *created_at,
-            sandboxes: self.engine().sandboxes.count_of(&owner),
+            sandboxes: self.engine().sandboxes.count_of(&owner) + elsewhere,
             snapshots: self.engine().snapshots.count_of(&owner),
             secret: None,
         }

@@ -60,8 +60,15 @@ impl Service {
     ) -> Result<Reply<T>> {
         let call = Call { owner, bearer, cancel, service: self.clone(), details: Arc::default() };
         let began = Instant::now();
-        let result = work(call.clone()).await;
+        let mut result = work(call.clone()).await;
         let details = std::mem::take(&mut *call.details.lock());
+        // Another host may have gone on from an earlier state by now.
+        if result.is_ok() && details.target.is_some() && self.check_lease().is_err() {
+            result = Err(Code::Interrupted.because(
+                "the sandbox's host lost the cluster's database during the call, which has run; \
+                 the next call says whether its work was kept",
+            ));
+        }
 
         let outcome = match &result {
             Ok(_) => details.status.map_or("ok", Status::name),

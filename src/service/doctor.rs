@@ -42,6 +42,9 @@ pub async fn run(engine: &Arc<Engine>, owner: &Owner) -> Vec<Check> {
     let image = engine.images.default_name(owner).map(|name| format!("{name} is the default"));
     let mut checks = vec![Check::new("runtime", runtime), Check::new("image", image)];
     checks.extend(host.iter().map(storage));
+    if let Some(cluster) = engine.cluster() {
+        checks.push(Check::new("cluster", cluster.examine().await));
+    }
     let all_pass = |checks: &[Check]| checks.iter().all(|check| check.finding.is_ok());
     if all_pass(&checks) {
         checks.push(Check::new("sandbox", try_sandbox(engine, owner).await));

@@ -97,6 +97,14 @@ impl Downloads {
         })
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.disk.free_mb_at(&self.folder).is_ok_and(|free| free >= MIN_FREE_MB)
+    }
+
     pub fn remove_all_of(&self, owner: &Owner) {
         for (folder, ..) in self.all().filter(|(_, whose, _)| whose == owner) {
             let _ = fs::remove_dir_all(folder);
@@ -178,22 +186,29 @@ impl PartialDownload {
     }
 
     pub fn finish(self, exported: Exported) -> Result<Download> {
+        let name = safe_name(&exported.path, exported.zipped);
+        let download = self.finish_as(&name)?;
+        Ok(Download { sandbox_path: exported.path, notes: exported.notes, ..download })
+    }
+
+    /// For one that comes from another host.
+    pub fn finish_as(self, name: &str) -> Result<Download> {
         let owner = self.charge.owner();
         if let Owner::Token(name) = owner {
             symlink(name, self.folder.path().join(TOKEN)).map_err(failed)?;
         }
-        let host_path = self.folder.path().join(safe_name(&exported));
+        let host_path = self.folder.path().join(safe_name(name, false));
         fchown(&self.file, Some(owner.host_uid()), None)
             .and_then(|()| fs::rename(self.folder.path().join(PARTIAL), &host_path))
             .and_then(|()| fs::set_permissions(&self.folder, Permissions::from_mode(ENTER_ONLY)))
             .map_err(failed)?;
         Ok(Download {
-            sandbox_path: exported.path,
+            sandbox_path: String::new(),
             host_path,
             size: self.charge.bytes(),
             sha256: hex::encode(self.hasher.finalize()),
             expires_at: self.expires_at,
-            notes: exported.notes,
+            notes: Vec::new(),
             folder: self.folder,
             charge: self.charge,
         })
@@ -209,15 +224,15 @@ fn owner_and_size(path: &Path) -> Option<(Owner, u64)> {
 }
 
 /// Like the name in the guest, but with nothing that a shell or a path would read as special.
-fn safe_name(exported: &Exported) -> String {
-    let name = Path::new(&exported.path).file_name().unwrap_or_default().to_string_lossy();
+fn safe_name(path: &str, is_zipped: bool) -> String {
+    let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
     let name = name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "_");
     let name = name[name.ceil_char_boundary(name.len().saturating_sub(200))..]
         .trim_start_matches(['.', '-']);
     format!(
         "{}{}",
         if name.is_empty() { "download" } else { name },
-        if exported.zipped { ".zip" } else { "" }
+        if is_zipped { ".zip" } else { "" }
     )
 }
 

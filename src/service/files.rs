@@ -1,14 +1,37 @@
 //! Calls on files that need more than the sandbox. The others are methods of the lease.
 
 use std::fs::File;
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 
 use super::downloads::PartialDownload;
 use super::pictures::Picture;
-use super::{Call, Code, Download, Lease, Result, Upload};
+use super::{Call, Code, Download, Incoming, Lease, Owner, Result, Service, Upload, cut_off};
 use crate::engine::blocking;
 use crate::wire::Source;
+
+impl Service {
+    /// Stores a download that another host has made for a user of this one. Returns its path.
+    pub async fn receive_download(
+        &self,
+        owner: &Owner,
+        name: &str,
+        incoming: &mut Incoming,
+    ) -> Result<PathBuf> {
+        let mut file =
+            self.downloads.start(owner, self.engine.capacity.download_allowance(owner)?)?;
+        loop {
+            let part = incoming.receive_part().await.map_err(|_| cut_off())?;
+            if part.is_empty() {
+                let mut download = file.finish_as(name)?;
+                download.keep();
+                return Ok(download.host_path);
+            }
+            file = blocking(move || file.append(&part)).await?;
+        }
+    }
+}
 
 impl Call {
     /// Something to upload, which is fetched under the sandbox's network policy as it is read.

@@ -79,7 +79,7 @@ impl Call {
         open: impl Fn() -> F,
     ) -> Result<ImageConfig> {
         self.set_subject(name);
-        let (config, layers) = self.engine().images.parts(&self.owner, name)?;
+        let (config, layers) = self.engine().images.parts(&self.owner, name).await?;
         for layer in layers {
             let pack = move |transfer: &Transfer| transfer.pack(&layer);
             Transfer::run(self.engine(), &self.owner, open().await?, &self.cancel, pack).await?;

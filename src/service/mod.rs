@@ -7,6 +7,7 @@ mod activity;
 mod admin;
 mod audit;
 mod call;
+mod cluster;
 mod doctor;
 mod downloads;
 mod files;
@@ -25,6 +26,7 @@ mod tokens;
 mod transfers;
 mod volumes;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -57,15 +59,18 @@ pub use crate::engine::{
     BuildLog, Entry, Event, EventType, Glance, History, JobEntry, Overview, Sampler, Search, Sort,
     StreamItem, Subscription,
 };
+pub use crate::engine::{
+    Creation, Destination, DrainReport, HostInfo, HostState, Incoming, Outgoing, Route, Stream,
+};
 pub use activity::Watched;
 pub use admin::TokenInfo;
 pub use call::{Call, Caller, Reply};
+pub use cluster::{Protocol, cut_off};
 pub use doctor::Check;
 pub use downloads::Download;
 pub use images::ImageSource;
 pub use listener::{HttpAccess, HttpAddress};
 pub use previews::{Credentials, PASS_PARAMETER, PASS_SECONDS, PreviewRefusal};
-pub use sandboxes::Creation;
 pub use sign_in::ConsoleLink;
 pub use tokens::{Bearer, Scope};
 pub use volumes::VolumeName;
@@ -97,13 +102,13 @@ impl Service {
         let audit = Arc::new(AuditLog::new(settings.audit_log));
         secrets::audit_uses(&engine, audit.clone());
         Ok(Arc::new(Self {
-            tokens: Tokens::load(engine.storage.store.clone())?,
+            tokens: Tokens::load(&engine)?,
             downloads,
             pictures: Pictures::default(),
             audit,
             metrics: Metrics::new(),
             listener: Listener::default(),
-            link_key: LinkKey::new(settings.link_key),
+            link_key: LinkKey::new(settings.link_key, &engine),
             links: Tickets::new(sign_in::LINK_LIFETIME),
             engine,
         }))
@@ -135,10 +140,25 @@ impl Service {
         self.tokens.named(name).await.filter(|bearer| bearer.has_signed(text, signature))
     }
 
-    /// For finding out which of them a signature is for.
-    pub fn sandbox_ids(&self, owner: &Owner) -> Vec<String> {
-        let all = self.engine.sandboxes.matching(owner, &Filter::default());
-        all.iter().map(|sandbox| sandbox.id.clone()).collect()
+    /// The ids of each owner's sandboxes, for finding out which of them a signature is for.
+    pub async fn sandbox_ids(&self, owners: &[Owner]) -> Result<Vec<Vec<String>>> {
+        let Some(cluster) = self.engine.cluster() else {
+            let all = |owner| self.engine.sandboxes.matching(owner, &Filter::default());
+            return Ok(owners
+                .iter()
+                .map(|it| all(it).iter().map(|it| it.id.clone()).collect())
+                .collect());
+        };
+        let mut by_owner = HashMap::<_, Vec<_>>::new();
+        for (owner, id) in cluster.all_ids().await? {
+            by_owner.entry(owner).or_default().push(id);
+        }
+        Ok(owners.iter().map(|it| by_owner.remove(&it.to_string()).unwrap_or_default()).collect())
+    }
+
+    /// For a call that another host has let in.
+    pub async fn bearer_named(&self, name: &str) -> Option<Bearer> {
+        self.tokens.named(name).await
     }
 
     /// The host's folders that the operator has shared with this owner.

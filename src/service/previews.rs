@@ -13,8 +13,8 @@ use ring::hmac;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
-use super::{Bearer, Call, Caller, Code, Error, NoticeReader, Result, Service};
-use crate::engine::{PortConnection, Sandbox, blocking};
+use super::{Bearer, Call, Caller, Code, Error, NoticeReader, Record, Result, Service};
+use crate::engine::{Engine, PortConnection, Sandbox, blocking};
 
 /// The query parameter of a link.
 pub const PASS_PARAMETER: &str = "cryobox_pass";
@@ -59,8 +59,13 @@ pub(super) struct LinkKey {
 }
 
 impl LinkKey {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, key: OnceCell::new() }
+    /// The hosts of a cluster all have the same.
+    pub fn new(path: PathBuf, engine: &Engine) -> Self {
+        let shared = engine.cluster().map(|cluster| cluster.derive_key("preview links"));
+        Self {
+            path,
+            key: OnceCell::new_with(shared.map(|it| hmac::Key::new(hmac::HMAC_SHA256, &it))),
+        }
     }
 
     async fn get(&self) -> Result<&hmac::Key> {
@@ -86,9 +91,9 @@ fn read_or_create(path: &Path) -> anyhow::Result<hmac::Key> {
 }
 
 /// None unless the port is exposed.
-fn signed_text(sandbox: &Sandbox, port: u16, expires: i64) -> Option<String> {
-    let host_port = *sandbox.record().ports.get(&port)?;
-    Some(format!("preview {} {} {port} {host_port} {expires}", sandbox.owner, sandbox.id))
+fn signed_text(record: &Record, port: u16, expires: i64) -> Option<String> {
+    let host_port = record.ports.get(&port)?;
+    Some(format!("preview {} {} {port} {host_port} {expires}", record.owner, record.id))
 }
 
 impl Call {
@@ -97,7 +102,8 @@ impl Call {
         let Some(address) = self.service.listener.address() else { return Ok(None) };
         let sandbox = self.find(id_or_name).await?;
         let expires = Timestamp::now().as_second() + PASS_SECONDS;
-        let Some(text) = signed_text(&sandbox, port, expires) else { return Ok(None) };
+        let text = signed_text(&sandbox.record(), port, expires);
+        let Some(text) = text else { return Ok(None) };
         let (signer, signature) = match &self.bearer {
             Some(bearer) => (&*bearer.name, bearer.sign(&text)),
             None => {
@@ -117,19 +123,12 @@ impl Service {
         &self,
         id: &str,
         port: u16,
-        Credentials { bearers, passes }: Credentials,
+        credentials: Credentials,
     ) -> Result<Preview, PreviewRefusal> {
-        let has_token = !bearers.is_empty();
+        let has_token = !credentials.bearers.is_empty();
         if let Some(sandbox) = self.engine.sandboxes.of_any_owner(id) {
-            let bearer = bearers.into_iter().find(|bearer| bearer.owner() == sandbox.owner);
-            let mut pass = None;
-            for given in passes {
-                if self.honours(&given, &sandbox, port).await == Some(true) {
-                    pass = Some(given);
-                    break;
-                }
-            }
-            if bearer.is_some() || pass.is_some() || sandbox.record().config.public_traffic {
+            let record = sandbox.record().clone();
+            if let Some((pass, bearer)) = self.check_credentials(&record, port, credentials).await {
                 return Ok(Preview { sandbox, port, pass, bearer });
             }
         }
@@ -138,6 +137,25 @@ impl Service {
             true => Err(PreviewRefusal::NoSandbox),
             false => Err(PreviewRefusal::Denied),
         }
+    }
+
+    /// None unless they open the port. Otherwise, the pass and the token that do.
+    pub async fn check_credentials(
+        &self,
+        record: &Record,
+        port: u16,
+        Credentials { bearers, passes }: Credentials,
+    ) -> Option<(Option<String>, Option<Bearer>)> {
+        let bearer = bearers.into_iter().find(|it| it.owner().to_string() == record.owner);
+        let mut pass = None;
+        for given in passes {
+            if self.honours(&given, record, port).await == Some(true) {
+                pass = Some(given);
+                break;
+            }
+        }
+        (bearer.is_some() || pass.is_some() || record.config.public_traffic)
+            .then_some((pass, bearer))
     }
 
     /// Wakes the sandbox. The call is its owner's, and takes none of their notices.
@@ -173,15 +191,18 @@ impl Service {
         })
     }
 
-    async fn honours(&self, pass: &str, sandbox: &Sandbox, port: u16) -> Option<bool> {
+    async fn honours(&self, pass: &str, record: &Record, port: u16) -> Option<bool> {
         let mut parts = pass.rsplitn(3, '.');
         let (signature, expires, signer) = (parts.next()?, parts.next()?, parts.next()?);
         let expires = expires.parse().ok().filter(|&it| it > Timestamp::now().as_second())?;
-        let text = signed_text(sandbox, port, expires)?;
+        let text = signed_text(record, port, expires)?;
         if signer.is_empty() {
             let (key, tag) = (self.link_key.get().await.ok()?, hex::decode(signature).ok()?);
             return Some(hmac::verify(key, text.as_bytes(), &tag).is_ok());
         }
-        Some(self.verify_signature(signer, &text, signature).await?.owner() == sandbox.owner)
+        Some(
+            self.verify_signature(signer, &text, signature).await?.owner().to_string()
+                == record.owner,
+        )
     }
 }

@@ -2,29 +2,16 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
-
 use super::{
-    Call, Description, Filter, Lease, NetworkRequest, NewSandbox, NoticeReader, Record, Result,
-    RunOptions, Update,
+    Call, Code, Creation, Description, Filter, Lease, NetworkRequest, NewSandbox, Owner, Record,
+    Result, Update,
 };
-use crate::engine::{Page, Sandbox};
-use crate::wire::{Command, Envs, JobKind, NetworkMode, Note, ReportOptions};
-
-pub struct Creation {
-    pub sandbox: Description,
-    /// False if an existing one was reused.
-    pub created: bool,
-    /// The job that runs the image's own command.
-    pub job: Option<String>,
-    pub notes: Vec<Note>,
-}
+use crate::engine::{Order, Page, Sandbox};
+use crate::wire::{NetworkMode, Note};
 
 impl Call {
     pub async fn create(&self, new: NewSandbox, run_image_command: bool) -> Result<Creation> {
-        let command = self.prepare_creation(&new, run_image_command)?;
-        let (sandbox, created) = self.engine().create(&self.owner, new, &self.cancel).await?;
-        Ok(self.finish_creation(sandbox, created, command).await)
+        Ok(self.launch(Order { new, count: None, run_image_command }).await?.swap_remove(0))
     }
 
     /// All or none.
@@ -34,53 +21,14 @@ impl Call {
         count: usize,
         run_image_command: bool,
     ) -> Result<Vec<Creation>> {
-        let command = self.prepare_creation(&new, run_image_command)?;
-        let sandboxes = self.engine().create_many(&self.owner, new, count, &self.cancel).await?;
-        let finish = |sandbox| self.finish_creation(sandbox, true, command.clone());
-        Ok(join_all(sandboxes.into_iter().map(finish)).await)
+        self.launch(Order { new, count: Some(count), run_image_command }).await
     }
 
-    /// Returns the command to run in each new sandbox.
-    fn prepare_creation(&self, new: &NewSandbox, has_command: bool) -> Result<Option<Vec<String>>> {
-        let command = has_command.then(|| self.engine().image_command(&self.owner, new));
-        new.from_snapshot.iter().for_each(|snapshot| self.set_subject(snapshot));
-        command.transpose()
-    }
-
-    async fn finish_creation(
-        &self,
-        sandbox: Description,
-        created: bool,
-        command: Option<Vec<String>>,
-    ) -> Creation {
-        let id = &sandbox.record.id;
-        self.add_affected([id]);
-        // If it is reused, a rollback is for the next run to report as well.
-        let reader = if created { NoticeReader::Tool } else { NoticeReader::Unconfirmed };
-        let notices =
-            self.engine().sandboxes.get(&self.owner, id).map(|it| it.take_notices(reader));
-        let mut notes = notices.unwrap_or_default().notes;
-        notes.extend(self.engine().unenforced_limits(&sandbox.record).into_iter().map(Note::from));
-        let mut job = None;
-        if let Some(argv) = command.filter(|_| created) {
-            // The sandbox is there all the same, and may show what is wrong.
-            match self.start_job(id, argv).await {
-                Ok(started) => job = Some(started),
-                Err(error) => {
-                    notes.push(format!("its command did not start: {}", error.message).into())
-                }
-            }
-        }
-        Creation { sandbox, created, job, notes }
-    }
-
-    async fn start_job(&self, sandbox: &str, argv: Vec<String>) -> Result<String> {
-        let (engine, line) = (self.engine(), argv.join(" "));
-        let lease = engine.sandboxes.find(&self.owner, sandbox).await?.enter().await?;
-        let work = JobKind::Command(Command { line, argv, keep_stdin: true, ..Command::default() });
-        let (options, view) =
-            (RunOptions { envs: Envs::new(), timeout: None }, Some(ReportOptions::raw(0, 0)));
-        Ok(lease.run(&engine.images, work, options, view, &self.cancel).await?.job)
+    async fn launch(&self, order: Order) -> Result<Vec<Creation>> {
+        order.new.from_snapshot.iter().for_each(|snapshot| self.set_subject(snapshot));
+        let made = self.engine().launch(&self.owner, order, &self.cancel).await?;
+        self.add_affected(made.iter().map(|it| &it.sandbox.record.id));
+        Ok(made)
     }
 
     /// Lends `work` a new sandbox, which is destroyed while the result is on its way.
@@ -107,21 +55,35 @@ impl Call {
         let sandboxes = &self.engine().sandboxes;
         let id = |name| sandboxes.get(&self.owner, name).map_or(name.into(), |it| it.id.clone());
         self.add_affected(&id_or_name.map(id));
-        sandboxes.list(&self.owner, id_or_name, filter, cursor).await
+        match self.engine().cluster() {
+            Some(cluster) => cluster.list(&self.owner, id_or_name, filter, cursor).await,
+            None => sandboxes.list(&self.owner, id_or_name, filter, cursor).await,
+        }
     }
 
     /// As it is this moment, with no jobs unless it is hibernated. It waits for nothing.
     pub async fn inspect(&self, id_or_name: &str) -> Result<Description> {
-        Ok(self.find(id_or_name).await?.description(Vec::new(), &self.engine().limits))
+        let Some(cluster) = self.engine().cluster() else {
+            return Ok(self.find(id_or_name).await?.description(Vec::new(), &self.engine().limits));
+        };
+        let found = Box::pin(cluster.inspect(&self.owner, id_or_name)).await;
+        self.set_target(found.as_ref().map_or(id_or_name, |it| &it.record.id));
+        found
     }
 
     pub async fn record(&self, id_or_name: &str) -> Result<Record> {
+        if self.engine().cluster().is_some_and(|cluster| !cluster.has(&self.owner, id_or_name)) {
+            return Ok(self.inspect(id_or_name).await?.record);
+        }
         Ok(self.find(id_or_name).await?.record().clone())
     }
 
-    pub fn records(&self, filter: &Filter) -> Vec<Record> {
+    pub async fn records(&self, filter: &Filter) -> Result<Vec<Record>> {
+        if let Some(cluster) = self.engine().cluster() {
+            return cluster.records(&self.owner, filter).await;
+        }
         let matching = self.engine().sandboxes.matching(&self.owner, filter);
-        matching.iter().map(|sandbox| sandbox.record().clone()).collect()
+        Ok(matching.iter().map(|sandbox| sandbox.record().clone()).collect())
     }
 
     /// The longest life that a caller may ask for, in seconds.
@@ -152,20 +114,49 @@ impl Call {
 
     /// Later calls to the sandbox are told `cause`.
     pub async fn kill(&self, id_or_name: &str, cause: &str) -> Result<Vec<String>> {
-        self.engine().sandboxes.kill(&[self.find(id_or_name).await?], cause).await
+        let Some(cluster) = self.engine().cluster() else {
+            return self.engine().sandboxes.kill(&[self.find(id_or_name).await?], cause).await;
+        };
+        let killed = Box::pin(cluster.kill(&self.owner, id_or_name, cause)).await;
+        self.set_target(killed.as_deref().unwrap_or(id_or_name));
+        Ok(vec![killed?])
     }
 
     pub async fn kill_matching(&self, filter: &Filter, cause: &str) -> Result<Vec<String>> {
-        let sandboxes = &self.engine().sandboxes;
-        let killed = sandboxes.kill(&sandboxes.matching(&self.owner, filter), cause).await?;
+        let killed = self.kill_all_of(&self.owner, filter, cause).await?;
         self.add_affected(&killed);
         Ok(killed)
     }
 
+    pub(super) async fn kill_all_of(
+        &self,
+        owner: &Owner,
+        filter: &Filter,
+        cause: &str,
+    ) -> Result<Vec<String>> {
+        let sandboxes = &self.engine().sandboxes;
+        match self.engine().cluster() {
+            Some(cluster) => Box::pin(cluster.kill_matching(owner, filter, cause)).await,
+            None => sandboxes.kill(&sandboxes.matching(owner, filter), cause).await,
+        }
+    }
+
     /// Makes the sandbox this call's target.
     pub(super) async fn find(&self, id_or_name: &str) -> Result<Arc<Sandbox>> {
-        let found = self.engine().sandboxes.find(&self.owner, id_or_name).await;
+        let found = self.find_here(id_or_name).await;
         self.set_target(found.as_ref().map_or(id_or_name, |sandbox| &sandbox.id));
         found
+    }
+
+    /// In a cluster, the call must have been routed to the sandbox's host.
+    pub(super) async fn find_here(&self, id_or_name: &str) -> Result<Arc<Sandbox>> {
+        self.service.check_lease()?;
+        let found = self.engine().sandboxes.find(&self.owner, id_or_name).await;
+        match (found, self.engine().cluster()) {
+            (Err(error), Some(cluster)) if matches!(error.code, Code::NotFound | Code::Ended) => {
+                Err(Box::pin(cluster.explain_absence(&self.owner, id_or_name, error)).await)
+            }
+            (found, _) => found,
+        }
     }
 }

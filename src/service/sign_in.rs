@@ -28,7 +28,11 @@ impl Call {
         let bearer = self.service.authenticate(&access.secret).await;
         let mut bearer = bearer.ok_or_else(|| Error::internal("the user's token has gone"))?;
         bearer.is_admin = self.is_admin();
-        let code = self.service.links.issue(&bearer.name, bearer.new_session());
+        let code = self.service.links.issue(
+            &bearer.name,
+            &self.service.code_prefix(),
+            bearer.new_session(),
+        );
         let url = format!("{}/console/#code={code}", access.address.base);
         Ok(ConsoleLink { url, was_off: access.was_off })
     }

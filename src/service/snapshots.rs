@@ -15,12 +15,12 @@ impl Call {
         self.engine().snapshots.restore(&*self.find(sandbox).await?, snapshot).await
     }
 
-    pub fn list_snapshots(&self, cursor: Option<&str>) -> Result<Page<SnapshotInfo>> {
-        self.engine().snapshots.list(&self.owner, cursor)
+    pub async fn list_snapshots(&self, cursor: Option<&str>) -> Result<Page<SnapshotInfo>> {
+        self.engine().snapshots.list(&self.owner, cursor).await
     }
 
-    pub fn all_snapshots(&self) -> Vec<SnapshotInfo> {
-        self.engine().snapshots.all(&self.owner)
+    pub async fn all_snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        self.engine().snapshots.all(&self.owner).await
     }
 
     pub async fn set_snapshot_lifetime(

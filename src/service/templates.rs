@@ -16,8 +16,8 @@ impl Call {
     }
 
     /// The user that templates have, if the default image has that account.
-    pub fn default_template_user(&self) -> Result<Option<String>> {
-        self.engine().images.default_user(&self.owner)
+    pub async fn default_template_user(&self) -> Result<Option<String>> {
+        self.engine().images.default_user(&self.owner).await
     }
 
     /// What a sandbox of the template starts from.

@@ -13,7 +13,7 @@ use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 
 use super::{Caller, NoticeReader};
-use crate::engine::{Code, Owner, Result, Store, Token, blocking};
+use crate::engine::{Code, Engine, Member, Owner, Result, Store, Token, blocking};
 
 const MAX_NAME: usize = 64;
 /// With a uid, the name of a user's token. No other token's name may start so.
@@ -22,8 +22,11 @@ const USER_PREFIX: &str = "_uid-";
 const SECRET_PREFIX: &str = "e2b_";
 
 pub struct Tokens {
+    /// A single host's.
     by_name: RwLock<BTreeMap<String, Token>>,
     store: Arc<Store>,
+    /// If there is one, it has the tokens.
+    cluster: Option<Arc<Member>>,
 }
 
 /// The holder of a token.
@@ -89,50 +92,53 @@ impl Bearer {
 }
 
 impl Tokens {
-    pub fn load(store: Arc<Store>) -> anyhow::Result<Self> {
+    pub fn load(engine: &Engine) -> anyhow::Result<Self> {
+        let (store, cluster) = (engine.storage.store.clone(), engine.cluster().cloned());
         let tokens = store.tokens()?.into_iter().map(|token| (token.name.clone(), token));
-        Ok(Self { by_name: RwLock::new(tokens.collect()), store })
+        Ok(Self { by_name: RwLock::new(tokens.collect()), store, cluster })
     }
 
     /// Hashes are compared, so the time that this takes tells nothing of a secret.
     pub async fn with_secret(&self, secret: &str) -> Option<Bearer> {
         let hash = hash(secret);
-        self.by_name.read().await.values().find(|token| token.hash == hash).map(Bearer::of)
+        self.find(|token| token.hash == hash).await.first().map(Bearer::of)
     }
 
     pub async fn named(&self, name: &str) -> Option<Bearer> {
-        self.by_name.read().await.get(name).map(Bearer::of)
+        self.get(name).await.as_ref().map(Bearer::of)
     }
+
     pub async fn all(&self) -> Vec<Token> {
-        self.by_name.read().await.values().cloned().collect()
+        self.find(|_| true).await
     }
 
     /// Returns it with its secret.
     pub async fn create(&self, name: String, replace: bool) -> Result<(Token, String)> {
         check_name(&name)?;
-        let mut tokens = self.by_name.write().await;
-        if tokens.contains_key(&name) && !replace {
+        let secret = format!("{SECRET_PREFIX}{}", random());
+        let token =
+            Token { name, hash: hash(&secret), key: random(), created_at: Timestamp::now() };
+        if !self.save(token.clone(), replace).await? {
+            let name = token.name;
             let taken =
                 format!("there is a token {name} already; choose another name, or pass --replace");
             return Err(Code::Conflict.because(taken));
         }
-        let secret = format!("{SECRET_PREFIX}{}", random());
-        let token =
-            Token { name, hash: hash(&secret), key: random(), created_at: Timestamp::now() };
-        self.save(&mut tokens, token.clone()).await?;
         Ok((token, secret))
     }
 
     /// Makes the user's token if they have none.
     pub async fn secret_of_user(&self, uid: u32) -> Result<String> {
         let secret = |token: &Token| format!("{SECRET_PREFIX}{}", Bearer::of(token).sign("secret"));
-        let (mut tokens, name) = (self.by_name.write().await, format!("{USER_PREFIX}{uid}"));
-        if !tokens.contains_key(&name) {
+        let name = format!("{USER_PREFIX}{uid}");
+        loop {
+            if let Some(token) = self.get(&name).await {
+                return Ok(secret(&token));
+            }
             let (name, created_at) = (name.clone(), Timestamp::now());
             let token = Token { name, hash: String::new(), key: random(), created_at };
-            self.save(&mut tokens, Token { hash: hash(&secret(&token)), ..token }).await?;
+            self.save(Token { hash: hash(&secret(&token)), ..token }, false).await?;
         }
-        Ok(secret(&tokens[&name]))
     }
 
     /// Users' tokens stay out of a backup, which would give their secrets away.
@@ -143,31 +149,54 @@ impl Tokens {
     /// Adds one from a backup, unless its name is taken. Returns a note on who has gained access.
     pub async fn restore(&self, token: Token) -> Result<Option<String>> {
         check_name(&token.name)?;
-        let (mut tokens, name) = (self.by_name.write().await, token.name.clone());
-        if let Some(ours) = tokens.get(&name) {
-            let clash =
-                format!("this host's token {name} is not the backup's, and owns what that did");
-            return Ok((ours.hash != token.hash).then_some(clash));
+        let name = &token.name;
+        if self.save(token.clone(), false).await? {
+            return Ok(Some(format!(
+                "the token {name} works again; `cryobox token rm` revokes it"
+            )));
         }
-        self.save(&mut tokens, token).await?;
-        Ok(Some(format!("the token {name} works again; `cryobox token rm` revokes it")))
+        let clash = format!("this host's token {name} is not the backup's, and owns what that did");
+        Ok(self.get(name).await.is_some_and(|ours| ours.hash != token.hash).then_some(clash))
     }
 
     pub async fn remove(&self, name: String) -> Result<Token> {
-        let (mut tokens, store) = (self.by_name.write().await, self.store.clone());
-        let token = tokens.get(&name).cloned().ok_or_else(|| {
+        let token = self.get(&name).await.ok_or_else(|| {
             Code::NotFound.because(format!("there is no token {name:?}; see `cryobox token ls`"))
         })?;
+        if let Some(cluster) = &self.cluster {
+            return cluster.remove_token(&name).await.map(|()| token);
+        }
+        let (mut tokens, store) = (self.by_name.write().await, self.store.clone());
         blocking(move || Ok(store.remove_token(&name)?)).await?;
         tokens.remove(&token.name);
         Ok(token)
     }
 
-    async fn save(&self, tokens: &mut BTreeMap<String, Token>, token: Token) -> Result<()> {
-        let store = self.store.clone();
+    async fn get(&self, name: &str) -> Option<Token> {
+        self.find(|token| token.name == name).await.pop()
+    }
+
+    async fn find(&self, is_wanted: impl Fn(&Token) -> bool) -> Vec<Token> {
+        match &self.cluster {
+            Some(cluster) => cluster.find_tokens(is_wanted),
+            None => {
+                self.by_name.read().await.values().filter(|it| is_wanted(it)).cloned().collect()
+            }
+        }
+    }
+
+    /// Returns false if the name is taken, and not to be replaced.
+    async fn save(&self, token: Token, replace: bool) -> Result<bool> {
+        if let Some(cluster) = &self.cluster {
+            return cluster.save_token(token, replace).await;
+        }
+        let (mut tokens, store) = (self.by_name.write().await, self.store.clone());
+        if tokens.contains_key(&token.name) && !replace {
+            return Ok(false);
+        }
         let token = blocking(move || Ok(store.save_token(&token).map(|()| token)?)).await?;
         tokens.insert(token.name.clone(), token);
-        Ok(())
+        Ok(true)
     }
 }
 

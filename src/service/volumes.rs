@@ -1,6 +1,6 @@
 //! Calls on an owner's volumes.
 
-use super::{Call, Code, Error, EventType, Result, VolumeFiles, VolumeInfo};
+use super::{Call, Code, Error, EventType, Owner, Result, VolumeFiles, VolumeInfo};
 use crate::engine::blocking;
 
 pub struct VolumeName {
@@ -12,22 +12,31 @@ pub struct VolumeName {
 impl Call {
     pub async fn create_volume(&self, name: &str, size_mb: Option<u64>) -> Result<VolumeInfo> {
         self.set_subject(name);
+        if let Some(cluster) = self.engine().cluster() {
+            return cluster.create_volume(&self.owner, name, size_mb).await;
+        }
         let volume = self.engine().create_volume(&self.owner, name, size_mb).await?;
         self.engine().describe_volume(volume).await
     }
 
     pub async fn list_volumes(&self) -> Result<Vec<VolumeInfo>> {
-        let mut described = Vec::new();
-        for volume in self.engine().volumes.owned_by(&self.owner) {
-            described.push(self.engine().describe_volume(volume).await?);
+        match self.engine().cluster() {
+            Some(cluster) => Ok(cluster.list_volumes(&self.owner).await),
+            None => self.engine().list_volumes_here(&self.owner).await,
         }
-        Ok(described)
     }
 
     /// Unlike [`Self::list_volumes`], it measures nothing.
     pub fn volume_names(&self) -> Vec<VolumeName> {
-        let records = self.engine().volumes.owned_by(&self.owner).into_iter().map(|it| it.record());
-        records.map(|it| VolumeName { id: it.id, name: it.name }).collect()
+        self.volumes_of(&self.owner)
+    }
+
+    pub(super) fn volumes_of(&self, owner: &Owner) -> Vec<VolumeName> {
+        let records = match self.engine().cluster() {
+            Some(cluster) => cluster.volume_records(owner),
+            None => self.engine().volumes.owned_by(owner).iter().map(|it| it.record()).collect(),
+        };
+        records.into_iter().map(|it| VolumeName { id: it.id, name: it.name }).collect()
     }
 
     pub fn find_volume(&self, id_or_name: &str) -> Result<VolumeName> {
@@ -51,9 +60,16 @@ impl Call {
 
     pub async fn remove_volume(&self, name: &str) -> Result<()> {
         self.set_subject(name);
-        self.engine().remove_volume(&self.owner, name).await?;
+        self.remove_volume_of(&self.owner, name).await?;
         self.publish(EventType::Volume, "destroy", name);
         Ok(())
+    }
+
+    pub(super) async fn remove_volume_of(&self, owner: &Owner, name: &str) -> Result<()> {
+        match self.engine().cluster() {
+            Some(cluster) => cluster.remove_volume(owner, name).await,
+            None => self.engine().remove_volume(owner, name).await,
+        }
     }
 }
 

@@ -75,6 +75,13 @@ impl Store {
         self.written(durability)
     }
 
+    /// For a sandbox that has moved to another host. It leaves no tombstone.
+    pub fn remove(&self, id: &str) -> Result<()> {
+        let removed = self.connection().execute("DELETE FROM sandboxes WHERE id = ?", [id]);
+        removed.context("removing the sandbox's record")?;
+        self.written(Durability::Synced)
+    }
+
     /// Removes some snapshots and adds one, durably, and all or nothing.
     pub fn exchange_snapshots(&self, old: &[String], new: Option<&SnapshotRecord>) -> Result<()> {
         let mut connection = self.connection();

@@ -60,6 +60,21 @@ pub struct Record {
     /// The id of the snapshot that it is a copy of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from_snapshot: Option<String>,
+    /// Present while a cluster's database has the sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holding: Option<Holding>,
+}
+
+/// A host's claim to one of a cluster's sandboxes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holding {
+    /// The host's name.
+    pub host: String,
+    pub epoch: i64,
+    /// Names what another host would go on from, and says when that was saved.
+    pub uploaded_state: Option<String>,
+    pub uploaded_at: Option<Timestamp>,
 }
 
 /// What a sandbox's deadline means. By default, it ends then.
@@ -135,6 +150,10 @@ pub struct SandboxConfig {
 }
 
 impl SandboxConfig {
+    /// Whether it has a folder or a volume of its host's, and so can run on no other.
+    pub fn has_mounts(&self) -> bool {
+        self.mounts.iter().any(|mount| mount.source != MountSource::Detached)
+    }
     /// Whether the gateway ends some of its TLS connections, and so needs its trust.
     pub fn is_intercepted(&self) -> bool {
         !self.secrets.is_empty() || !self.injected_headers.is_empty()

@@ -27,8 +27,10 @@ impl<T> Tickets<T> {
         Self { lifetime, issued: Mutex::default() }
     }
 
-    pub fn issue(&self, holder: &str, value: T) -> String {
-        let (code, mut issued) = (hex::encode(rand::random::<[u8; 20]>()), self.issued.lock());
+    /// The code starts with `prefix`.
+    pub fn issue(&self, holder: &str, prefix: &str, value: T) -> String {
+        let code = format!("{prefix}{}", hex::encode(rand::random::<[u8; 20]>()));
+        let mut issued = self.issued.lock();
         issued.retain(|ticket| ticket.at.elapsed() < self.lifetime);
         let theirs: Vec<_> = (0..issued.len()).filter(|&it| issued[it].holder == holder).collect();
         if theirs.len() >= MAX_TICKETS {
@@ -53,11 +55,11 @@ mod tests {
     #[test]
     fn a_ticket_works_once_and_in_time_and_nobody_crowds_out_anothers() {
         let tickets = Tickets::new(Duration::from_secs(1000));
-        let other = tickets.issue("other", 99);
-        let codes: Vec<_> = (0..=MAX_TICKETS).map(|it| tickets.issue("one", it)).collect();
+        let other = tickets.issue("other", "host.", 99);
+        let codes: Vec<_> = (0..=MAX_TICKETS).map(|it| tickets.issue("one", "", it)).collect();
         let redeemed = [&other, &other, &codes[0], &codes[1]].map(|code| tickets.redeem(code));
         assert_eq!(redeemed, [Some(99), None, None, Some(1)]);
         let expired = Tickets::new(Duration::ZERO);
-        assert_eq!(expired.redeem(&expired.issue("one", ())), None);
+        assert_eq!(expired.redeem(&expired.issue("one", "", ())), None);
     }
 }

@@ -13,6 +13,7 @@ mod checkpoint_store;
 mod cli;
 mod cli_sandboxes;
 mod clients;
+mod cluster;
 mod commands;
 mod compatibility;
 mod connections;

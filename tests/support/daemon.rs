@@ -390,7 +390,7 @@ impl Daemon {
     }
 
     /// A stop would hibernate them, which costs many tests more than their own work does.
-    fn kill_sandboxes(&self) {
+    pub(super) fn kill_sandboxes(&self) {
         if UnixStream::connect(self.state.join("control.sock")).is_ok() {
             let listed = String::from_utf8(self.cli(&["ls", "-q"]).stdout).unwrap();
             let ids: Vec<_> = listed.lines().collect();

@@ -1,4 +1,4 @@
-//! An S3 server on the test's own loopback, with a bucket named `bucket`, behind a faulty proxy.
+//! An S3 server in the test's own network, with a bucket named `bucket`, behind a faulty proxy.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -50,7 +50,7 @@ impl S3 {
         let server = server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let s3 = Self { server, proxy: Arc::default(), _data: data };
         eventually("the bucket is made", || Self::request("PUT", "").is_some());
-        let (listener, proxy) = (TcpListener::bind(PROXY).unwrap(), s3.proxy.clone());
+        let (listener, proxy) = (TcpListener::bind("0.0.0.0:9001").unwrap(), s3.proxy.clone());
         std::thread::spawn(move || {
             for (number, client) in listener.incoming().flatten().enumerate() {
                 if proxy.is_over.load(SeqCst) {

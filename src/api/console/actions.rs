@@ -141,7 +141,7 @@ impl Action {
     async fn run(self, call: &Call) -> Result<Value> {
         Ok(match self {
             Self::Create(new) => json!(call.create(new.check()?, false).await?.sandbox.record.id),
-            Self::Search { search } => json!(call.search_ids(&search)),
+            Self::Search { search } => json!(call.search_ids(&search).await?),
             Self::Hibernate { sandbox } => {
                 let update = Update { hibernate: true, ..Update::default() };
                 json!(call.update(&sandbox, update).await?.0.state)

@@ -58,22 +58,33 @@ impl<T: DeserializeOwned> FromRequest<Arc<Shared>> for Json<T> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, _: &Arc<Shared>) -> Result<Self, Refusal> {
-        let unreadable = |cause: &dyn std::fmt::Display| {
-            let cause = cause.to_string();
-            Code::InvalidArgument
-                .because(format!("the request is unreadable ({cause:.300}); reload the page"))
-        };
-        let (mut parts, mut bytes) = (with_idle_timeout(request.into_body()), Vec::new());
-        while let Some(part) = parts.next().await {
-            bytes.extend(part.map_err(|error| unreadable(&error))?);
-            if bytes.len() > MAX_BODY_BYTES {
-                let most = format!("a request may hold {} KiB; send less", MAX_BODY_BYTES >> 10);
-                return Err(Code::LimitExceeded.because(most).into());
-            }
-        }
-        json_limits::check(&bytes).map_err(Error::from)?;
-        Ok(Self(serde_json::from_slice(&bytes).map_err(|error| unreadable(&error))?))
+        let bytes = read_body(request.into_body()).await?;
+        Ok(Self(serde_json::from_slice(&bytes).map_err(unreadable)?))
     }
+}
+
+pub async fn read_body(body: Body) -> Result<Vec<u8>> {
+    let (mut parts, mut bytes) = (with_idle_timeout(body), Vec::new());
+    while let Some(part) = parts.next().await {
+        bytes.extend(part.map_err(unreadable)?);
+        if bytes.len() > MAX_BODY_BYTES {
+            let most = format!("a request may hold {} KiB; send less", MAX_BODY_BYTES >> 10);
+            return Err(Code::LimitExceeded.because(most));
+        }
+    }
+    json_limits::check(&bytes)?;
+    Ok(bytes)
+}
+
+fn unreadable(cause: impl ToString) -> Error {
+    let cause = cause.to_string();
+    Code::InvalidArgument
+        .because(format!("the request is unreadable ({cause:.300}); reload the page"))
+}
+
+/// Empty if there is none.
+pub fn session_key(headers: &HeaderMap) -> &str {
+    text(headers, "authorization").and_then(|it| it.strip_prefix("Bearer ")).unwrap_or_default()
 }
 
 /// A request that no page of another origin has sent. The listener itself lets in any port of
@@ -120,8 +131,7 @@ impl FromRequestParts<Arc<Shared>> for Client {
 
     async fn from_request_parts(head: &mut Parts, shared: &Arc<Shared>) -> Result<Self, Refusal> {
         let OwnOrigin(site) = OwnOrigin::from_request_parts(head, shared).await?;
-        let key = text(&head.headers, "authorization").and_then(|it| it.strip_prefix("Bearer "));
-        Self::new(shared, site, key.unwrap_or_default().into()).await
+        Self::new(shared, site, session_key(&head.headers).into()).await
     }
 }
 

@@ -63,7 +63,7 @@ pub async fn prepare_download(
         }
     };
     let download = Download { place, name, session_key: client.key };
-    Ok(Json(shared.downloads.issue(&client.bearer.name, download)))
+    Ok(Json(shared.downloads.issue(&client.bearer.name, &shared.service.code_prefix(), download)))
 }
 
 pub async fn download(

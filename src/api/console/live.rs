@@ -72,7 +72,10 @@ pub async fn stream(client: Client, Json(mut screen): Json<Screen>) -> Response 
         if let Screen::Sandbox { id } = &mut screen {
             *id = watched.insert(call.watch(id).await?).id().into();
         }
-        let events = watched.as_ref().map_or_else(|| call.events(), Watched::follow)?;
+        let events = match &watched {
+            Some(watched) => watched.follow()?,
+            None => call.events().await?,
+        };
         let (cancel, sampler) = (call.cancel.clone(), Sampler::default());
         let live = Live { client, call, frames, screen, watched, sampler, has_new_hosts: false };
         cancel.run_until_cancelled(live.run(events)).await.unwrap_or(Ok(()))
@@ -136,7 +139,7 @@ impl Live {
             (_, Some(watched)) => Ok(views::sandbox(call, watched.glance(sampler).await?)),
             (Screen::Sandboxes { search }, _) => views::sandboxes(call, search, sampler).await,
             (Screen::Sandbox { .. }, None) => Ok(Value::Null),
-            (Screen::Snapshots, _) => Ok(views::snapshots(call)),
+            (Screen::Snapshots, _) => views::snapshots(call).await,
             (Screen::Images, _) => views::images(call).await,
             (Screen::Volumes, _) => Ok(json!(call.list_volumes().await?)),
             (Screen::Secrets, _) => Ok(json!(call.list_secrets())),

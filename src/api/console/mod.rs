@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `page/` | The page's own files, which are built into the program |
 //! | `client` | Signing in, and checking each request |
+//! | `routing` | Which host of a cluster a request is for |
 //! | `live`, `views` | The one stream that keeps a screen up to date, and what each screen shows |
 //! | `actions` | What the buttons do |
 //! | `files` | Uploads and downloads |
@@ -15,6 +16,7 @@ mod actions;
 mod client;
 mod files;
 mod live;
+mod routing;
 mod screen;
 mod terminal;
 mod views;
@@ -23,6 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::{Path, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, header};
@@ -34,7 +37,7 @@ use hyper_util::service::TowerToHyperService;
 use include_dir::{Dir, include_dir};
 
 use super::{HttpApi, Site};
-use crate::service::{Code, Service};
+use crate::service::{self, Code, Route, Service};
 use crate::util::tickets::Tickets;
 use client::Refusal;
 
@@ -56,7 +59,10 @@ const HEADERS: [(&str, &str); 6] = [
     ("cache-control", "no-store"),
 ];
 
-pub struct Console(Router);
+pub struct Console {
+    routes: Router,
+    service: Arc<Service>,
+}
 
 /// What all requests share.
 struct Shared {
@@ -81,7 +87,8 @@ impl Console {
             .route("/console/api/download/{code}", get(files::download))
             .route("/console/api/terminal", post(terminal::open))
             .route("/console/api/terminal/{id}", post(terminal::control));
-        Self(routes.with_state(Arc::new(Shared { service, downloads, terminals })))
+        let shared = Shared { service: service.clone(), downloads, terminals };
+        Self { routes: routes.with_state(Arc::new(shared)), service }
     }
 }
 
@@ -97,17 +104,31 @@ impl HttpApi for Console {
 
     fn answer(self: Arc<Self>, site: Site, mut request: Request) -> BoxFuture<'static, Response> {
         request.extensions_mut().insert(site);
-        let answer = TowerToHyperService::new(self.0.clone()).call(request);
-        Box::pin(async move {
-            let mut response = answer.await.unwrap_or_else(|never| match never {});
-            for (name, value) in HEADERS {
-                let (name, value) =
-                    (HeaderName::from_static(name), HeaderValue::from_static(value));
-                response.headers_mut().append(name, value);
-            }
-            response
-        })
+        let answer = TowerToHyperService::new(self.routes.clone()).call(request);
+        Box::pin(async move { secured(answer.await.unwrap_or_else(|never| match never {})) })
     }
+
+    fn route<'a>(
+        &'a self,
+        _: &Site,
+        head: &'a Parts,
+        body: &'a mut Body,
+    ) -> BoxFuture<'a, service::Result<Route>> {
+        Box::pin(routing::route(&self.service, head, body))
+    }
+
+    fn refuse(&self, error: service::Error) -> Response {
+        secured(Refusal::from(error).into_response())
+    }
+}
+
+fn secured(mut response: Response) -> Response {
+    for (name, value) in HEADERS {
+        response
+            .headers_mut()
+            .append(HeaderName::from_static(name), HeaderValue::from_static(value));
+    }
+    response
 }
 
 async fn file(Path(name): Path<String>) -> Result<Response, Refusal> {

@@ -56,14 +56,15 @@ struct Terminal {
 }
 
 impl Terminals {
-    fn add(&self, owner: &Owner) -> Result<(String, mpsc::Receiver<Control>)> {
+    fn add(&self, owner: &Owner, prefix: String) -> Result<(String, mpsc::Receiver<Control>)> {
         let mut open = self.0.lock();
         open.retain(|_, controls| !controls.is_closed());
         if open.keys().filter(|it| it.0 == *owner).count() >= MAX_PER_OWNER {
             let message = format!("you have {MAX_PER_OWNER} terminals open; close one");
             return Err(Code::Unavailable.because(message));
         }
-        let (id, (sender, controls)) = (hex::encode(rand::random::<[u8; 8]>()), mpsc::channel(4));
+        let (id, (sender, controls)) =
+            (prefix + &hex::encode(rand::random::<[u8; 8]>()), mpsc::channel(4));
         open.insert((owner.clone(), id.clone()), sender);
         Ok((id, controls))
     }
@@ -75,7 +76,10 @@ pub async fn open(
     Json(Opening { sandbox, size }): Json<Opening>,
 ) -> Response {
     client.clone().stream("console.terminal", async move |call, frames| {
-        let ((id, controls), size) = (shared.terminals.add(&call.owner)?, screen::bounded(size));
+        let ((id, controls), size) = (
+            shared.terminals.add(&call.owner, shared.service.code_prefix())?,
+            screen::bounded(size),
+        );
         let lease = call.enter(&sandbox).await?;
         let _stream = lease.as_stream();
         let command = Command { terminal: Some(size), keep_stdin: true, ..Command::shell() };

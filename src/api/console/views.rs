@@ -58,6 +58,7 @@ pub fn sandbox(call: &Call, glance: Glance) -> Value {
     view["details"] = json!({
         "expires_at": expires_at.map(|time| time.as_second()),
         "source": source,
+        "host": record.holding.map(|it| it.host),
         "network": config.network,
         "allow_hosts": config.allow_hosts,
         "deny_hosts": config.deny_hosts,
@@ -69,8 +70,8 @@ pub fn sandbox(call: &Call, glance: Glance) -> Value {
 }
 
 /// All snapshots, and the live sandboxes that they were taken of or that are copies.
-pub fn snapshots(call: &Call) -> Value {
-    let mut all = call.all_snapshots();
+pub async fn snapshots(call: &Call) -> Result<Value> {
+    let mut all = call.all_snapshots().await?;
     all.sort_by_key(|snapshot| snapshot.record.created_at);
     let taken_of: HashSet<_> = all.iter().map(|snapshot| &snapshot.record.sandbox).collect();
     let sandboxes = call.select(|record| {
@@ -80,6 +81,7 @@ pub fn snapshots(call: &Call) -> Value {
             json!({"id": id, "name": name, "source": source, "created_at": created_at})
         })
     });
+    let sandboxes = sandboxes.await?;
     let describe = |SnapshotInfo { record, expires_at }: &SnapshotInfo| {
         json!({
             "id": record.id,
@@ -92,7 +94,7 @@ pub fn snapshots(call: &Call) -> Value {
             "expires_at": expires_at.map(|time| time.as_second()),
         })
     };
-    json!({"snapshots": all.iter().map(describe).collect::<Vec<_>>(), "sandboxes": sandboxes})
+    Ok(json!({"snapshots": all.iter().map(describe).collect::<Vec<_>>(), "sandboxes": sandboxes}))
 }
 
 pub async fn images(call: &Call) -> Result<Value> {
@@ -102,5 +104,6 @@ pub async fn images(call: &Call) -> Result<Value> {
 
 pub async fn host(call: &Call) -> Result<Value> {
     let (host, calls) = call.host_usage().await?;
-    Ok(json!({"host": host, "calls": calls, "tokens": call.list_tokens().await?}))
+    let hosts = if call.is_clustered() { call.list_hosts().await? } else { Vec::new() };
+    Ok(json!({"host": host, "hosts": hosts, "calls": calls, "tokens": call.list_tokens().await?}))
 }

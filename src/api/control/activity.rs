@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Event;
 use super::session::Session;
 use crate::service::{
-    Call, Description, Error, Glance, Result, Sampler, Search, Sort, State, StreamItem,
+    Call, Code, Description, Error, Glance, Result, Sampler, Search, Sort, State, StreamItem,
     Subscription, Watched,
 };
 
@@ -42,7 +42,15 @@ impl Session<'_> {
             return Ok(());
         }
         loop {
-            match self.next_item(&stream).await? {
+            // A sandbox that moves to another host leaves with no event.
+            let Ok(item) = tokio::time::timeout(TOP_INTERVAL, self.next_item(&stream)).await else {
+                match watched.check().await {
+                    Err(error) if error.is_move() => return Err(error),
+                    Err(error) if error.code == Code::Ended => return Ok(()),
+                    _ => continue,
+                }
+            };
+            match item? {
                 StreamItem::Overflow if has_ended().await => return Ok(()),
                 StreamItem::Overflow => self.send_entries(&watched).await?,
                 StreamItem::Event(it) if it.id == watched.id() && it.action == "destroy" => {
@@ -55,7 +63,7 @@ impl Session<'_> {
     }
 
     pub async fn events(&self, call: &Call) -> Result<()> {
-        let stream = call.events()?;
+        let stream = call.events().await?;
         self.send(Event::CaughtUp, &[]).await?;
         loop {
             self.send(Event::Item(self.next_item(&stream).await?), &[]).await?;
@@ -64,22 +72,17 @@ impl Session<'_> {
 
     /// Without names, it is about all that are awake.
     pub async fn top(&self, call: &Call, names: Vec<String>) -> Result<()> {
-        let mut named = Vec::new();
-        for name in &names {
-            named.push((call.watch(name).await?, Sampler::default()));
-        }
+        let ids = futures_util::future::try_join_all(names.iter().map(|it| call.id_of(it))).await?;
         let (search, mut sampler) =
             (Search { sort: Sort::Cpu, ..Search::default() }, Sampler::default());
         for round in 0u64.. {
-            let mut measured = Vec::new();
-            for (watched, sampler) in &mut named {
-                measured.push(watched.glance(sampler).await?);
-            }
-            if names.is_empty() {
+            let measured = if ids.is_empty() {
                 let counts = call.overview(&search, 0, &mut sampler).await?.counts;
                 let awake = counts.iter().filter(|it| it.0 != State::Hibernated).map(|it| it.1);
-                measured = call.overview(&search, awake.sum(), &mut sampler).await?.sandboxes;
-            }
+                call.overview(&search, awake.sum(), &mut sampler).await?.sandboxes
+            } else {
+                call.glance_at(&ids, &mut sampler).await?
+            };
             // A share of the CPU takes two readings.
             if round > 0 {
                 self.send(Event::Usage(measured.into_iter().map(usage).collect()), &[]).await?;

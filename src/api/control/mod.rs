@@ -9,6 +9,7 @@ mod activity;
 mod archives;
 mod connection;
 mod images;
+mod relay;
 mod session;
 mod streams;
 
@@ -28,9 +29,12 @@ pub use crate::service::{
     Build, BuildReport, Check, Code, Error, HttpAccess, ImageInfo, ImportOptions, Prune, Pruned,
     Result, TokenInfo, TransferReport,
 };
-pub use crate::service::{ConsoleLink, Entry, JobEntry, StreamItem};
+pub use crate::service::{
+    ConsoleLink, DrainReport, Entry, HostInfo, HostState, JobEntry, StreamItem,
+};
 pub use activity::Usage;
 pub use connection::{Connection, Received, refusal};
+pub use relay::serve_relayed;
 pub use session::serve;
 
 #[derive(Serialize, Deserialize)]
@@ -133,6 +137,10 @@ pub enum ControlRequest {
         name: String,
         kill: bool,
     },
+    /// Gives a list of `HostInfo`.
+    ListHosts,
+    /// Gives a `DrainReport`. Without a name, it is this host.
+    DrainHost(Option<String>),
     /// Turns HTTP on, and gives an `HttpAccess`.
     HttpAccess,
     /// The same, and gives a `ConsoleLink`.

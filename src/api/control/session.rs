@@ -15,12 +15,12 @@ use tokio::net::UnixStream;
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::{ClientMessage, Connection, ControlRequest, Event, Received};
+use super::{ClientMessage, Connection, ControlRequest, Event, Received, relay};
 use crate::api::mcp::tools::{self, LocalFiles, LocalSource, ToolClient};
 use crate::api::{Wording, notices};
 use crate::service::{
-    Call, Caller, Check, Code, Error, Grant, Input, NoticeReader, Owner, Reply, Result, Service,
-    Upload, UploadKind,
+    Call, Caller, Check, Code, Error, Grant, Input, NoticeReader, Owner, Reply, Result, Route,
+    Service, Upload, UploadKind,
 };
 use crate::util::quota::ByteBudget;
 use crate::wire::{Listing, Source};
@@ -35,27 +35,45 @@ pub async fn serve(
     owner: Owner,
     stop: CancellationToken,
 ) {
+    serve_request(stream, budget, service, owner, Some(stop)).await
+}
+
+/// For a connection that another host has passed on.
+pub(super) async fn serve_here(stream: UnixStream, service: Arc<Service>, owner: Owner) {
+    serve_request(stream, ByteBudget::default(), service, owner, None).await
+}
+
+/// Only a user of this host has `stop`, and only their requests are routed.
+async fn serve_request(
+    stream: UnixStream,
+    budget: ByteBudget,
+    service: Arc<Service>,
+    owner: Owner,
+    stop: Option<CancellationToken>,
+) {
     let connection = Connection::new(stream);
     let result = match connection.receive_within(Some(&budget)).await {
         Ok(Received { message, file, reservation: _reservation, .. }) => {
-            let (opened, answers) = mpsc::channel(1);
-            let (input_sender, input) = mpsc::channel(1);
-            let session = Session {
-                connection: &connection,
-                service,
-                owner,
-                stop,
-                cancel: CancellationToken::new(),
-                opened: Mutex::new(answers),
-                input: Mutex::new(input),
+            let route = match relay::destination(&owner, &message).filter(|_| stop.is_some()) {
+                Some(destination) => service.route(destination).await,
+                None => Ok(Route::Here),
             };
-            let ends_with_connection = !matches!(message, ControlRequest::Call { .. });
-            tokio::select! {
-                biased;
-                result = AssertUnwindSafe(session.handle(message, file)).catch_unwind() => {
-                    result.unwrap_or_else(|_| Err(Error::internal("the call panicked")))
+            match route {
+                Ok(Route::There(stream)) => {
+                    let request = (message, regular_file(file).ok());
+                    Box::pin(relay::forward(stream, &connection, &owner, request)).await
                 }
-                never = session.listen(opened, input_sender, ends_with_connection) => match never {},
+                Ok(_) => {
+                    Session::serve(
+                        &connection,
+                        service,
+                        owner,
+                        stop.unwrap_or_default(),
+                        (message, file),
+                    )
+                    .await
+                }
+                Err(error) => Err(error),
             }
         }
         Err(error) if error.kind() == ErrorKind::InvalidData => {
@@ -84,6 +102,34 @@ pub(super) struct Session<'a> {
 }
 
 impl Session<'_> {
+    async fn serve(
+        connection: &Connection,
+        service: Arc<Service>,
+        owner: Owner,
+        stop: CancellationToken,
+        (request, file): (ControlRequest, Option<File>),
+    ) -> Result<Value> {
+        let (opened, answers) = mpsc::channel(1);
+        let (input_sender, input) = mpsc::channel(1);
+        let session = Session {
+            connection,
+            service,
+            owner,
+            stop,
+            cancel: CancellationToken::new(),
+            opened: Mutex::new(answers),
+            input: Mutex::new(input),
+        };
+        let ends_with_connection = !matches!(request, ControlRequest::Call { .. });
+        tokio::select! {
+            biased;
+            result = AssertUnwindSafe(session.handle(request, file)).catch_unwind() => {
+                result.unwrap_or_else(|_| Err(Error::internal("the call panicked")))
+            }
+            never = session.listen(opened, input_sender, ends_with_connection) => match never {},
+        }
+    }
+
     async fn listen(
         &self,
         opened: mpsc::Sender<Answer>,
@@ -117,8 +163,7 @@ impl Session<'_> {
     async fn handle(&self, request: ControlRequest, file: Option<File>) -> Result<Value> {
         let (Self { service, owner, .. }, cancel) = (self, self.cancel.clone());
         if let ControlRequest::Call { tool, arguments } = request {
-            let client =
-                ToolClient { service, owner, bearer: None, files: self, download_url: None };
+            let client = ToolClient { service, owner, bearer: None, files: self, base_url: None };
             return json(tools::find(&tool)?.call(arguments, &client, cancel).await?);
         }
         let caller =
@@ -202,6 +247,8 @@ impl Session<'_> {
             ControlRequest::RemoveToken { name, kill } => {
                 json(call.remove_token(name, kill).await?)
             }
+            ControlRequest::ListHosts => json(call.list_hosts().await?),
+            ControlRequest::DrainHost(host) => json(call.drain_host(host.as_deref()).await?),
             ControlRequest::HttpAccess => json(call.http_access().await?),
             ControlRequest::Timeline { sandbox, follow } => {
                 json(self.timeline(call, &sandbox, follow).await?)
@@ -249,6 +296,8 @@ fn action(request: &ControlRequest) -> &'static str {
         ControlRequest::CreateToken { .. } => "token create",
         ControlRequest::ListTokens => "token ls",
         ControlRequest::RemoveToken { .. } => "token rm",
+        ControlRequest::ListHosts => "host ls",
+        ControlRequest::DrainHost(_) => "host drain",
         ControlRequest::HttpAccess => "e2b env",
         ControlRequest::Timeline { .. } => "logs",
         ControlRequest::Events => "events",

@@ -121,7 +121,7 @@ impl Search {
         let pairs =
             url::form_urlencoded::parse(self.metadata.as_deref().unwrap_or_default().as_bytes());
         let metadata = pairs.map(|(key, value)| (decode(&key), decode(&value))).collect();
-        let work = async |call: Call| Ok(call.records(&Filter { name: None, metadata }));
+        let work = async |call: Call| call.records(&Filter { name: None, metadata }).await;
         let mut records = client.call("e2b.sandbox.list", work).await?;
         records.retain(|record| self.admits(record));
         Ok(records)

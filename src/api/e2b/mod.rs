@@ -3,6 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `client` | Checking a caller's key, and making calls for them |
+//! | `routing` | Which host of a cluster a request is for |
 //! | `body`, `error` | Reading requests, and wording refusals |
 //! | `sandboxes`, `lifecycle`, `listing`, `network`, `snapshots` | The routes about sandboxes |
 //! | `templates`, `volumes`, `volume_files`, `secrets` | The other control routes |
@@ -16,6 +17,7 @@ mod injection;
 mod lifecycle;
 mod listing;
 mod network;
+mod routing;
 mod sandboxes;
 mod secrets;
 mod snapshots;
@@ -26,16 +28,17 @@ mod volumes;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 
 use super::{HttpApi, Site};
-use crate::service::{Owner, Service};
+use crate::service::{self, Owner, Route, Service};
 use crate::util::quota::KeyedSemaphore;
 use error::ApiError;
 
@@ -49,6 +52,7 @@ const OWN_PATHS: &[&str] =
 pub struct E2b {
     control: Router,
     envd: Router,
+    shared: Arc<Shared>,
 }
 
 /// What all requests share.
@@ -82,7 +86,7 @@ impl E2b {
             secrets::routes(),
         ];
         let control = control.into_iter().fold(Router::new(), Router::merge);
-        Self { control: finish(control), envd: finish(envd::routes()) }
+        Self { control: finish(control), envd: finish(envd::routes()), shared }
     }
 }
 
@@ -96,11 +100,29 @@ impl HttpApi for E2b {
     }
 
     fn answer(self: Arc<Self>, site: Site, mut request: Request) -> BoxFuture<'static, Response> {
-        let is_for_envd = site.target.is_some() || request.uri().path() == "/files";
+        let is_for_envd = envd::is_for(&site, request.uri());
         let router = if is_for_envd { &self.envd } else { &self.control };
         request.extensions_mut().insert(site);
         let answer = TowerToHyperService::new(router.clone()).call(request);
         Box::pin(async move { answer.await.unwrap_or_else(|never| match never {}) })
+    }
+
+    fn route<'a>(
+        &'a self,
+        site: &'a Site,
+        head: &'a Parts,
+        _: &mut Body,
+    ) -> BoxFuture<'a, service::Result<Route>> {
+        Box::pin(async {
+            match routing::destination(&self.shared, site, head).await? {
+                Some(destination) => self.shared.service.route(destination).await,
+                None => Ok(Route::Here),
+            }
+        })
+    }
+
+    fn refuse(&self, error: service::Error) -> Response {
+        ApiError::from(error).into_response()
     }
 }
 

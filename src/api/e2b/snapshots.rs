@@ -72,7 +72,7 @@ async fn take(
 }
 
 async fn list(client: Client, Query(search): Query<Search>) -> Result<Page> {
-    let all = client.call("e2b.snapshot.list", async |call| Ok(call.all_snapshots())).await?;
+    let all = client.call("e2b.snapshot.list", async |call| call.all_snapshots().await).await?;
     let found = all.iter().filter(|it| {
         search.sandbox.as_ref().is_none_or(|id| *id == it.record.sandbox)
             && search.name.as_ref().is_none_or(|name| it.is_called(name))

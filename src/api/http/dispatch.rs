@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{HeaderName, header};
+use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 
 use super::guard::{HttpError, text};
 use super::names::Host;
-use super::{HttpState, preview};
+use super::{HttpState, preview, relay, routes};
 use crate::api::{HttpApi, Site};
-use crate::service::{Code, Result};
+use crate::service::{Code, Result, Route};
 
 pub const SANDBOX_ID: HeaderName = HeaderName::from_static("e2b-sandbox-id");
 pub const SANDBOX_PORT: HeaderName = HeaderName::from_static("e2b-sandbox-port");
@@ -24,37 +25,78 @@ pub const SANDBOX_PORT: HeaderName = HeaderName::from_static("e2b-sandbox-port")
 pub struct Streamed;
 
 pub struct Dispatcher {
-    pub state: Arc<HttpState>,
-    pub apis: Vec<Arc<dyn HttpApi>>,
-    pub routes: TowerToHyperService<Router>,
+    pub(super) state: Arc<HttpState>,
+    pub(super) apis: Vec<Arc<dyn HttpApi>>,
+    pub(super) routes: TowerToHyperService<Router>,
 }
 
 impl Dispatcher {
-    pub async fn answer(&self, request: Request, has_tls: bool) -> Response {
-        let (head, body) = request.into_parts();
-        let site = self.site_of(&head, has_tls);
-        // A load balancer may use any name. This reveals nothing.
-        if head.uri.path() == "/healthz" && !site.as_ref().is_ok_and(|it| it.0.target.is_some()) {
-            return "ok\n".into_response();
+    pub(super) async fn answer(&self, request: Request, has_tls: bool) -> Response {
+        let (head, mut body) = request.into_parts();
+        let (site, service) = (self.site_of(&head, has_tls), &self.state.service);
+        // A load balancer may use any name. These reveal nothing.
+        match (head.uri.path(), site.as_ref().is_ok_and(|it| it.0.target.is_some())) {
+            ("/healthz", false) => return "ok\n".into_response(),
+            ("/readyz", false) => {
+                let unready = |_| (StatusCode::SERVICE_UNAVAILABLE, "not ready\n");
+                return service.check_ready().map(|()| "ok\n").map_err(unready).into_response();
+            }
+            _ => {}
         }
         let (site, host) = match site {
             Ok(found) => found,
             Err(error) => return HttpError::from(error).into_response(),
         };
-        let api = self.apis.iter().find(|api| api.claims(&site, &head));
+        if !service.is_clustered() {
+            return self.answer_here(site, &host, Request::from_parts(head, body)).await;
+        }
+        let (api, route) =
+            (self.api_for(&site, &head), self.route(&site, &host, &head, &mut body).await);
+        let request = Request::from_parts(head, body);
+        let answer = match route {
+            Ok(Route::There(stream)) => {
+                relay::forward(stream, site, host, request).await.map(as_streamed)
+            }
+            Ok(_) => Ok(self.answer_here(site, &host, request).await),
+            Err(error) => Err(error),
+        };
+        answer.unwrap_or_else(|error| match api {
+            Some(api) => api.refuse(error),
+            None => HttpError::from(error).into_response(),
+        })
+    }
+
+    pub(super) async fn answer_here(&self, site: Site, host: &Host, request: Request) -> Response {
+        let (head, body) = request.into_parts();
+        let api = self.api_for(&site, &head);
         let mut request = Request::from_parts(head, body);
-        let mut response = match (api, site.target.clone()) {
+        as_streamed(match (api, site.target.clone()) {
             (Some(api), _) => api.clone().answer(site, request).await,
-            (None, Some(target)) => preview::answer(&self.state, &host, target, request).await,
+            (None, Some(target)) => preview::answer(&self.state, host, target, request).await,
             (None, None) => {
                 request.extensions_mut().insert(site);
                 return self.routes.call(request).await.into_response();
             }
-        };
-        if response.status().as_u16() < 400 {
-            response.extensions_mut().insert(Streamed);
+        })
+    }
+
+    async fn route(
+        &self,
+        site: &Site,
+        host: &Host,
+        head: &Parts,
+        body: &mut Body,
+    ) -> Result<Route> {
+        self.state.service.check_lease()?;
+        match (self.api_for(site, head), site.target.clone()) {
+            (Some(api), _) => api.route(site, head, body).await,
+            (None, Some(target)) => preview::route(&self.state, host, target, head).await,
+            (None, None) => routes::route(&self.state.service, head).await,
         }
-        response
+    }
+
+    fn api_for(&self, site: &Site, head: &Parts) -> Option<&Arc<dyn HttpApi>> {
+        self.apis.iter().find(|api| api.claims(site, head))
     }
 
     fn site_of(&self, head: &Parts, has_tls: bool) -> Result<(Site, Host)> {
@@ -75,6 +117,13 @@ impl Dispatcher {
         let (base, domain) = (names.base(&host), names.sandbox_domain(host.port));
         Ok((Site { base, domain, target, allowances: self.state.allowances.clone() }, host))
     }
+}
+
+fn as_streamed(mut response: Response) -> Response {
+    if response.status().as_u16() < 400 {
+        response.extensions_mut().insert(Streamed);
+    }
+    response
 }
 
 fn target_of(host: &Host, head: &Parts) -> Result<Option<(String, u16)>> {

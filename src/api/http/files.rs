@@ -8,7 +8,6 @@ use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
 use futures_util::StreamExt;
-use percent_encoding::utf8_percent_encode;
 use serde::Deserialize;
 use serde_json::json;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
@@ -16,11 +15,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::HttpState;
 use super::guard::HttpError;
-use crate::api::site::RESERVED;
-use crate::api::{UPLOAD_COST, Wording, attachment, notices, with_idle_timeout};
-use crate::service::{
-    Bearer, Call, Caller, Code, Download, Error, NoticeReader, Reply, Upload, UploadKind,
-};
+use crate::api::{UPLOAD_COST, Wording, attachment, download_url, notices, with_idle_timeout};
+use crate::service::{Bearer, Call, Caller, Code, Error, NoticeReader, Reply, Upload, UploadKind};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -64,18 +60,6 @@ pub async fn upload(
     Ok(([(header::CONTENT_TYPE, "application/json")], format!("{result}\n")))
 }
 
-pub fn signed_url(base: &str, bearer: &Bearer, download: &Download) -> String {
-    let mut parts = download.host_path.iter().rev().map(|part| part.to_string_lossy());
-    let (name, folder) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-    let expires = download.expires_at.as_second();
-    format!(
-        "{base}/downloads/{folder}/{}?by={}&expires={expires}&signature={}",
-        utf8_percent_encode(&name, RESERVED),
-        bearer.name,
-        bearer.sign(&signed_text(&folder, &name, expires))
-    )
-}
-
 pub async fn download(
     State(state): State<Arc<HttpState>>,
     Path((folder, name)): Path<(String, String)>,
@@ -86,7 +70,7 @@ pub async fn download(
             .because("this URL is not signed, or its token is gone; ask for the file again")
     };
     let Query(SignedQuery { by, expires, signature }) = query.map_err(|_| forged())?;
-    let text = signed_text(&folder, &name, expires);
+    let text = download_url::signed_text(&folder, &name, expires);
     let signer = state.service.verify_signature(&by, &text, &signature).await.ok_or_else(forged)?;
     let allowance = state.reserve(&signer, 1)?;
     let open = |call: Call| std::future::ready(call.open_download(&folder, &name, expires));
@@ -105,8 +89,4 @@ pub async fn download(
 /// These routes are used by programs such as curl, whose output a model may never see.
 pub fn caller(bearer: &Bearer) -> Caller {
     bearer.caller(NoticeReader::Unconfirmed, CancellationToken::new())
-}
-
-fn signed_text(folder: &str, name: &str, expires: i64) -> String {
-    json!([folder, name, expires]).to_string()
 }

@@ -2,10 +2,12 @@
 
 mod connection;
 mod dispatch;
+mod exchange;
 mod files;
 mod guard;
 mod names;
 mod preview;
+mod relay;
 mod routes;
 mod secrets;
 mod settings;
@@ -26,10 +28,11 @@ use tokio::sync::Semaphore;
 use super::site::{Allowances, TIMEOUT};
 use super::{HttpApi, HttpEndpoint};
 use crate::service::{Code, Service};
-use dispatch::Dispatcher;
 use names::Names;
 use tls::Tls;
 
+pub use dispatch::Dispatcher;
+pub use relay::serve_relayed;
 pub use settings::Settings;
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -85,13 +88,25 @@ impl Listener {
         Ok(this)
     }
 
-    pub async fn serve(
-        mut self,
+    /// The dispatcher works even while the listener is off, for what other hosts pass on.
+    pub async fn mount(
+        &mut self,
         service: Arc<Service>,
         endpoints: &[HttpEndpoint],
         apis: Vec<Arc<dyn HttpApi>>,
-    ) {
-        let mut asked = None;
+    ) -> Result<Arc<Dispatcher>> {
+        if service.is_clustered() {
+            tls::share_authority(&service, &self.settings, &self.folders).await?;
+            self.bound = self.bound.take().map(|it| self.secure(it.socket)).transpose()?;
+        }
+        let names = Names { settings: self.settings.clone(), address: Default::default() };
+        let state = Arc::new(HttpState { service, names, allowances: Allowances::default() });
+        let routes = TowerToHyperService::new(routes::all(state.clone(), endpoints));
+        Ok(Arc::new(Dispatcher { state, apis, routes }))
+    }
+
+    pub async fn serve(mut self, dispatcher: Arc<Dispatcher>) {
+        let (service, mut asked) = (dispatcher.state.service.clone(), None);
         let Bound { socket, address, tls } = loop {
             if let Some(bound) = self.bound.take() {
                 break bound;
@@ -105,21 +120,18 @@ impl Listener {
             }
         };
         let _reserved = service.reserve_port(address.port());
-        let names = Names { settings: self.settings, address };
-        let announced = names.announced(tls.as_ref().and_then(|tls| tls.ca_bundle.clone()));
+        let ca_bundle = tls.as_ref().and_then(|tls| tls.ca_bundle.clone());
+        let announced = dispatcher.state.names.announce(address, ca_bundle);
         tracing::info!("serving {}/mcp", announced.base);
         service.announce_http(announced);
 
-        let allowances = Allowances::default();
-        let state = Arc::new(HttpState { service: service.clone(), names, allowances });
-        let routes = TowerToHyperService::new(routes::all(state.clone(), endpoints));
         let confirm = async {
             asked.map(|request| request.send(Ok(())));
             while let Some(request) = service.http_wanted().await {
                 let _ = request.send(Ok(()));
             }
         };
-        tokio::join!(accept(socket, tls, Arc::new(Dispatcher { state, apis, routes })), confirm);
+        tokio::join!(accept(socket, tls, dispatcher), confirm);
     }
 
     async fn turn_on(&self) -> Result<Bound> {

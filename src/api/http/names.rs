@@ -2,8 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use axum::http::uri::Authority;
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::Settings;
@@ -13,10 +15,12 @@ const LOCALHOST: &str = "localhost";
 
 pub struct Names {
     pub settings: Settings,
-    pub address: SocketAddr,
+    /// Unset while the listener is off, when only other hosts pass requests on.
+    pub address: OnceLock<SocketAddr>,
 }
 
 /// A Host header that names this server.
+#[derive(Serialize, Deserialize)]
 pub struct Host {
     name: String,
     pub port: Option<u16>,
@@ -81,10 +85,11 @@ impl Names {
         Some(self.target_in(Url::parse(url).ok()?.host_str()?)?.0)
     }
 
-    /// For callers who have not come over HTTP.
-    pub fn announced(&self, ca_bundle: Option<PathBuf>) -> HttpAddress {
+    /// Notes where the listener is, and gives that for callers who have not come over HTTP.
+    pub fn announce(&self, address: SocketAddr, ca_bundle: Option<PathBuf>) -> HttpAddress {
+        let address = self.address.get_or_init(|| address);
         let Settings { domain, public_url, .. } = &self.settings;
-        let (ip, port) = (self.address.ip(), Some(self.address.port()));
+        let (ip, port) = (address.ip(), Some(address.port()));
         let is_local = ip.is_loopback() || ip.is_unspecified();
         let name = match (domain, ip) {
             (Some(domain), _) => format!("api.{domain}"),
@@ -109,7 +114,7 @@ impl Names {
         match (&self.settings.domain, &self.settings.public_url) {
             (Some(domain), Some(url)) => with_port(domain, url.port(), 0),
             (Some(domain), None) => with_port(domain, port, 443),
-            (None, Some(_)) => with_port(LOCALHOST, Some(self.address.port()), 80),
+            (None, Some(_)) => with_port(LOCALHOST, self.address.get().map(SocketAddr::port), 80),
             (None, None) => with_port(LOCALHOST, port, 80),
         }
     }

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header;
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, put};
 use futures_util::StreamExt;
+use percent_encoding::percent_decode_str;
 
 use super::guard::{self, HttpError};
 use super::{HttpState, files, secrets};
 use crate::api::{self, HttpClient, HttpEndpoint, Site};
-use crate::service::{Bearer, Code};
+use crate::service::{self, Bearer, Code, Destination, Route, Service};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -33,6 +35,24 @@ pub fn all(state: Arc<HttpState>, endpoints: &[HttpEndpoint]) -> Router {
         .route("/secrets/{name}", put(secrets::set).delete(secrets::remove))
         .fallback(unknown)
         .with_state(state)
+}
+
+/// The host of a cluster that has the request's sandbox or download. MCP routes each call itself.
+pub async fn route(service: &Service, head: &Parts) -> service::Result<Route> {
+    let destination = match Vec::from_iter(head.uri.path().split('/'))[..] {
+        ["", "sandboxes", sandbox, "files"] => {
+            let bearer = service.authenticate(guard::bearer_secret(&head.headers)).await;
+            let sandbox = percent_decode_str(sandbox).decode_utf8_lossy();
+            bearer.map(|bearer| Destination::Sandbox(bearer.owner(), sandbox.into()))
+        }
+        ["", "downloads", ..] => {
+            let mut query = head.uri.query().unwrap_or_default().split('&');
+            query.find_map(|pair| Some(Destination::Host(pair.strip_prefix("host=")?.into())))
+        }
+        _ => None,
+    };
+    let Some(destination) = destination else { return Ok(Route::Here) };
+    service.route(destination).await
 }
 
 async fn metrics(
@@ -64,12 +84,8 @@ async fn forward(
         let more = 1 + (bytes.len() >> 20) - allowance.num_permits();
         allowance.merge(state.reserve(&bearer, more as u32)?);
     }
-    let base = head.extensions.get::<Site>().map(|site| site.base.clone()).unwrap_or_default();
-    let client = HttpClient {
-        service: state.service.clone(),
-        bearer: bearer.clone(),
-        download_url: Box::new(move |download| files::signed_url(&base, &bearer, download)),
-        _allowance: allowance,
-    };
+    let base_url = head.extensions.get::<Site>().map(|site| site.base.clone()).unwrap_or_default();
+    let client =
+        HttpClient { service: state.service.clone(), bearer, base_url, _allowance: allowance };
     Ok(answer(client, head, bytes.into()).await)
 }

@@ -18,6 +18,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::TlsAcceptor;
 
 use super::{Folders, Settings};
+use crate::service::Service;
 use crate::util::authority::Authority;
 
 /// A handshake looks for a new certificate if none has for this long.
@@ -49,7 +50,7 @@ impl Tls {
         let (source, ca_bundle) = match (files, settings.domain.clone()) {
             (Some((certificate, key)), _) => (Source::Files { certificate, key }, None),
             (None, Some(domain)) => {
-                let path = folders.private.join(format!("https-{domain}.pem"));
+                let path = authority_path(folders, &domain);
                 let authority = Box::new(Authority::open_for_domain(&path, &domain)?);
                 let bundle = publish(&authority, &folders.public).with_context(|| {
                     format!("cannot write certificates in {:?}", folders.public)
@@ -114,6 +115,23 @@ impl Source {
             }
         }
     }
+}
+
+/// Gives every host of a cluster the same authority, so that a client need trust only one.
+pub async fn share_authority(
+    service: &Service,
+    settings: &Settings,
+    folders: &Folders,
+) -> Result<()> {
+    let domain = settings.domain.as_ref().filter(|_| settings.tls_certificate.is_none());
+    let Some(domain) = domain else { return Ok(()) };
+    let path = authority_path(folders, domain);
+    let create = || Authority::open_for_domain(&path, domain).map(drop);
+    service.share_file(&format!("the authority of {domain}"), &path, create).await
+}
+
+fn authority_path(folders: &Folders, domain: &str) -> PathBuf {
+    folders.private.join(format!("https-{domain}.pem"))
 }
 
 fn load_files(certificate: &Path, key: &Path) -> Result<ServerConfig> {

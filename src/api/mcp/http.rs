@@ -46,15 +46,10 @@ impl Backend for HttpClient {
         arguments: Object,
         cancel: CancellationToken,
     ) -> Result<Answer> {
-        let Self { service, bearer, download_url, .. } = self;
+        let Self { service, bearer, base_url, .. } = self;
         let (owner, files) = (&bearer.owner(), &self.shares());
-        let client = ToolClient {
-            service,
-            owner,
-            bearer: Some(bearer),
-            files,
-            download_url: Some(download_url),
-        };
+        let client =
+            ToolClient { service, owner, bearer: Some(bearer), files, base_url: Some(base_url) };
         tool.call(arguments, &client, cancel).await
     }
 }

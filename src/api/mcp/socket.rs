@@ -28,13 +28,8 @@ impl Backend for SocketClient {
         cancel: CancellationToken,
     ) -> Result<Answer> {
         let Self { service, owner } = self;
-        let client = ToolClient {
-            service,
-            owner,
-            bearer: None,
-            files: &Shares::default(),
-            download_url: None,
-        };
+        let client =
+            ToolClient { service, owner, bearer: None, files: &Shares::default(), base_url: None };
         tool.call(arguments, &client, cancel).await
     }
 }

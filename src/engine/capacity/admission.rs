@@ -2,18 +2,18 @@
 //! ceilings and most sandboxes use a small part of theirs. Memory is freed by hibernating idle
 //! sandboxes, the least recently used first.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::Capacity;
+use super::budgets::check_budget;
 use crate::engine::sandbox::Sandbox;
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::sandbox::lifecycle::RequiredState;
 use crate::engine::{Code, Owner, Result};
-use crate::runtime::{MemoryInfo, Meter, Usage};
+use crate::runtime::{MemoryInfo, Meter};
 
 use crate::wire::Remedy;
 
@@ -79,7 +79,8 @@ impl Capacity {
         }
         let within_budget = || {
             check_budget("memory", self.limits.owner_memory_mb, || {
-                self.usage_of(owner).map(|usage| usage.memory_bytes).sum()
+                let here: u64 = self.usage_of(owner).map(|usage| usage.memory_bytes).sum();
+                here + self.usage_elsewhere(owner).memory_bytes
             })
         };
         self.evict_until(Some(owner), within_budget).await?;
@@ -94,13 +95,7 @@ impl Capacity {
         count: usize,
         bytes_each: u64,
     ) -> Result<()> {
-        let (most, owned) = (self.limits.max_sandboxes, self.sandboxes.count_of(owner));
-        if owned + count > most {
-            let message = format!(
-                "you have {owned} sandboxes, and with {count} more this host's limit of {most} would be passed"
-            );
-            return Err(Code::LimitExceeded.because(message).with(Remedy::KillSandboxes));
-        }
+        self.check_count(owner, count)?;
         let each_mb = bytes_each.div_ceil(1 << 20).max(EMPTY_SANDBOX_MB);
         let refusal = |code: Code, room: &str, room_mb: u64| match room_mb / each_mb {
             fit if fit < count as u64 => Err(code.because(format!(
@@ -114,7 +109,8 @@ impl Capacity {
         let bytes = |sandbox: &Arc<Sandbox>| sandbox.meter().map_or(0, |it| it.memory_bytes());
         if let Some(budget_mb) = self.limits.owner_memory_mb {
             let held: u64 = busy.iter().filter(|it| it.owner == *owner).map(bytes).sum();
-            let left_mb = budget_mb.saturating_sub(held >> 20);
+            let left_mb =
+                budget_mb.saturating_sub((held + self.usage_elsewhere(owner).memory_bytes) >> 20);
             refusal(Code::LimitExceeded, "your budget has room for", left_mb)?;
         }
         let mut room_mb = self.free_memory_mb()?;
@@ -145,50 +141,6 @@ impl Capacity {
         self.evict_until(None, enough).await
     }
 
-    pub(in crate::engine) fn check_disk_budget(&self, owner: &Owner) -> Result<()> {
-        self.download_allowance(owner).map(drop)
-    }
-
-    /// The bytes of the owner's disk budget that are left for downloads. Fails if existing
-    /// downloads already use them up. The build cache gives way first.
-    pub fn download_allowance(&self, owner: &Owner) -> Result<u64> {
-        self.left_of_disk_budget(owner).or_else(|_| {
-            self.storage.images.prune_cache(&owner.to_string(), Duration::ZERO)?;
-            self.left_of_disk_budget(owner)
-        })
-    }
-
-    fn left_of_disk_budget(&self, owner: &Owner) -> Result<u64> {
-        let Some(budget_mb) = self.limits.owner_disk_mb else { return Ok(u64::MAX) };
-        let sandboxes = self.sandboxes.lock().owned_by(owner);
-        let snapshots = self.snapshots.owned_by(owner);
-        let records: Vec<_> = sandboxes.iter().map(|sandbox| sandbox.record().clone()).collect();
-        let states = records.iter().map(|record| (&record.config, record.checkpoint.as_ref()));
-        let states = states
-            .chain(snapshots.iter().map(|it| (&it.record.config, Some(&it.record.checkpoint))));
-        // One checkpoint may serve a snapshot, its parent and its copies. It counts as if it shared
-        // no chunk, or its size would tell of what others have.
-        let (mut sizes, images) = (HashMap::new(), self.storage.images.usage(&owner.to_string())?);
-        for (config, checkpoint) in states {
-            sizes.extend(checkpoint.map(|it| (&it.id, it.stored_bytes(config))));
-            if !images.ids.contains(&config.image_digest) {
-                let image = sizes.entry(&config.image_digest).or_default();
-                *image = config.imported_image_bytes.max(*image);
-            }
-        }
-        let disks = self.usage_of(owner).map(|usage| usage.disk_bytes);
-        let volumes = self.volumes.owned_by(owner);
-        let disks = disks.chain(volumes.iter().filter_map(|it| it.disk.used_bytes().ok()));
-        let stored: u64 = disks.chain(sizes.into_values()).chain([images.bytes]).sum();
-        let used = || stored + self.downloads.kept_by(owner);
-        check_budget(
-            "disk, with your snapshots, volumes, images and downloads",
-            Some(budget_mb),
-            used,
-        )?;
-        Ok(budget_mb.saturating_mul(1 << 20) - stored)
-    }
-
     /// Fails if the save cannot be done now, before anything is paused or cut for it.
     pub(in crate::engine) fn reserve_for_save(
         &self,
@@ -216,12 +168,6 @@ impl Capacity {
         check_free_memory(free_memory.saturating_sub(total.1), memory_mb)?;
         *total = (total.0 + disk_mb, total.1 + memory_mb);
         Ok(SaveReservation { total: self.reserved_for_saves.clone(), disk_mb, memory_mb })
-    }
-
-    /// The usage of each of the owner's sandboxes that is awake.
-    fn usage_of(&self, owner: &Owner) -> impl Iterator<Item = Usage> {
-        let sandboxes = self.sandboxes.active().into_iter().filter(move |it| it.owner == *owner);
-        sandboxes.filter_map(|sandbox| Some(sandbox.meter()?.usage()))
     }
 
     async fn evict_until(
@@ -271,15 +217,4 @@ fn check_free_memory(free_mb: u64, needed_mb: u64) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-fn check_budget(what: &str, budget_mb: Option<u64>, used: impl FnOnce() -> u64) -> Result<()> {
-    match budget_mb.map(|budget| (used() >> 20, budget)) {
-        Some((used, budget)) if used >= budget => {
-            let message =
-                format!("your sandboxes use {used} MiB of {what}, and your budget is {budget} MiB");
-            Err(Code::LimitExceeded.because(message).with(Remedy::FreeBudget))
-        }
-        _ => Ok(()),
-    }
 }

@@ -4,12 +4,14 @@
 //! |---|---|
 //! | `limits` | A request within the operator's ceilings |
 //! | `admission` | A boot or a save from starting without enough memory or disk |
+//! | `budgets` | Each owner within their share, on all hosts together |
 //! | `oom` | One sandbox within its memory limit |
 //! | `disk_use` | The count of one sandbox's files on host storage up to date |
 //! | `host_memory` | All sandboxes together within the host's memory |
 //! | `host_disk` | A full disk from damaging sandboxes' files |
 
 pub mod admission;
+mod budgets;
 pub mod disk_use;
 pub mod download_usage;
 pub mod host_disk;

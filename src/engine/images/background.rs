@@ -44,6 +44,9 @@ struct Running {
 }
 
 impl Table {
+    pub fn has(&self, owner: &Owner, name: &str) -> bool {
+        self.running.lock().contains_key(&(owner.clone(), name.into()))
+    }
     pub fn cancel_all_of(&self, owner: &Owner) {
         self.running.lock().retain(|key, _| key.0 != *owner);
         self.owners.lock().remove(owner).inspect(|all| all.cancel());

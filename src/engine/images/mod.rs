@@ -2,6 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
+//! | `choice` | Finding an image by name, and choosing one for a sandbox |
 //! | `task` | What all work that makes an image has in common |
 //! | `commit` | Making a layer of what a sandbox has changed |
 //! | `certificates` | Keeping the operator's certificates out of such a layer |
@@ -15,6 +16,7 @@
 mod background;
 mod build;
 mod certificates;
+mod choice;
 mod commit;
 mod logs;
 mod pull;
@@ -36,13 +38,13 @@ use crate::wire::{ImageConfig, Language};
 
 pub use background::{Progress, Recipe};
 pub use build::{Build, BuildReport};
+pub use choice::Found;
 pub use logs::{BuildLog, BuildLogs};
 pub use task::{ImageName, ImageTask};
 pub use versions::Versions;
 
 /// Without a `default_image`, the first of these that is installed.
 const DEFAULTS: &[&str] = &["full", "python"];
-const NAMES_SUGGESTED: usize = 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ImageInfo {
@@ -98,11 +100,11 @@ impl Images {
 
     /// Their own and the shared ones, in the order of their names.
     pub fn list(&self, owner: &Owner) -> Result<Vec<ImageInfo>> {
-        Ok(self.visible_to(owner)?.into_iter().map(ImageInfo::from).collect())
+        Ok(self.visible_to(owner)?.into_iter().map(|it| it.info).collect())
     }
 
     pub fn default_name(&self, owner: &Owner) -> Result<String> {
-        Ok(self.choose(owner, None, None)?.name)
+        Ok(self.pick(owner, None, None)?.info.name)
     }
 
     /// How many of these layers, from the lowest up, the owner need not download.
@@ -113,22 +115,41 @@ impl Images {
     }
 
     /// The configuration, and the layers from the lowest up.
-    pub fn parts(&self, owner: &Owner, name: &str) -> Result<(ImageConfig, Vec<Layer>)> {
-        let (image, store) = (self.choose(owner, Some(name), None)?.image, &self.storage.images);
+    pub async fn parts(&self, owner: &Owner, name: &str) -> Result<(ImageConfig, Vec<Layer>)> {
+        let (image, store) =
+            (self.choose(owner, Some(name), None).await?.image, &self.storage.images);
         Ok((image.config(), store.stack(store.files_of(&image)?)?))
     }
 
     /// Sandboxes on the image keep it, and its files go with the last of them.
     pub async fn remove(&self, owner: &Owner, name: &str, may_be_shared: bool) -> Result<()> {
-        let named = self.choose(owner, Some(name), None)?;
-        if named.owner.is_none() && !may_be_shared {
+        let info = self.pick(owner, Some(name), None)?.info;
+        if info.shared && !may_be_shared {
             return Err(Code::Forbidden.because(
                 "only root and the daemon's own user may remove a shared image; use sudo",
             ));
         }
-        self.storage.images.remove(named.owner.as_deref(), name)?;
-        self.release(named.image).await;
+        self.remove_name(owner, info).await?;
+        self.storage.collect_garbage().await;
         Ok(())
+    }
+
+    async fn remove_name(
+        &self,
+        owner: &Owner,
+        ImageInfo { name, digest, shared, .. }: ImageInfo,
+    ) -> Result<()> {
+        let owner = (!shared).then(|| owner.to_string());
+        match &self.storage.cluster {
+            Some(cluster) => cluster.remove_image(owner.as_deref(), &name).await?,
+            None => drop(self.storage.images.remove(owner.as_deref(), &name)?),
+        }
+        self.pool.release_image(&digest).await;
+        Ok(())
+    }
+
+    pub(super) fn is_making(&self, owner: &Owner, name: &str) -> bool {
+        self.background.has(owner, name)
     }
 
     /// Forgets the owner's build cache.
@@ -142,80 +163,18 @@ impl Images {
     pub async fn remove_all_of(&self, owner: &Owner) -> Result<()> {
         self.background.cancel_all_of(owner);
         self.logs.remove_all_of(owner);
-        for Named { name, owner, image } in self.storage.images.list(Some(&owner.to_string()))? {
-            self.storage.images.remove(owner.as_deref(), &name)?;
-            self.pool.release_image(image.layer.id()).await;
+        let own: Vec<_> = self.named_by(Some(owner))?.into_iter().map(|it| it.info).collect();
+        for info in own {
+            self.remove_name(owner, info).await?;
         }
         self.prune(owner).await
     }
 
-    /// The image that was asked for, or else the default, unless that lacks `language`.
-    pub(super) fn choose(
-        &self,
-        owner: &Owner,
-        asked: Option<&str>,
-        language: Option<Language>,
-    ) -> Result<Named> {
-        let has_language =
-            |it: &Named| language.is_none_or(|one| it.image.languages.contains(&one));
-        let (configured, own) = (asked.or(self.configured.as_deref()), owner.to_string());
-        let names = configured.as_ref().map_or(DEFAULTS, std::slice::from_ref).iter();
-        let default =
-            names.filter_map(|name| self.storage.images.get(Some(&own), name).transpose());
-        match (default.into_iter().next().transpose()?, configured) {
-            (Some(found), _) if asked.is_some() || has_language(&found) => Ok(found),
-            (None, Some(name)) => Err(self.no_image(owner, name)),
-            (default, _) => {
-                let installed = self.visible_to(owner)?;
-                let rank = |it: &&Named| (it.owner.is_some(), it.image.layer.manifest.size);
-                let best = installed.iter().filter(|it| has_language(it)).min_by_key(rank);
-                best.cloned().or(default).or(installed.into_iter().next()).ok_or_else(|| {
-                    Code::Unavailable.because(
-                        "no image is installed; run `cryobox setup`, or `cryobox image import`",
-                    )
-                })
-            }
-        }
-    }
-
-    /// Says that `image` lacks `language`, and which one has it.
-    pub(super) fn no_language(&self, owner: &Owner, image: &str, language: Language) -> Error {
-        let installed = self.visible_to(owner).unwrap_or_default();
-        let other =
-            installed.iter().find(|it| it.name != image && it.image.languages.contains(&language));
-        let remedy = match other {
-            Some(Named { name, .. }) => format!("use the image {name:?}, which has"),
-            None => format!(
-                "no installed image has, so run `cryobox setup {}` and use that image",
-                language.image()
-            ),
-        };
-        Code::InvalidArgument.because(format!("the image {image:?} has no {language}; {remedy}"))
-    }
-
     /// After an image has lost a name. The pool may be all that still has it.
-    async fn release(&self, image: Image) {
+    pub(super) async fn release(&self, image: Image) {
         self.pool.release_image(image.layer.id()).await;
         drop(image);
         self.storage.collect_garbage().await;
-    }
-
-    fn visible_to(&self, owner: &Owner) -> Result<Vec<Named>> {
-        let mut all = self.storage.images.list(Some(&owner.to_string()))?;
-        all.extend(self.storage.images.list(None)?);
-        all.sort_by(|a, b| a.name.cmp(&b.name));
-        all.dedup_by(|shared, own| shared.name == own.name);
-        Ok(all)
-    }
-
-    fn no_image(&self, owner: &Owner, name: &str) -> Error {
-        let visible = self.visible_to(owner).unwrap_or_default();
-        let names: Vec<_> = visible.iter().take(NAMES_SUGGESTED).map(|it| &it.name).collect();
-        Code::NotFound.because(format!(
-            "there is no image {:?}; use one of {names:?}, or install it with \
-             `cryobox setup NAME` or `cryobox image pull`",
-            &name[..name.floor_char_boundary(200)]
-        ))
     }
 }
 

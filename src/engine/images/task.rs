@@ -78,6 +78,14 @@ impl ImageTask {
         let (ImageName { name, is_shared }, own) = (target, self.owner.to_string());
         let owner = (!is_shared).then_some(own.clone());
         let before = [self.store().get(None, name)?, self.store().get(Some(&own), name)?];
+        let named = Named { name: name.clone(), owner: owner.clone(), image: image.clone() };
+        if let Some(cluster) = self.engine.cluster() {
+            self.wait(cluster.share_image(named.clone()))?;
+            if *is_shared && cluster.find_image(Some(&own), name).is_some_and(|it| !it.info.shared)
+            {
+                self.wait(cluster.remove_image(Some(&own), name))?;
+            }
+        }
         self.store().set_name(owner.as_deref(), name, &image)?;
         if *is_shared {
             // Or their own would go on hiding it.
@@ -93,7 +101,7 @@ impl ImageTask {
             self.wait(self.engine.images.pool.empty());
         }
         self.engine.events.publish(&self.owner, || Event::new(EventType::Image, "create", name));
-        Ok(Named { name: name.clone(), owner, image }.into())
+        Ok(named.into())
     }
 
     pub(super) fn record_build(&self) -> Recording<'_> {
@@ -126,6 +134,10 @@ impl ImageTask {
         allowance()
     }
 
+    pub(super) fn obtain(&self, found: super::Found) -> Result<Image> {
+        self.until_cancelled(self.engine.images.obtain(&self.owner, found))
+    }
+
     pub(super) fn store(&self) -> &ImageStore {
         &self.engine.storage.images
     }
@@ -140,8 +152,8 @@ impl ImageTask {
 
     fn check_name(&self, ImageName { name, is_shared }: &ImageName) -> Result<()> {
         image::check_name(name)?;
-        let present = self.store().get(Some(&self.owner.to_string()), name)?;
-        if !is_shared && present.is_some_and(|it| it.owner.is_none()) {
+        let present = self.engine.images.find(&self.owner, name)?;
+        if !is_shared && present.is_some_and(|it| it.info.shared) {
             return Err(Code::Forbidden.because(format!(
                 "{name:?} is a shared image, which only the operator replaces; choose another name"
             )));

@@ -32,7 +32,7 @@ pub struct Grant {
     pub access: Access,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct NewMount {
     pub path: String,
     pub source: MountSource,

@@ -38,6 +38,9 @@ pub struct VolumeInfo {
     pub created_at: Timestamp,
     /// The ids of those that have it.
     pub sandboxes: Vec<String>,
+    /// In a cluster, the name of the host that has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
 }
 
 impl Volume {
@@ -142,17 +145,61 @@ impl Engine {
         let VolumeRecord { owner, name, size_mb, created_at, in_pool, .. } = volume.record();
         let sandboxes = self.users_of(&owner.parse()?, &name);
         let used_mb = blocking(move || Ok(volume.disk.used_bytes()?)).await?.div_ceil(1 << 20);
-        Ok(VolumeInfo { name, size_mb, used_mb, is_limited: in_pool, created_at, sandboxes })
+        Ok(VolumeInfo {
+            name,
+            size_mb,
+            used_mb,
+            is_limited: in_pool,
+            created_at,
+            sandboxes,
+            host: None,
+        })
+    }
+
+    pub async fn list_volumes_here(&self, owner: &Owner) -> Result<Vec<VolumeInfo>> {
+        let mut described = Vec::new();
+        for volume in self.volumes.owned_by(owner) {
+            described.push(self.describe_volume(volume).await?);
+        }
+        Ok(described)
     }
 
     pub async fn remove_volume(&self, owner: &Owner, name: &str) -> Result<()> {
         let _alone = self.volumes.changing.lock().await;
+        self.remove_volume_alone(owner, name).await
+    }
+
+    /// For one that has been removed from the cluster while this host was away.
+    pub(in crate::engine) async fn remove_forgotten_volume(
+        &self,
+        owner: &Owner,
+        name: &str,
+        id: &str,
+    ) -> Result<()> {
+        let _alone = self.volumes.changing.lock().await;
+        let is_shared =
+            self.cluster().is_some_and(|it| it.volume_records(owner).iter().any(|it| it.id == id));
+        match self.volumes.get(owner, name).is_some_and(|it| it.disk.id() == id) && !is_shared {
+            true => self.remove_volume_alone(owner, name).await,
+            false => Ok(()),
+        }
+    }
+
+    async fn remove_volume_alone(&self, owner: &Owner, name: &str) -> Result<()> {
         let key = (owner.to_string(), name.to_owned());
         // A sandbox that comes after this waits for us, and then makes a new one.
         let volume = self.volumes.table.lock().remove(&key).ok_or_else(|| unknown(name))?;
         let (store, id) = (self.storage.store.clone(), volume.disk.id().to_owned());
         let removed = match &[self.users_of(owner, name), self.snapshots_with(owner, name)].concat()[..] {
-            [] => blocking(move || Ok(store.remove_volume(&id)?)).await,
+            [] => {
+                let removal = async {
+                    if let Some(cluster) = self.cluster().filter(|it| it.volume_records(owner).iter().any(|it| it.id == id)) {
+                        cluster.unshare_volume(owner, name).await?;
+                    }
+                    blocking(move || Ok(store.remove_volume(&id)?)).await
+                };
+                removal.await
+            }
             users => Err(Code::Conflict.because(format!(
                 "the volume {name} is in use by {:.200}; kill those sandboxes and delete those snapshots first",
                 users.join(", ")
@@ -175,8 +222,11 @@ impl Engine {
     ) -> Result<Arc<Volume>> {
         let (id, in_pool, store) =
             (disk.id().into(), disk.is_in_pool(), self.storage.store.clone());
-        let (owner, name) = (owner.to_string(), name.into());
-        let record = VolumeRecord { id, owner, name, size_mb, created_at, in_pool };
+        let (whose, name) = (owner.to_string(), name.into());
+        let record = VolumeRecord { id, owner: whose, name, size_mb, created_at, in_pool };
+        if let Some(cluster) = self.cluster() {
+            Box::pin(cluster.share_volume(owner, record.clone())).await?;
+        }
         let record = blocking(move || Ok(store.save_volume(&record).map(|()| record)?)).await?;
         Ok(self.volumes.insert(disk, record))
     }

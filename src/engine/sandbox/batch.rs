@@ -14,6 +14,17 @@ use crate::wire::Identity;
 
 pub const MAX_COUNT: usize = 100;
 
+pub fn check_count(count: usize, new: &NewSandbox) -> Result<()> {
+    if !(1..=MAX_COUNT).contains(&count) {
+        return Err(Code::InvalidArgument.because(format!("give a count from 1 to {MAX_COUNT}")));
+    }
+    if new.reuse {
+        return Err(Code::InvalidArgument
+            .because("reuse finds a single sandbox; leave out either reuse or count"));
+    }
+    Ok(())
+}
+
 impl Engine {
     /// Returns the sandbox, and whether it is new.
     pub async fn create(
@@ -39,18 +50,10 @@ impl Engine {
         count: usize,
         cancel: &CancellationToken,
     ) -> Result<Vec<Description>> {
-        if !(1..=MAX_COUNT).contains(&count) {
-            return Err(
-                Code::InvalidArgument.because(format!("give a count from 1 to {MAX_COUNT}"))
-            );
-        }
-        if new.reuse {
-            return Err(Code::InvalidArgument
-                .because("reuse finds a single sandbox; leave out either reuse or count"));
-        }
+        check_count(count, &new)?;
         let mut bytes_each = 0;
         if let Some(name) = &mut new.from_snapshot {
-            let snapshot = self.snapshots.table.find(owner, name)?;
+            let snapshot = self.snapshots.obtain(owner, name).await?;
             // The name could pass to another snapshot meanwhile.
             name.clone_from(&snapshot.record.id);
             bytes_each = snapshot.record.checkpoint.memory_bytes;

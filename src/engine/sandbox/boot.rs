@@ -32,6 +32,15 @@ impl BootSpec {
         Some(runtime::CheckpointFiles { files, hash, size, memory_bytes, disk_bytes, files_only })
     }
 
+    /// Whether its artifacts are those that it names.
+    pub fn has_own_artifacts(&self) -> bool {
+        let (config, Artifacts { image, binaries, checkpoint, .. }) =
+            (&self.config, &self.artifacts);
+        self.checkpoint.as_ref().map(|it| &it.id) == checkpoint.as_ref().map(|it| &it.name)
+            && [&config.image_digest, &config.agent_digest, &config.runsc.digest]
+                == [&image.name, &binaries.agent.name, &binaries.runsc.name]
+    }
+
     /// What a restore reads, and each copy then holds for itself.
     pub fn restored_bytes(&self) -> u64 {
         self.checkpoint.as_ref().filter(|it| !it.files_only).map_or(0, |it| it.size)

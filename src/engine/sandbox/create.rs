@@ -22,8 +22,8 @@ use crate::engine::{
 use crate::image::{Image, Named};
 use crate::runtime::{Host, MemoryInfo};
 use crate::store::{
-    Checkpoint, Durability, EndReason, Expiry, Initial, Mount, MountSource, Record, RunscRecord,
-    SandboxConfig,
+    Checkpoint, Durability, EndReason, Expiry, Holding, Initial, Mount, MountSource, Record,
+    RunscRecord, SandboxConfig,
 };
 use crate::wire::{Envs, Identity, ImageConfig, InjectedHeader, Language, NetworkMode, Note};
 
@@ -40,7 +40,8 @@ const UNLIMITED_VOLUME: &str = "a volume's size is not enforced, because it was 
 /// Stands for the name of an image that a build has made for one of its steps.
 pub const BUILD_STEP: &str = "(build step)";
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 pub struct NewSandbox {
     pub name: Option<String>,
     pub reuse: bool,
@@ -55,6 +56,7 @@ pub struct NewSandbox {
     /// Its only cell is likely to need no more than Python's standard library.
     pub needs_no_libraries: bool,
     /// In place of `image` or `language`, an image that a build has made. `image` is then only what it is called.
+    #[serde(skip)]
     pub build_step: Option<Image>,
     pub from_snapshot: Option<String>,
     pub identity: Identity,
@@ -141,13 +143,17 @@ impl Engine {
     }
 
     /// The command of the image that such a sandbox would have.
-    pub fn image_command(&self, owner: &Owner, new: &NewSandbox) -> Result<Vec<String>> {
+    pub(super) async fn image_command(
+        &self,
+        owner: &Owner,
+        new: &NewSandbox,
+    ) -> Result<Vec<String>> {
         let image = match &new.from_snapshot {
             Some(snapshot) => {
-                let snapshot = self.snapshots.table.find(owner, snapshot)?;
+                let snapshot = self.snapshots.obtain(owner, snapshot).await?;
                 self.storage.images.load(snapshot.artifacts.image.clone())?
             }
-            None => self.images.choose(owner, new.image.as_deref(), new.language)?.image,
+            None => self.images.choose(owner, new.image.as_deref(), new.language).await?.image,
         };
         Some(image.config().command()).filter(|command| !command.is_empty()).ok_or_else(|| {
             Code::InvalidArgument
@@ -163,8 +169,8 @@ impl Engine {
         ephemeral: bool,
     ) -> Result<(Arc<Sandbox>, bool)> {
         let lifetime = self.check(&new)?;
-        let snapshot =
-            new.from_snapshot.as_ref().map(|it| self.snapshots.find_and_touch(owner, it));
+        let snapshot = new.from_snapshot.as_ref().map(|it| self.snapshots.obtain(owner, it));
+        let snapshot = futures_util::future::OptionFuture::from(snapshot).await;
         let content = match &snapshot {
             Some(Ok(snapshot)) => Content::Snapshot(snapshot.record.id.clone()),
             _ if new.needs_no_libraries && new.envs.is_empty() => Content::Interpreter,
@@ -220,6 +226,7 @@ impl Engine {
             } else {
                 None
             },
+            holding: None,
         };
         // Where there is a template, cells run as root whoever its user is.
         let Identity { user, workdir } = &record.config.identity;
@@ -230,7 +237,7 @@ impl Engine {
         sandbox.add_notes(notes);
         let for_python = is_plain && new.language.is_none_or(|it| it == Language::PYTHON);
         let prepared = Prepared { content, for_python };
-        let origin = Origin::New { envs: new.envs, lifetime, prepared };
+        let origin = Origin::New { envs: new.envs, lifetime, prepared, holds_name: new.reuse };
         sandbox.mailbox.start(origin);
         Ok((sandbox, true))
     }
@@ -245,7 +252,11 @@ impl Engine {
         let sandbox = Sandbox::new(self, owner, record, artifacts, false);
         self.sandboxes.lock().insert(sandbox.clone(), self.limits.max_sandboxes)?;
         let writer = sandbox.record_writer(&self.storage).await;
-        let stored = writer.commit(Durability::Synced, |_| {}).await;
+        let host = self.cluster().map(|cluster| cluster.name().to_owned());
+        let holding = host.map(|host| Holding { host, ..Holding::default() });
+        let stored = writer
+            .commit_everywhere(Durability::Synced, |it| it.holding.clone_from(&holding))
+            .await;
         drop(writer);
         sandbox.timeline.note("import", "");
         sandbox.command(match &stored {
@@ -259,7 +270,7 @@ impl Engine {
     pub(in crate::engine) async fn default_boot_spec(&self) -> Result<BootSpec> {
         // An owner who can have no image of their own.
         let (new, nobody) = (NewSandbox::default(), Owner::Token(String::new()));
-        self.images.choose(&nobody, None, None)?;
+        self.images.pick(&nobody, None, None)?;
         self.image_boot_spec(&nobody, &new).await
     }
 
@@ -283,7 +294,7 @@ impl Engine {
                 let name = new.image.clone().unwrap_or(BUILD_STEP.into());
                 Named { name, owner: Some(owner.to_string()), image }
             }
-            None => self.images.choose(owner, new.image.as_deref(), new.language)?,
+            None => self.images.choose(owner, new.image.as_deref(), new.language).await?,
         };
         let ImageConfig { user, is_build_step, .. } = image.config();
         // An imported image can claim to be one.

@@ -159,7 +159,11 @@ impl LiveInstance {
     /// Readies a running guest agent for a save, and returns its live jobs. The next resume undoes
     /// it.
     pub async fn freeze(&mut self) -> Vec<LiveJob> {
-        let jobs = tokio::time::timeout(FREEZE_TIMEOUT, self.channel.ask(&AgentRequest::Freeze));
+        self.freeze_within(FREEZE_TIMEOUT).await
+    }
+
+    pub async fn freeze_within(&mut self, time: Duration) -> Vec<LiveJob> {
+        let jobs = tokio::time::timeout(time, self.channel.ask(&AgentRequest::Freeze));
         let jobs = self.during(jobs).await;
         self.frozen = true;
         self.channel.stop_clock();

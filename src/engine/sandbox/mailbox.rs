@@ -29,6 +29,10 @@ impl Mailbox {
         self.sender.lock().get_or_insert_with(|| self.spawn(origin));
     }
 
+    pub fn sandbox(&self) -> Option<Arc<Sandbox>> {
+        self.sandbox.upgrade()
+    }
+
     pub fn send(&self, command: TaskCommand) {
         let _ =
             self.sender.lock().get_or_insert_with(|| self.spawn(Origin::Recorded)).send(command);

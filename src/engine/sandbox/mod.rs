@@ -4,7 +4,8 @@ pub mod batch;
 pub mod boot;
 pub mod create;
 mod idle;
-mod initial_envs;
+pub mod initial_envs;
+pub mod launch;
 pub mod lifecycle;
 pub mod lifetime;
 pub mod live_instance;
@@ -83,6 +84,19 @@ impl SandboxRequest {
         }
     }
 
+    /// Whether anybody waits for its answer.
+    pub fn is_awaited(&self) -> bool {
+        !match self {
+            Self::Enter(reply) => reply.is_closed(),
+            Self::Expose(.., reply) => reply.is_closed(),
+            Self::Save(_, reply) => reply.is_closed(),
+            Self::Hibernate(_, reply)
+            | Self::Update(_, reply)
+            | Self::Restore(_, reply)
+            | Self::Restart(.., reply) => reply.is_closed(),
+        }
+    }
+
     pub fn refuse(self, error: Error) {
         match self {
             Self::Enter(reply) => drop(reply.send(Err(error))),
@@ -110,6 +124,8 @@ pub enum TaskCommand {
     End(EndReason, String),
     /// End unless the sandbox has been used since this time. It answers only if it stays.
     Prune(Timestamp, ReplySender<()>),
+    /// Leave this host for any other, with whether to wake there. Answers whether it does.
+    Depart(bool, ReplySender<bool>),
     /// The daemon is stopping.
     Close,
 }
@@ -182,6 +198,7 @@ pub struct Sandbox {
 }
 
 /// A sandbox as a caller sees it.
+#[derive(Serialize, Deserialize)]
 pub struct Description {
     pub record: Record,
     pub state: State,
@@ -308,6 +325,13 @@ impl Sandbox {
 
     pub async fn hibernate(&self, required_state: RequiredState) -> Result<()> {
         self.ask(|reply| SandboxRequest::Hibernate(required_state, reply)).await
+    }
+
+    /// Returns whether it has left this host.
+    pub(in crate::engine) async fn depart(&self, wakes: bool) -> Result<bool> {
+        let is_leaving = self.request(|reply| TaskCommand::Depart(wakes, reply)).await?;
+        OptionFuture::from(is_leaving.then(|| self.gone())).await;
+        Ok(is_leaving)
     }
 
     pub async fn ask<T>(

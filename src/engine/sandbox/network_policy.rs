@@ -8,7 +8,7 @@ use crate::wire::NetworkMode;
 const MAX_RULES: usize = 256;
 
 /// What is not given stays as it is.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct NetworkRequest {
     pub network: Option<NetworkMode>,
     pub allow_hosts: Option<Vec<String>>,

@@ -4,6 +4,7 @@
 use jiff::Timestamp;
 
 use super::{Sandbox, TaskCommand};
+use crate::engine::Error;
 use crate::store::{Reboot, Rollback};
 use crate::wire::{Note, Remedy};
 
@@ -22,6 +23,7 @@ pub enum NoticeReader {
 pub struct PendingNotices {
     /// Why its autosaves do not happen, and whether a tool's result has said so.
     unsaved: Option<(Note, bool)>,
+    is_unsent: bool,
     /// For the next tool's result.
     notes: Vec<Note>,
     /// The notes of the last result that a terminal got.
@@ -80,6 +82,18 @@ impl Sandbox {
         let pending = &mut self.pending_notices.lock().notes;
         pending.retain(|note| !notes.contains(note));
         pending.extend(notes);
+    }
+
+    /// An upload of its last save has failed. One result says so, until one has succeeded.
+    pub(in crate::engine) fn note_unsent(&self, error: Option<&Error>) {
+        let was_told =
+            std::mem::replace(&mut self.pending_notices.lock().is_unsent, error.is_some());
+        if let Some(error) = error.filter(|_| !was_told) {
+            let cause = error.message.split("; ").next().unwrap_or_default();
+            let note =
+                format!("the sandbox's last save is only on its host for now, because {cause}");
+            self.add_notes(vec![note.into()]);
+        }
     }
 
     /// Why its latest autosave did not happen, if it did not.

@@ -4,6 +4,7 @@
 //! A listener belongs to the sandbox and not to an instance, and each connection is like a call:
 //! it wakes the sandbox, and keeps it running.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::ops::Range;
@@ -122,6 +123,20 @@ pub fn bind_free(engine: &Engine, owner: &Owner) -> Result<(u16, TcpListener)> {
     bound.ok_or_else(|| {
         Code::Unavailable.because("the host has no port free").with(Remedy::ClosePort)
     })
+}
+
+/// For a sandbox from another host. A port keeps its number, which its links depend on, unless
+/// another sandbox has that here.
+pub fn keep_or_replace(
+    engine: &Engine,
+    owner: &Owner,
+    ports: &BTreeMap<u16, u16>,
+) -> BTreeMap<u16, u16> {
+    let place = |host_port| match engine.network.is_reserved(host_port) {
+        true => bind_free(engine, owner).ok().map(|it| it.0),
+        false => Some(host_port),
+    };
+    ports.iter().filter_map(|(&port, &host_port)| Some((port, place(host_port)?))).collect()
 }
 
 /// An owner may have three quarters of the ports that the others have left. So one who is alone has

@@ -60,10 +60,23 @@ impl Registry {
         self.active.lock().values().cloned().collect()
     }
 
+    pub(in crate::engine) fn count_active(&self) -> usize {
+        self.active.lock().len()
+    }
+
+    pub(in crate::engine) fn count_running(&self) -> usize {
+        self.active().iter().filter(|it| it.status().state == State::Running).count()
+    }
+
     pub(super) fn set_active(&self, sandbox: &Arc<Sandbox>, is_active: bool) {
         match is_active {
             true => self.active.lock().insert(sandbox.id.clone(), sandbox.clone()),
-            false => self.active.lock().remove(&sandbox.id),
+            false => {
+                // It may have left this host and come back, as another value.
+                let mut active = self.active.lock();
+                let is_it = active.get(&sandbox.id).is_some_and(|it| Arc::ptr_eq(it, sandbox));
+                is_it.then(|| active.remove(&sandbox.id)).flatten()
+            }
         };
     }
 
@@ -75,9 +88,7 @@ impl Registry {
         if let Some(record) = self.tombstone(owner, id_or_name).await? {
             return Err(Error::ended(&record));
         }
-        let shown = &id_or_name[..id_or_name.floor_char_boundary(200)];
-        let message = format!("you have no sandbox with the id or name {shown:?}");
-        Err(Code::NotFound.because(message).with(Remedy::FindSandbox))
+        Err(unknown(id_or_name))
     }
 
     /// Like `find`, for a caller who needs no reason.
@@ -208,6 +219,10 @@ impl RegistryIndex {
         self.all()
     }
 
+    pub fn owners(&self) -> Vec<Owner> {
+        self.owners.keys().cloned().collect()
+    }
+
     /// Whoever owns it.
     pub fn has_id(&self, id: &str) -> bool {
         self.owners.values().any(|owned| owned.by_id.contains_key(id))
@@ -238,19 +253,27 @@ impl RegistryIndex {
     pub fn find(&self, owner: &Owner, id_or_name: &str) -> Result<Option<Arc<Sandbox>>> {
         let Some(owned) = self.owners.get(owner) else { return Ok(None) };
         let id = match owned.ids_by_name.get(id_or_name) {
-            Some(ids) if ids.len() > 1 => {
-                let first: Vec<&str> = ids.iter().take(20).map(String::as_str).collect();
-                return Err(Code::Conflict.because(format!(
-                    "{} sandboxes are named {id_or_name:?}; use one of their ids: {}",
-                    ids.len(),
-                    first.join(", ")
-                )));
-            }
+            Some(ids) if ids.len() > 1 => return Err(ambiguous(id_or_name, ids.len(), ids.iter())),
             ids => ids.and_then(BTreeSet::first).map_or(id_or_name, String::as_str),
         };
         let found = owned.by_id.get(id).filter(|sandbox| !sandbox.ephemeral);
         Ok(found.inspect(|sandbox| sandbox.was_looked_up.store(true, Ordering::Relaxed)).cloned())
     }
+}
+
+pub fn unknown(id_or_name: &str) -> Error {
+    let shown = &id_or_name[..id_or_name.floor_char_boundary(200)];
+    let message = format!("you have no sandbox with the id or name {shown:?}");
+    Code::NotFound.because(message).with(Remedy::FindSandbox)
+}
+
+pub fn ambiguous<'a>(name: &str, count: usize, ids: impl Iterator<Item = &'a String>) -> Error {
+    let first: Vec<&str> = ids.take(20).map(String::as_str).collect();
+    let count =
+        if count > first.len() { format!("over {}", first.len()) } else { count.to_string() };
+    let first = first.join(", ");
+    Code::Conflict
+        .because(format!("{count} sandboxes are named {name:?}; use one of their ids: {first}"))
 }
 
 pub fn stopping() -> Error {

@@ -6,13 +6,14 @@
 
 pub mod autosave;
 pub mod checkpoint;
+mod lookup;
 pub mod table;
 pub mod wake_probe;
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::capacity::{Capacity, limits};
@@ -21,7 +22,7 @@ use super::ids::IdKind;
 use super::pool::Pool;
 use super::sandbox::{Sandbox, SandboxRequest};
 use super::storage::{Artifacts, Storage};
-use super::{Code, Description, Limits, Owner, Page, Result, blocking, page};
+use super::{Code, Description, Limits, Owner, Result, blocking};
 use crate::store::{Checkpoint, SandboxConfig, SnapshotRecord, Store};
 use crate::wire::Remedy;
 use table::{Snapshot, SnapshotTable, visible_to};
@@ -45,6 +46,7 @@ impl SnapshotInfo {
     }
 }
 
+#[derive(Default)]
 pub struct NewSnapshot {
     pub name: Option<String>,
     pub replace: bool,
@@ -80,6 +82,7 @@ impl Snapshots {
         new.name.as_deref().map(|name| limits::check_name(IdKind::Snapshot, name)).transpose()?;
         let owner = &sandbox.owner;
         self.limits.lifetime(new.max_alive_time)?;
+        self.catch_up().await?;
         self.replaced_by(owner, &new)?;
         self.capacity.check_disk_budget(owner)?;
         if let Some(meter) = sandbox.meter() {
@@ -87,7 +90,11 @@ impl Snapshots {
             let _ = self.capacity.free_memory(meter.bytes_to_save() >> 20).await;
         }
         let saved = sandbox.ask(|reply| SandboxRequest::Save(true, reply)).await?;
-        self.add(sandbox, *saved, new).await
+        let snapshot = self.new_snapshot(sandbox, *saved, &new)?;
+        let info = self.info(&snapshot);
+        self.add(snapshot, new.replace).await?;
+        announce(sandbox, &info.record);
+        Ok(info)
     }
 
     /// Adds one whose checkpoint is safely on the disk.
@@ -96,56 +103,93 @@ impl Snapshots {
         record: SnapshotRecord,
         artifacts: Artifacts,
     ) -> Result<()> {
-        let _writing = self.writing.lock().await;
-        let new = NewSnapshot { name: record.name.clone(), replace: false, max_alive_time: None };
-        self.replaced_by(&record.owner.parse()?, &new)?;
-        self.exchange(Vec::new(), Some(Snapshot::new(record, artifacts))).await
+        self.add(Snapshot::new(record, artifacts), false).await
     }
 
     /// Returns the id of a snapshot of a checkpoint that the sandbox is about to let go.
     pub(super) async fn preserve(&self, sandbox: &Sandbox, saved: SavedState) -> Result<String> {
-        let owned = self.table.owned_by(&sandbox.owner);
-        if let Some(taken) = owned.iter().find(|it| it.record.checkpoint == saved.checkpoint) {
-            return Ok(taken.record.id.clone());
+        if self.twin_of(sandbox, &saved).is_none() {
+            self.capacity.check_disk_budget(&sandbox.owner)?;
+            self.replaced_by(&sandbox.owner, &NewSnapshot::default())?;
         }
-        self.capacity.check_disk_budget(&sandbox.owner)?;
-        let new = NewSnapshot { name: None, replace: false, max_alive_time: None };
-        Ok(self.add(sandbox, saved, new).await?.record.id)
+        self.preserve_at_any_cost(sandbox, saved).await
     }
 
-    async fn add(
+    /// The same, whatever the owner's limits. In a cluster, it is uploaded later.
+    pub(super) async fn preserve_at_any_cost(
         &self,
         sandbox: &Sandbox,
         saved: SavedState,
-        new: NewSnapshot,
-    ) -> Result<SnapshotInfo> {
-        let SavedState { config, checkpoint, artifacts } = saved;
-        let (owner, lifetime) = (&sandbox.owner, self.limits.lifetime(new.max_alive_time)?);
+    ) -> Result<String> {
+        if let Some(id) = self.twin_of(sandbox, &saved) {
+            return Ok(id);
+        }
+        let snapshot = self.new_snapshot(sandbox, saved, &NewSnapshot::default())?;
+        let record = snapshot.record.clone();
+        self.store_copy(snapshot).await?;
+        self.storage.cluster.iter().for_each(|cluster| cluster.note_unshared());
+        announce(sandbox, &record);
+        Ok(record.id)
+    }
 
-        let writing = self.writing.lock().await;
-        let replaced = self.replaced_by(owner, &new)?;
-        let created_at = Timestamp::now();
+    fn twin_of(&self, sandbox: &Sandbox, saved: &SavedState) -> Option<String> {
+        let mut owned = self.table.owned_by(&sandbox.owner).into_iter();
+        Some(owned.find(|it| it.record.checkpoint == saved.checkpoint)?.record.id.clone())
+    }
+
+    fn new_snapshot(
+        &self,
+        sandbox: &Sandbox,
+        saved: SavedState,
+        new: &NewSnapshot,
+    ) -> Result<Snapshot> {
+        let (SavedState { config, checkpoint, artifacts }, created_at) = (saved, Timestamp::now());
         let record = SnapshotRecord {
             id: IdKind::Snapshot.new_id(),
-            owner: owner.to_string(),
-            name: new.name,
+            owner: sandbox.owner.to_string(),
+            name: new.name.clone(),
             sandbox: sandbox.id.clone(),
             from_snapshot: sandbox.record().from_snapshot.clone(),
             created_at,
-            expires_at: lifetime.map(|lifetime| created_at + lifetime),
+            expires_at: self.limits.lifetime(new.max_alive_time)?.map(|it| created_at + it),
             last_used: created_at,
             config,
             checkpoint,
         };
-        let snapshot = Snapshot::new(record, artifacts);
-        let info = self.info(&snapshot);
+        Ok(Snapshot::new(record, artifacts))
+    }
+
+    async fn add(&self, snapshot: Snapshot, replace: bool) -> Result<()> {
+        let owner = snapshot.record.owner.parse()?;
+        let new = NewSnapshot { name: snapshot.record.name.clone(), replace, max_alive_time: None };
+        // In a cluster, the catalog decides between two of one name.
+        let is_alone = self.storage.cluster.is_none();
+        let writing = OptionFuture::from(is_alone.then(|| self.writing.lock())).await;
+        let mut replaced = self.replaced_by(&owner, &new)?;
+        if let Some(cluster) = &self.storage.cluster {
+            Box::pin(cluster.share_snapshot(&snapshot, replace)).await?;
+        }
+        let gone = replaced.clone();
+        replaced.push(snapshot.record.id.clone());
         self.exchange(replaced, Some(snapshot)).await?;
-        let (timeline, SnapshotRecord { id, name, .. }) = (&sandbox.timeline, &info.record);
-        timeline.add_note("snapshot", name.as_ref().unwrap_or(id));
-        timeline.publish(EventType::Snapshot, "create", id, || name.clone().unwrap_or_default());
         drop(writing);
+        gone.iter().for_each(|id| self.publish_removal(&owner, id));
         self.collect_garbage().await;
-        Ok(info)
+        Ok(())
+    }
+
+    /// In place of any of its id. Only this host's table changes.
+    pub(super) async fn store_copy(&self, snapshot: Snapshot) -> Result<()> {
+        self.exchange(vec![snapshot.record.id.clone()], Some(snapshot)).await
+    }
+
+    /// Only this host's table changes.
+    pub(super) async fn drop_copy(&self, id: &str) -> Result<()> {
+        if self.table.lock().contains_key(id) {
+            self.exchange(vec![id.into()], None).await?;
+            self.collect_garbage().await;
+        }
+        Ok(())
     }
 
     /// The lifetime counts from now.
@@ -156,90 +200,106 @@ impl Snapshots {
         max_alive_time: f64,
     ) -> Result<SnapshotInfo> {
         let lifetime = self.limits.lifetime(Some(max_alive_time))?;
+        let renew = |record: &mut SnapshotRecord| {
+            record.last_used = Timestamp::now();
+            record.expires_at = lifetime.map(|lifetime| record.last_used + lifetime);
+        };
+        if let Some(cluster) = &self.storage.cluster
+            && let Some(record) =
+                cluster.change_snapshot(&self.resolve(owner, id_or_name).await?, renew).await?
+        {
+            return Ok(self.shared_info(record));
+        }
         let _writing = self.writing.lock().await;
         let Snapshot { mut record, artifacts, .. } = (*self.table.find(owner, id_or_name)?).clone();
-        record.last_used = Timestamp::now();
-        record.expires_at = lifetime.map(|lifetime| record.last_used + lifetime);
-        let (id, snapshot) = (record.id.clone(), Snapshot::new(record, artifacts));
+        renew(&mut record);
+        let snapshot = Snapshot::new(record, artifacts);
         let info = self.info(&snapshot);
-        self.exchange(vec![id], Some(snapshot)).await?;
+        self.store_copy(snapshot).await?;
         Ok(info)
     }
 
     /// Rolls the sandbox back.
     pub async fn restore(&self, sandbox: &Sandbox, id_or_name: &str) -> Result<Description> {
-        let snapshot = self.find_and_touch(&sandbox.owner, id_or_name)?;
+        let record = self.resolve(&sandbox.owner, id_or_name).await?;
+        self.storage.cluster.iter().try_for_each(|it| it.check_snapshot_is_usable(&record))?;
+        let snapshot = self.obtain(&sandbox.owner, &record.id).await?;
         let name = snapshot.record.name.clone().unwrap_or(snapshot.record.id.clone());
         sandbox.ask(|reply| SandboxRequest::Restore(snapshot, reply)).await?;
         sandbox.timeline.note("restore", &name);
         sandbox.describe(&self.limits).await
     }
 
-    pub fn list(&self, owner: &Owner, cursor: Option<&str>) -> Result<Page<SnapshotInfo>> {
-        let (table, is_visible) = (self.table.lock(), visible_to(owner));
-        let rest = table.range::<str, _>(page::after(IdKind::Snapshot, cursor)?).map(|(_, it)| it);
-        let visible = rest.filter(|it| is_visible(it));
-        Ok(Page::of(visible.map(|it| self.info(it)), |it| &it.record.id))
-    }
-
-    pub fn all(&self, owner: &Owner) -> Vec<SnapshotInfo> {
-        self.table.select(visible_to(owner)).iter().map(|it| self.info(it)).collect()
-    }
-
-    pub fn name_of(&self, owner: &Owner, id: &str) -> Option<String> {
-        self.table.lock().get(id).filter(|it| visible_to(owner)(it))?.record.name.clone()
-    }
-
-    pub fn count_of(&self, owner: &Owner) -> usize {
-        self.table.owned_by(owner).len()
-    }
-
     /// Returns its id.
     pub async fn delete(&self, owner: &Owner, id_or_name: &str) -> Result<String> {
-        let writing = self.writing.lock().await;
-        let id = self.table.find(owner, id_or_name)?.record.id.clone();
-        self.exchange(vec![id.clone()], None).await?;
-        drop(writing);
-        self.collect_garbage().await;
-        Ok(id)
+        let id = self.resolve(owner, id_or_name).await?.id;
+        let removed = self.remove(Some(owner), |it| it.id == id).await?.pop();
+        Ok(removed.ok_or_else(|| table::unknown(id_or_name))?.id)
     }
 
     pub async fn delete_all_of(&self, owner: &Owner) -> Result<()> {
-        let owner = owner.to_string();
-        self.remove(|snapshot| snapshot.record.owner == owner).await.map(drop)
+        self.catch_up().await?;
+        self.remove(Some(owner), |_| true).await.map(drop)
     }
 
+    /// Of a cluster's, this host removes only those that it has not uploaded.
     pub(super) async fn remove_expired(&self) -> Result<()> {
-        let now = Timestamp::now();
-        self.remove(|it| it.expires_at(&self.limits).is_some_and(|end| end <= now)).await.map(drop)
+        let (now, cluster) = (Timestamp::now(), self.storage.cluster.as_ref());
+        let is_expired = |it: &Snapshot| {
+            it.expires_at(&self.limits).is_some_and(|end| end <= now)
+                && cluster.is_none_or(|cluster| !cluster.is_shared(&it.record))
+        };
+        self.remove_here(is_expired).await.map(drop)
     }
 
-    /// Returns the records of those removed.
+    pub(super) async fn remove_expired_shared(&self) -> Result<()> {
+        let now = Timestamp::now();
+        let is_expired = |it: &SnapshotRecord| self.shared_expiry(it).is_some_and(|end| end <= now);
+        self.remove(None, is_expired).await.map(drop)
+    }
+
+    /// Of one owner or of all. Returns the records of those removed.
     pub(super) async fn remove(
         &self,
-        unwanted: impl Fn(&Snapshot) -> bool,
+        owner: Option<&Owner>,
+        is_unwanted: impl Fn(&SnapshotRecord) -> bool,
+    ) -> Result<Vec<SnapshotRecord>> {
+        let Some(cluster) = &self.storage.cluster else {
+            let owner = owner.map(Owner::to_string);
+            let is_owned =
+                |it: &SnapshotRecord| owner.as_ref().is_none_or(|owner| it.owner == *owner);
+            return self.remove_here(|it| is_owned(&it.record) && is_unwanted(&it.record)).await;
+        };
+        let mut removed = Vec::new();
+        for SnapshotInfo { record, .. } in self.select(owner, &is_unwanted) {
+            if Box::pin(cluster.remove_snapshot(&record, &is_unwanted)).await? {
+                self.publish_removal(&record.owner.parse()?, &record.id);
+                removed.push(record);
+            }
+        }
+        Ok(removed)
+    }
+
+    async fn remove_here(
+        &self,
+        is_unwanted: impl Fn(&Snapshot) -> bool,
     ) -> Result<Vec<SnapshotRecord>> {
         let writing = self.writing.lock().await;
         let found: Vec<_> =
-            self.table.select(unwanted).iter().map(|it| it.record.clone()).collect();
+            self.table.select(is_unwanted).iter().map(|it| it.record.clone()).collect();
         if !found.is_empty() {
             self.exchange(found.iter().map(|record| record.id.clone()).collect(), None).await?;
             drop(writing);
+            for SnapshotRecord { owner, id, .. } in &found {
+                self.publish_removal(&owner.parse()?, id);
+            }
             self.collect_garbage().await;
         }
         Ok(found)
     }
 
-    /// Finds one for a copy or a rollback, after which it is no longer idle.
-    pub(super) fn find_and_touch(&self, owner: &Owner, id_or_name: &str) -> Result<Arc<Snapshot>> {
-        let (snapshot, now) = (self.table.find(owner, id_or_name)?, Timestamp::now());
-        if let Some(listed) = self.table.lock().get_mut(&snapshot.record.id) {
-            let listed = Arc::make_mut(listed);
-            (listed.record.last_used, listed.idle_since) = (now, Instant::now());
-        }
-        let (store, id) = (self.storage.store.clone(), snapshot.record.id.clone());
-        self.tasks.spawn_blocking(move || store.note_snapshot_use(&id, now));
-        Ok(snapshot)
+    fn publish_removal(&self, owner: &Owner, id: &str) {
+        self.events.publish(owner, || Event::new(EventType::Snapshot, "destroy", id));
     }
 
     /// Removes what only snapshots that have gone were keeping.
@@ -248,22 +308,18 @@ impl Snapshots {
         self.storage.collect_garbage().await;
     }
 
-    fn info(&self, snapshot: &Snapshot) -> SnapshotInfo {
-        let expires_at = snapshot.expires_at(&self.limits);
-        SnapshotInfo { record: snapshot.record.clone(), expires_at }
-    }
-
     /// The ids of the snapshots that a new one would replace, if it may be made at all.
     fn replaced_by(&self, owner: &Owner, new: &NewSnapshot) -> Result<Vec<String>> {
-        let owned = self.table.owned_by(owner);
-        match owned.iter().find(|it| new.name.is_some() && it.record.name == new.name) {
+        let (count, is_visible) = (self.count_of(owner), visible_to(owner));
+        let is_namesake =
+            |it: &SnapshotRecord| new.name.is_some() && it.name == new.name && is_visible(it);
+        match self.select(Some(owner), is_namesake).first() {
             Some(taken) if new.replace => Ok(vec![taken.record.id.clone()]),
             Some(taken) => Err(Code::Conflict.because(format!(
                 "snapshot {} already has that name; choose another, or set replace",
                 taken.record.id
             ))),
-            None if owned.len() >= self.limits.max_snapshots => {
-                let count = owned.len();
+            None if count >= self.limits.max_snapshots => {
                 let message = format!("you have {count} snapshots, the most that this host allows");
                 Err(Code::LimitExceeded.because(message).with(Remedy::DeleteSnapshots))
             }
@@ -273,8 +329,7 @@ impl Snapshots {
 
     /// Removes some snapshots and adds one, all or nothing.
     async fn exchange(&self, old: Vec<String>, new: Option<Snapshot>) -> Result<()> {
-        let (storage, table, events) =
-            (self.storage.clone(), self.table.clone(), self.events.clone());
+        let (storage, table) = (self.storage.clone(), self.table.clone());
         blocking(move || {
             let stored = storage.store.exchange_snapshots(&old, new.as_ref().map(|it| &it.record));
             if let Err(error) = stored {
@@ -283,19 +338,17 @@ impl Snapshots {
                 return Err(storage.explain_if_disk_full(error.into()));
             }
             let mut table = table.lock();
-            for gone in old.iter().filter_map(|id| table.remove(id)) {
-                let SnapshotRecord { id, owner, .. } = &gone.record;
-                if let (Ok(owner), false) =
-                    (owner.parse(), new.iter().any(|it| it.record.id == *id))
-                {
-                    events.publish(&owner, || Event::new(EventType::Snapshot, "destroy", id));
-                }
-            }
+            old.iter().for_each(|id| drop(table.remove(id)));
             table.extend(new.map(|new| (new.record.id.clone(), Arc::new(new))));
             Ok(())
         })
         .await
     }
+}
+
+fn announce(Sandbox { timeline, .. }: &Sandbox, SnapshotRecord { id, name, .. }: &SnapshotRecord) {
+    timeline.add_note("snapshot", name.as_ref().unwrap_or(id));
+    timeline.publish(EventType::Snapshot, "create", id, || name.clone().unwrap_or_default());
 }
 
 /// A write that could not be synced may be in the records all the same.

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use crate::engine::storage::Artifacts;
-use crate::engine::{Code, Limits, Owner, Result};
+use crate::engine::{Code, Error, Limits, Owner, Result};
 use crate::store::SnapshotRecord;
 use crate::wire::Remedy;
 
@@ -45,20 +45,16 @@ impl SnapshotTable {
     }
 
     pub fn owned_by(&self, owner: &Owner) -> Vec<Arc<Snapshot>> {
-        self.select(visible_to(owner))
+        let is_visible = visible_to(owner);
+        self.select(|it| is_visible(&it.record))
     }
 
     pub fn find(&self, owner: &Owner, id_or_name: &str) -> Result<Arc<Snapshot>> {
         let (table, is_visible) = (self.lock(), visible_to(owner));
         let named = table.values().filter(|it| it.record.name.as_deref() == Some(id_or_name));
-        let found = table.get(id_or_name).into_iter().chain(named).find(|it| is_visible(it));
-        found.cloned().ok_or_else(|| {
-            let message = format!(
-                "you have no snapshot with the id or name {:?}; it may have expired",
-                &id_or_name[..id_or_name.floor_char_boundary(200)]
-            );
-            Code::NotFound.because(message).with(Remedy::FindSnapshot)
-        })
+        let found =
+            table.get(id_or_name).into_iter().chain(named).find(|it| is_visible(&it.record));
+        found.cloned().ok_or_else(|| unknown(id_or_name))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Snapshot>>> {
@@ -66,9 +62,14 @@ impl SnapshotTable {
     }
 }
 
-pub fn visible_to(owner: &Owner) -> impl Fn(&Snapshot) -> bool {
+pub fn unknown(id_or_name: &str) -> Error {
+    let shown = &id_or_name[..id_or_name.floor_char_boundary(200)];
+    let message =
+        format!("you have no snapshot with the id or name {shown:?}; it may have expired");
+    Code::NotFound.because(message).with(Remedy::FindSnapshot)
+}
+
+pub fn visible_to(owner: &Owner) -> impl Fn(&SnapshotRecord) -> bool + use<> {
     let (owner, now) = (owner.to_string(), Timestamp::now());
-    move |Snapshot { record, .. }| {
-        record.owner == owner && record.expires_at.is_none_or(|end| now < end)
-    }
+    move |record| record.owner == owner && record.expires_at.is_none_or(|end| now < end)
 }

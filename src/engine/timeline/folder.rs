@@ -42,9 +42,13 @@ impl Folder {
         contents
     }
 
+    pub fn create(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)
+    }
+
     /// Each time that the log grows past a multiple of the bound on its text, it is written anew.
     pub fn append(&self, new: &Contents) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        self.create()?;
         let mut log = File::options().append(true).create(true).open(self.0.join(LOG))?;
         let (before, lines) = (log.metadata()?.len() as usize, encode(new));
         log.write_all(&lines)?;

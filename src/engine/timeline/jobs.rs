@@ -37,7 +37,7 @@ pub struct LiveEntry {
 }
 
 /// What a list of sandboxes says that one is doing.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, serde::Deserialize)]
 pub struct LatestJob {
     pub summary: String,
     pub status: Status,

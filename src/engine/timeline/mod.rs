@@ -217,7 +217,30 @@ impl Timeline {
         .await
     }
 
-    /// The sandbox has ended. Without a cause, it had never started.
+    /// Writes all of it as a tarball, for another host. Blocks.
+    pub(super) fn pack(self: &Arc<Self>, output: impl std::io::Write) -> std::io::Result<()> {
+        self.write();
+        let (_files, folder, mut tar) =
+            (self.files.lock(), self.folder().0, tar::Builder::new(output));
+        if folder.exists() {
+            tar.append_dir_all(".", folder)?;
+        }
+        tar.finish()
+    }
+
+    /// Blocks.
+    pub(super) fn unpack(&self, tarball: impl std::io::Read) -> std::io::Result<()> {
+        let (_files, folder) = (self.files.lock(), self.folder());
+        {
+            let mut state = self.state.lock();
+            (state.may_have_files, state.has_stored_jobs) = (true, true);
+        }
+        folder.remove()?;
+        folder.create()?;
+        tar::Archive::new(tarball).unpack(folder.0)
+    }
+
+    /// The sandbox has ended. Without a cause, it had never started, or has left this host.
     pub(super) async fn end(self: &Arc<Self>, cause: Option<String>) {
         self.lose_jobs("its sandbox ended", |_| true);
         let ended = State { has_ended: true, ..State::default() };

@@ -72,6 +72,7 @@ impl Import<'_> {
                 owner.as_deref().map(|it| image::check_name(it).map(|()| it)).transpose()?;
             if store.get(owner, name)?.is_none_or(|present| present.owner.as_deref() != owner) {
                 store.set_name(owner, name, &image)?;
+                self.transfer.engine.cluster().inspect(|cluster| cluster.note_unshared());
             }
         }
         self.images.insert(entry.digest.clone(), image);

@@ -1,14 +1,12 @@
 //! Writes a sandbox, a snapshot or everything to an archive. What is in use goes on meanwhile.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::sync::Arc;
 
 use super::contents::{Contents, ImageEntry, MAX_JSON_BYTES, Program, State};
-use super::{Transfer, TransferReport, Transferred, failed};
+use super::{MemoryFiles, Transfer, TransferReport, Transferred, add_file, failed};
 use crate::archive::Writer;
 use crate::artifacts::ArtifactRef;
 use crate::chunks::Cut;
@@ -20,11 +18,10 @@ use crate::engine::snapshots::table::Snapshot;
 use crate::engine::storage::Artifacts;
 use crate::engine::{Code, Engine, Error, Owner, Result};
 use crate::image::{self, ImageStore, Layer, Named};
-use crate::runtime::checkpoint_parts;
 use crate::runtime::programs::{self, ProgramKind};
 use crate::store::Token;
 
-pub(super) type Archive<'a> = Writer<&'a UnixStream>;
+pub(super) type Archive<'a> = Writer<io::BufWriter<&'a UnixStream>>;
 
 /// What is to be written. Its checkpoints stay for as long as this lives.
 #[derive(Default)]
@@ -45,10 +42,10 @@ impl Export {
         let mut export = Self::default();
         match (
             engine.sandboxes.find(owner, id_or_name).await,
-            engine.snapshots.table.find(owner, id_or_name),
+            engine.snapshots.resolve(owner, id_or_name).await,
         ) {
             (Ok(sandbox), Ok(snapshot)) => {
-                let (sandbox, snapshot) = (&sandbox.id, &snapshot.record.id);
+                let (sandbox, snapshot) = (&sandbox.id, &snapshot.id);
                 return Err(Code::Conflict.because(format!(
                     "a sandbox and a snapshot have that name; use {sandbox} or {snapshot}"
                 )));
@@ -58,7 +55,9 @@ impl Export {
                 export.add_sandbox(&sandbox, *saved);
             }
             (Err(error), _) if error.code == Code::Conflict => return Err(error),
-            (_, Ok(snapshot)) => export.add_snapshot(&snapshot),
+            (_, Ok(snapshot)) => {
+                export.add_snapshot(&*engine.snapshots.obtain(owner, &snapshot.id).await?)
+            }
             (Err(error), _) if error.code == Code::NotFound => {
                 let message = error.message.replacen("sandbox", "sandbox or snapshot", 1);
                 return Err(Error { message, ..error });
@@ -76,6 +75,10 @@ impl Export {
             let note = "it holds no secret's value; set those again after a restore";
             export.report.notes.push(note.into());
         }
+        if engine.cluster().is_some() {
+            let note = "it holds only what this host has; for the cluster, back up its database and bucket";
+            export.report.notes.push(note.into());
+        }
         let sandboxes = engine.sandboxes.lock().all();
         for sandbox in sandboxes.iter().filter(|sandbox| !sandbox.ephemeral) {
             match sandbox.ask(|reply| SandboxRequest::Save(false, reply)).await {
@@ -85,14 +88,11 @@ impl Export {
             }
         }
         engine.snapshots.table.select(|_| true).iter().for_each(|it| export.add_snapshot(it));
-        let images = &engine.storage.images;
-        for owner in images.owners()?.iter().map(|owner| Some(&**owner)).chain([None]) {
-            for Named { name, owner, image } in images.list(owner)? {
-                let entry = export.add_image(&image.layer.content);
-                match owner {
-                    Some(owner) => entry.own_names.push((owner, name)),
-                    None => entry.names.push(name),
-                }
+        for Named { name, owner, image } in engine.storage.images.list_all()? {
+            let entry = export.add_image(&image.layer.content);
+            match owner {
+                Some(owner) => entry.own_names.push((owner, name)),
+                None => entry.names.push(name),
             }
         }
         Ok(export)
@@ -157,7 +157,7 @@ impl Export {
         let mut record = sandbox.record().clone();
         let is_awake = sandbox.status().state != sandbox::State::Hibernated;
         record.wake_on_start |= is_awake && !saved.checkpoint.jobs.is_empty();
-        (record.config, record.checkpoint) = (saved.config.clone(), None);
+        (record.config, record.checkpoint, record.holding) = (saved.config.clone(), None, None);
         self.add_state(saved).sandboxes.push(record);
     }
 
@@ -269,39 +269,16 @@ fn write_state(
     state: &mut State,
     artifacts: Artifacts,
 ) -> io::Result<Vec<Error>> {
-    let store = &transfer.engine.runtime.checkpoints;
     let boot_spec = BootSpec {
         config: state.config.clone(),
         checkpoint: Some(state.checkpoint.clone()),
         artifacts,
     };
-    let saved = boot_spec.saved().ok_or_else(|| io::Error::other("there is no checkpoint"))?;
-    let (files, _pin) = (&saved.files, store.pin(&saved.files));
-    let (is_packed, mut memory) = (store.is_packed(files)?, Ok(()));
-    if is_packed && !saved.files_only {
-        state.memory = store.chunks.files_of(&files.name)?;
-    } else if !saved.files_only {
-        memory = saved.verify().map_err(|damaged| io::Error::other(format!("{damaged:#}")));
-        let parts = checkpoint_parts(&files.path).unwrap_or_default();
-        state.memory =
-            parts.iter().filter_map(|it| Some(it.file_name()?.to_str()?.into())).collect();
-    }
+    let memory = MemoryFiles::of(&transfer.engine, &boot_spec)?;
+    state.memory.clone_from(&memory.names);
     archive.json(state, MAX_JSON_BYTES[1])?;
     let mut failures = transfer.export_files(archive, &boot_spec)?;
-    for name in &state.memory {
-        memory = memory.and(match is_packed.then(|| store.chunks.file(&files.name, name)) {
-            Some(Ok(file)) => archive.stored_blob(&file)?,
-            Some(Err(error)) => archive.blob(Cut::Pages, 0, |_| Err(error))?,
-            None => add_file(archive, Cut::Pages, &files.path.join(name))?,
-        });
-    }
-    failures
-        .extend(memory.err().map(|error| Error::internal(error).context("its memory is missing")));
+    let lost = memory.write(archive)?.err();
+    failures.extend(lost.map(|error| Error::internal(error).context("its memory is missing")));
     Ok(failures)
-}
-
-fn add_file(archive: &mut Archive, cut: Cut, path: &Path) -> io::Result<io::Result<()>> {
-    archive.blob(cut, u64::MAX, |output: &mut (dyn Write + Send)| {
-        io::copy(&mut File::open(path)?, output).map(drop)
-    })
 }

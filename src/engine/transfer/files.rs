@@ -4,8 +4,8 @@
 use std::io::{self, Read, pipe};
 
 use super::contents::{self, MAX_JSON_BYTES, StateEnvs};
-use super::export::Archive;
-use super::{Transfer, unreadable};
+use super::{Worker, unreadable};
+use crate::archive::{Output, Writer};
 use crate::artifacts::ArtifactRef;
 use crate::chunks::Cut;
 use crate::engine::sandbox::boot::{BootSpec, Purpose};
@@ -16,11 +16,11 @@ use crate::image;
 use crate::store::Checkpoint;
 use crate::wire::{Envs, Note};
 
-impl Transfer {
+impl Worker {
     /// Adds both blobs. Returns what could not be read.
-    pub(super) fn export_files(
+    pub(in crate::engine) fn export_files(
         &self,
-        archive: &mut Archive,
+        archive: &mut Writer<impl Output + Send>,
         source: &BootSpec,
     ) -> io::Result<Vec<Error>> {
         let pool = &self.engine.runtime.disk_pool;
@@ -59,7 +59,7 @@ impl Transfer {
 
     fn add_envs(
         &self,
-        archive: &mut Archive,
+        archive: &mut Writer<impl Output + Send>,
         envs: Result<Envs>,
     ) -> io::Result<anyhow::Result<()>> {
         archive.blob(Cut::Bytes, MAX_JSON_BYTES[0], |output| {
@@ -73,7 +73,7 @@ impl Transfer {
 
     /// Boots a new guest and gives it the files and envs. Returns a checkpoint of it, of files
     /// alone if `files_only`, which needs host storage.
-    pub(super) fn import_files(
+    pub(in crate::engine) fn import_files(
         &self,
         target: &BootSpec,
         (envs, changes): (Envs, impl Read + Send),

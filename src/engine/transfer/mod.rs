@@ -10,8 +10,7 @@
 //! | `state` | Making a checkpoint of this host's from an archive's |
 //! | `volumes` | Writing and reading a backup's volumes |
 //! | `files` | Getting a checkpoint's files out of a guest, and into one |
-//!
-//! A transfer has a thread of its own, and blocks that on the engine's async steps.
+//! | `worker` | What a cluster's uploads and fetches share with these |
 
 mod contents;
 mod dependencies;
@@ -21,6 +20,7 @@ mod import;
 mod records;
 mod state;
 mod volumes;
+mod worker;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Write};
@@ -39,6 +39,8 @@ use crate::wire::{AGENT_DIR, ImageConfig, Note, TMP_PLACEHOLDER};
 
 pub use export::Export;
 pub use import::{Import, ImportOptions};
+pub use worker::{MemoryFiles, Worker, add_file};
+pub(super) use {contents::StateEnvs, state::roomy_mb};
 
 /// For each owner, at once.
 pub(super) const MAX_TRANSFERS: usize = 2;
@@ -61,10 +63,16 @@ pub struct Transferred {
 
 /// One export or import in progress.
 pub struct Transfer {
-    engine: Arc<Engine>,
-    owner: Owner,
+    worker: Worker,
     stream: UnixStream,
-    cancel: CancellationToken,
+}
+
+impl std::ops::Deref for Transfer {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
 }
 
 impl Transfer {
@@ -84,8 +92,7 @@ impl Transfer {
         engine.sandboxes.lock().check_open()?;
         let (over, ours) =
             (engine.closing.child_token(), stream.try_clone().map_err(Error::internal)?);
-        let transfer =
-            Self { engine: engine.clone(), owner: owner.clone(), stream, cancel: over.clone() };
+        let transfer = Self { worker: Worker::new(engine, owner, over.clone()), stream };
         let mut task = engine.tasks.spawn_blocking(move || {
             let result = work(&transfer);
             transfer.wait(transfer.engine.storage.collect_garbage());
@@ -107,10 +114,6 @@ impl Transfer {
         let ours = [ImageConfig::FILE, AGENT_DIR, TMP_PLACEHOLDER];
         let mut output = io::BufWriter::with_capacity(BUFFER_BYTES, &self.stream);
         image::pack(&layer.root(), &ours, &mut output).and_then(|()| output.flush()).map_err(failed)
-    }
-
-    fn wait<T>(&self, future: impl Future<Output = T>) -> T {
-        self.engine.executor.block_on(future)
     }
 }
 

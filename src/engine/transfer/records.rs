@@ -28,7 +28,9 @@ impl Import<'_> {
                 IdKind::Sandbox => {
                     engine.sandboxes.lock().find(&owner, name).map_or(true, |it| it.is_some())
                 }
-                IdKind::Snapshot => engine.snapshots.table.find(&owner, name).is_ok(),
+                IdKind::Snapshot => {
+                    self.transfer.wait(engine.snapshots.resolve(&owner, name)).is_ok()
+                }
             };
             if is_taken && !self.options.is_restore {
                 let taken = format!("the name {name:?} is in use; choose another with --name");
@@ -63,6 +65,7 @@ impl Import<'_> {
             rollback: None,
             rollback_for_terminal: None,
             damaged_at: None,
+            holding: None,
             from_snapshot: theirs.from_snapshot.filter(|id| IdKind::Snapshot.has_id(id)),
             ..theirs
         };
@@ -95,7 +98,9 @@ impl Import<'_> {
             ..theirs
         };
         let (snapshots, owner) = (&transfer.engine.snapshots, record.owner.parse()?);
-        if let Some(name) = record.name.take_if(|name| snapshots.table.find(&owner, name).is_ok()) {
+        if let Some(name) =
+            record.name.take_if(|name| transfer.wait(snapshots.resolve(&owner, name)).is_ok())
+        {
             self.report.notes.push(format!("{id} has no name, since {name:?} is in use").into());
         }
         transfer.wait(snapshots.add_stored(record, stored.artifacts.clone()))?;

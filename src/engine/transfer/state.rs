@@ -28,9 +28,7 @@ impl Import<'_> {
     /// It may leave the state's last blobs unread.
     pub(super) fn store_state(&mut self, state: &State) -> Result<Stored> {
         let mut fresh = self.fresh_guest(&state.config)?;
-        // A disk that was full needs more than its size to be written again.
-        let used_mb = (state.checkpoint.disk_bytes >> 20).min(fresh.config.disk_mb);
-        let roomy_mb = fresh.config.disk_mb.max(used_mb + used_mb / 8 + SLACK_MB);
+        let roomy_mb = roomy_mb(&state.checkpoint, &fresh.config);
         let files_only = self.options.files_only || state.checkpoint.files_only;
         let StateEnvs { all: mut envs, operators } =
             self.read_envs(files_only || state.config.runsc.host_storage)?;
@@ -260,6 +258,12 @@ impl Import<'_> {
         }
         Ok(())
     }
+}
+
+/// A disk that was full needs more than its size to be written again.
+pub fn roomy_mb(checkpoint: &Checkpoint, config: &SandboxConfig) -> u64 {
+    let used_mb = (checkpoint.disk_bytes >> 20).min(config.disk_mb);
+    config.disk_mb.max(used_mb + used_mb / 8 + SLACK_MB)
 }
 
 fn stored(

@@ -41,7 +41,7 @@ const MAX_RETIRED: usize = 4;
 const MAX_RETIRED_OF_OWNER: usize = 256;
 
 /// Each has a file of its own, so that removing it leaves no copy in a database's free pages.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Secret {
     pub owner: String,
     pub name: String,
@@ -143,6 +143,10 @@ impl Secrets {
         owned.filter(|secret| names.contains(&secret.name)).cloned().collect()
     }
 
+    pub fn all(&self) -> Vec<Arc<Secret>> {
+        self.by_owner.read().values().flat_map(BTreeMap::values).cloned().collect()
+    }
+
     pub fn count(&self) -> usize {
         self.by_owner.read().values().map(BTreeMap::len).sum()
     }
@@ -178,8 +182,16 @@ impl Secrets {
         if let Some(authority) = &*slot {
             return Ok(authority.clone());
         }
-        let authority = Authority::open(&self.folder.join("authority.pem"), "cryobox gateway")?;
-        Ok(slot.insert(authority.into()).clone())
+        Ok(slot.insert(self.open_authority()?.into()).clone())
+    }
+
+    /// Makes its file if there is none.
+    pub fn open_authority(&self) -> Result<Authority> {
+        Authority::open(&self.authority_path(), "cryobox gateway")
+    }
+
+    pub fn authority_path(&self) -> PathBuf {
+        self.folder.join("authority.pem")
     }
 
     fn retire(&self, old: Arc<Secret>) {

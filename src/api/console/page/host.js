@@ -20,6 +20,9 @@ import { removal, simpleScreen } from "./resources.js";
  *   memory_mb: number}>} owners
  * @typedef {{action: string, count: number, median_ms: number, p95_ms: number, max_ms: number}}
  *   Times
+ * @typedef {{id: string, name: string, state: string, address: string, is_current: boolean,
+ *   sandboxes: number, awake: number, free_memory_mb: number, free_disk_mb: number,
+ *   version: string}} Member
  * @typedef {{name: string, created_at: string, sandboxes: number}} Token
  * @typedef {{subject: string, level: string, text: string}} Finding
  */
@@ -69,8 +72,9 @@ export function hostScreen() {
 
   const screen = simpleScreen(
     "Host",
-    (/** @type {{host: Host, calls: Times[], tokens: Token[]}} */ view) => [
+    (/** @type {{host: Host, hosts: Member[], calls: Times[], tokens: Token[]}} */ view) => [
       tiles(view.host),
+      view.hosts.length > 0 && h("div", {}, hosts(view.hosts)),
       doctor(),
       h(
         "div",
@@ -116,6 +120,35 @@ function tiles({
       pool_size === null ? "sized by demand" : `${pool_size} for each kind in use`,
     ),
   );
+}
+
+/** @param {Member[]} all */
+function hosts(all) {
+  const rows = all.map((host) => {
+    const isLive = ["ready", "draining"].includes(host.state);
+    const cells = [
+      [plain(host.name), host.is_current && h("span", "count", "shown here")],
+      badge(host.state),
+      plain(host.address),
+      count(host.sandboxes),
+      count(host.awake),
+      isLive ? mebibytes(host.free_memory_mb) : "–",
+      isLive ? mebibytes(host.free_disk_mb) : "–",
+      plain(host.version),
+    ];
+    return { key: host.id, cells };
+  });
+  const columns = [
+    "Host|mono",
+    "State|short",
+    "Address|mono roomy muted",
+    "Sandboxes|number",
+    "Awake|number roomy",
+    "Free memory|number",
+    "Free disk|number roomy",
+    "Version|roomy muted",
+  ];
+  return [heading("Cluster"), table(columns, rows, "")];
 }
 
 /** @param {Host} host */

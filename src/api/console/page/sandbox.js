@@ -108,7 +108,7 @@ export function sandboxScreen(route) {
 
 /** @param {Sandbox} sandbox */
 function factsOf(sandbox) {
-  const { source, expires_at, mounts, secrets } = sandbox.details;
+  const { source, host, expires_at, mounts, secrets } = sandbox.details;
   const [cpu, memory, disk] = gauges(sandbox);
   const chips = (/** @type {string[]} */ all) =>
     all.length > 0 &&
@@ -120,6 +120,7 @@ function factsOf(sandbox) {
     [`Memory of ${mebibytes(sandbox.memory_mb)}`, memory],
     [`Disk of ${mebibytes(sandbox.disk_mb)}`, disk],
     ["Image", plain(sandbox.image)],
+    ["Host", host && plain(host)],
     ["Copy of", source && h("a", { href: "#/snapshots" }, nameOf(source))],
     ["Created", ago(sandbox.created_at)],
     ["Expires", expires_at !== null && expiry(expires_at)],

@@ -27,6 +27,7 @@
  * @typedef {object} Details
  * @property {number | null} expires_at
  * @property {{id: string, name: string | null} | null} source
+ * @property {string | null} host
  * @property {"public" | "allowlist" | "none"} network
  * @property {string[]} allow_hosts
  * @property {string[]} deny_hosts

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::routing::get;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -22,9 +22,8 @@ use super::client::{self, Client, unauthorized};
 use super::error::{ApiError, Result};
 use super::lifecycle::require_running;
 use super::{Routes, Shared, body};
-use crate::api::Wording;
-use crate::api::stream;
-use crate::service::{self, Call, Code, Error, Lease, NoticeReader, Record, Reply, Scope};
+use crate::api::{Site, Wording, stream};
+use crate::service::{self, Bearer, Call, Code, Error, Lease, NoticeReader, Record, Reply, Scope};
 use crate::wire::Remedy;
 
 /// Envd's, and the code interpreter's.
@@ -48,6 +47,37 @@ pub fn routes() -> Routes {
         interpreter::routes(),
     ];
     parts.into_iter().fold(Router::new().route("/health", get(health)), Router::merge)
+}
+
+pub fn is_for(site: &Site, uri: &Uri) -> bool {
+    site.target.is_some() || uri.path() == "/files"
+}
+
+/// Whose token or signature a request has, and for which sandbox.
+pub async fn addressee(
+    shared: &Shared,
+    site: &Site,
+    head: &Parts,
+) -> service::Result<Option<(Bearer, String)>> {
+    if let Some(found) = transfers::signer(shared, site, head).await? {
+        return Ok(Some(found));
+    }
+    let sandbox = site.target.clone().unwrap_or_default().0;
+    Ok(token_holder(shared, &sandbox, head).await.map(|bearer| (bearer, sandbox)))
+}
+
+async fn token_holder(shared: &Shared, sandbox: &str, head: &Parts) -> Option<Bearer> {
+    let holder = async |scope, header| {
+        let token = body::text(&head.headers, header).unwrap_or_default();
+        shared.service.authenticate_for(scope, sandbox, token).await
+    };
+    match holder(Scope::Access, "x-access-token").await {
+        // The SDKs send no other token with these. They run none of the caller's code.
+        None if head.uri.path().starts_with("/contexts") => {
+            holder(Scope::Traffic, "e2b-traffic-access-token").await
+        }
+        bearer => bearer,
+    }
 }
 
 /// It wakes nothing.
@@ -130,20 +160,15 @@ impl FromRequestParts<Arc<Shared>> for Visitor {
     async fn from_request_parts(head: &mut Parts, shared: &Arc<Shared>) -> Result<Self> {
         let site = client::site_of(head)?;
         let sandbox = site.target.clone().unwrap_or_default().0;
-        // The SDKs send no other token with these. They run none of the caller's code.
-        let traffic = head.uri.path().starts_with("/contexts").then_some(Scope::Traffic);
-        for scope in [Some(Scope::Access), traffic].into_iter().flatten() {
-            let header = match scope {
-                Scope::Traffic => "e2b-traffic-access-token",
-                _ => "x-access-token",
-            };
-            let token = body::text(&head.headers, header).unwrap_or_default();
-            if let Some(bearer) = shared.service.authenticate_for(scope, &sandbox, token).await {
-                let (client, user) = (Client::new(shared, site, bearer)?, user_of(&head.headers));
-                return Ok(Self { client, sandbox, user });
-            }
-        }
-        Err(unauthorized("send the access token that you were given for this sandbox"))
+        let bearer = token_holder(shared, &sandbox, head).await;
+        let bearer = bearer.ok_or_else(|| {
+            unauthorized("send the access token that you were given for this sandbox")
+        })?;
+        Ok(Self {
+            client: Client::new(shared, site, bearer)?,
+            sandbox,
+            user: user_of(&head.headers),
+        })
     }
 }
 

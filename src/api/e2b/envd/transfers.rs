@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, Method, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
@@ -22,12 +22,12 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use super::connect::invalid;
 use super::filesystem::name_of;
 use super::{Visitor, stream};
-use crate::api;
 use crate::api::e2b::body::{self, Json, Query};
 use crate::api::e2b::client::{self, Client, unauthorized};
 use crate::api::e2b::error::Result;
 use crate::api::e2b::{Routes, Shared};
-use crate::service::{Call, Error, Lease, Scope, Upload, UploadKind};
+use crate::api::{self, Site};
+use crate::service::{self, Bearer, Call, Error, Lease, Scope, Upload, UploadKind};
 use crate::wire::{FileKind, FileOperation, Source};
 
 /// An upload holds one of the daemon's threads, and a download a few chunks.
@@ -156,6 +156,16 @@ fn labels(headers: &HeaderMap) -> BTreeMap<String, String> {
     headers.iter().filter_map(label).collect()
 }
 
+/// Who has signed a request's URL, and for which sandbox.
+pub async fn signer(
+    shared: &Shared,
+    site: &Site,
+    head: &Parts,
+) -> service::Result<Option<(Bearer, String)>> {
+    let Ok(place) = axum::extract::Query::<Place>::try_from_uri(&head.uri) else { return Ok(None) };
+    place.signer(shared, site, if head.method == Method::POST { "write" } else { "read" }).await
+}
+
 impl Place {
     async fn admit(
         &self,
@@ -164,28 +174,46 @@ impl Place {
         operation: &str,
     ) -> Result<Visitor> {
         let user = self.username.clone().filter(|name| !name.is_empty());
-        let Some(signature) = &self.signature else {
+        if self.signature.is_none() {
             let visitor = Visitor::from_request_parts(head, shared).await?;
             return Ok(Visitor { user: user.or(visitor.user.clone()), ..visitor });
-        };
-        let (site, given) = (client::site_of(head)?, blake3::hash(signature.as_bytes()));
-        for bearer in shared.service.bearers().await {
-            // On one port, the URL does not say which sandbox it is for.
-            let named = site.target.clone().map(|(id, _)| vec![id]);
-            let ids = named.unwrap_or_else(|| shared.service.sandbox_ids(&bearer.owner()));
-            // Two of these hashes are compared in constant time.
-            let is_signer = |id: &String| {
-                blake3::hash(
-                    self.sign(operation, &bearer.sandbox_token(Scope::Access, id)).as_bytes(),
-                ) == given
-            };
-            let Some(sandbox) = ids.into_iter().find(is_signer) else { continue };
-            if self.signature_expiration.is_some_and(|end| end < Timestamp::now().as_second()) {
-                return Err(unauthorized("signature is already expired"));
-            }
-            return Ok(Visitor { client: Client::new(shared, site, bearer)?, sandbox, user });
         }
-        Err(unauthorized("invalid signature"))
+        let site = client::site_of(head)?;
+        let signer = self.signer(shared, &site, operation).await?;
+        let (bearer, sandbox) = signer.ok_or_else(|| unauthorized("invalid signature"))?;
+        if self.signature_expiration.is_some_and(|end| end < Timestamp::now().as_second()) {
+            return Err(unauthorized("signature is already expired"));
+        }
+        Ok(Visitor { client: Client::new(shared, site, bearer)?, sandbox, user })
+    }
+
+    async fn signer(
+        &self,
+        shared: &Shared,
+        site: &Site,
+        operation: &str,
+    ) -> service::Result<Option<(Bearer, String)>> {
+        let Some(signature) = &self.signature else { return Ok(None) };
+        let (bearers, given) = (shared.service.bearers().await, blake3::hash(signature.as_bytes()));
+        let ids = match &site.target {
+            Some((id, _)) => vec![vec![id.clone()]; bearers.len()],
+            // On one port, the URL does not say which sandbox it is for.
+            None => {
+                shared
+                    .service
+                    .sandbox_ids(&Vec::from_iter(bearers.iter().map(Bearer::owner)))
+                    .await?
+            }
+        };
+        Ok(bearers.into_iter().zip(ids).find_map(|(bearer, ids)| {
+            // Two of these hashes are compared in constant time.
+            let is_signed = |id: &String| {
+                let token = bearer.sandbox_token(Scope::Access, id);
+                blake3::hash(self.sign(operation, &token).as_bytes()) == given
+            };
+            let sandbox = ids.into_iter().find(is_signed)?;
+            Some((bearer, sandbox))
+        }))
     }
 
     fn sign(&self, operation: &str, token: &str) -> String {

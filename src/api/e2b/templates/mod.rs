@@ -56,8 +56,8 @@ pub async fn resolve(call: &Call, template: &str) -> service::Result<NewSandbox>
     if let Some(built) = find(call, template).await? {
         new = call.template_source(&built).await?;
     } else if is_built_in(template) {
-        new.identity = Identity { user: call.default_template_user()?, workdir: None };
-    } else if call.all_snapshots().iter().any(|it| it.is_called(template)) {
+        new.identity = Identity { user: call.default_template_user().await?, workdir: None };
+    } else if call.all_snapshots().await?.iter().any(|it| it.is_called(template)) {
         new.from_snapshot = Some(template.into());
     } else if call.list_images()?.iter().any(|image| image.name == template) {
         new.image = Some(template.into());
@@ -114,7 +114,9 @@ fn not_found(template: &str) -> Error {
 /// The SDKs delete snapshots this way too.
 async fn remove(client: Client, Path(id): Path<String>) -> Result<StatusCode> {
     let remove = async move |call: Call| match call.templates(Some(&id.to_lowercase())).await? {
-        tags if !tags.is_empty() && call.all_snapshots().iter().any(|it| it.is_called(&id)) => {
+        tags if !tags.is_empty()
+            && call.all_snapshots().await?.iter().any(|it| it.is_called(&id)) =>
+        {
             Err(Code::Conflict.because(
                 "a template and a snapshot both have that name; remove the template's tags, or \
                  delete the snapshot with deleteSnapshot",

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::HttpState;
 use super::guard::{HttpError, text};
 use super::names::Host;
-use crate::service::{Code, PreviewRefusal};
+use crate::service::{self, Code, Destination, PreviewRefusal, Route};
 
 /// Where a request is going.
 struct Target<'a> {
@@ -23,14 +23,33 @@ struct Target<'a> {
     origin: Option<String>,
 }
 
-pub async fn answer(
+/// A sandbox whose host is lost is taken over only for a caller who may see it.
+pub async fn route(
     state: &HttpState,
     host: &Host,
     (id, port): (String, u16),
+    head: &Parts,
+) -> service::Result<Route> {
+    let service = &state.service;
+    let record = match service.route(Destination::Unverified(id.clone())).await? {
+        Route::Unclaimed(record) => record,
+        route => return Ok(route),
+    };
+    let target = Target::new(state, host, (id, port));
+    let (credentials, _) = credentials::take(state, &target, &mut head.clone()).await;
+    match service.check_credentials(&record, port, credentials).await {
+        Some(_) => service.route(Destination::Sandbox(record.owner.parse()?, record.id)).await,
+        None => Ok(Route::Here),
+    }
+}
+
+pub async fn answer(
+    state: &HttpState,
+    host: &Host,
+    target: (String, u16),
     request: Request,
 ) -> Response {
-    let origin = host.target.is_some().then(|| state.names.origin(host));
-    let target = Target { id, port, host, origin };
+    let target = Target::new(state, host, target);
     let mut response =
         try_answer(state, &target, request).await.unwrap_or_else(|it| target.refuse(it));
     if target.origin.is_none() {
@@ -83,7 +102,10 @@ fn is_page_load(head: &Parts) -> bool {
     head.method == Method::GET && accepted.contains("text/html")
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    fn new(state: &HttpState, host: &'a Host, (id, port): (String, u16)) -> Self {
+        Self { id, port, host, origin: host.target.is_some().then(|| state.names.origin(host)) }
+    }
     /// E2B's SDKs know the statuses, and the words for a missing sandbox and a closed port.
     fn refuse(&self, refusal: PreviewRefusal) -> Response {
         match refusal {

@@ -10,11 +10,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Answer, LocalFiles, Object, Tool, ToolEntry, argument_warnings};
 use crate::api::mcp::arguments;
-use crate::api::{DownloadUrl, Wording, notices};
+use crate::api::{Wording, notices};
 use crate::service::{
-    Bearer, Call, Caller, Code, Error, Lease, NoticeReader, Owner, Reply, Result, Service,
+    Bearer, Call, Caller, Code, Error, Lease, NoticeReader, Owner, Reply, Result, Route, Service,
 };
 use crate::wire::{Note, ReportOptions};
+
+/// How often a call follows a sandbox that has moved just as the call arrived.
+const MAX_MOVES: usize = 3;
 
 /// Who calls a tool, and what their transport can do.
 pub struct ToolClient<'a> {
@@ -22,7 +25,8 @@ pub struct ToolClient<'a> {
     pub owner: &'a Owner,
     pub bearer: Option<&'a Bearer>,
     pub files: &'a dyn LocalFiles,
-    pub download_url: Option<&'a DownloadUrl>,
+    /// Where they reach the API, if that is over HTTP.
+    pub base_url: Option<&'a str>,
 }
 
 /// What a tool runs with.
@@ -53,7 +57,38 @@ impl ToolCall<'_> {
 }
 
 impl ToolEntry {
+    /// In a cluster, it runs on the host that has its sandbox.
     pub async fn call(
+        &self,
+        arguments: Object,
+        client: &ToolClient<'_>,
+        cancel: CancellationToken,
+    ) -> Result<Answer> {
+        let mut moves = 0;
+        while let Some(destination) = client
+            .service
+            .is_clustered()
+            .then(|| self.destination(client.owner, &arguments))
+            .flatten()
+        {
+            let route = cancel.run_until_cancelled(client.service.route(destination)).await;
+            let route =
+                route.ok_or_else(Error::cancelled)?.map_err(|it| Wording::Tools.error(it))?;
+            let result = match route {
+                Route::There(stream) => {
+                    Box::pin(self.relay(stream, arguments.clone(), client, &cancel)).await
+                }
+                _ => Box::pin(self.call_here(arguments.clone(), client, cancel.clone())).await,
+            };
+            moves += 1;
+            if moves > MAX_MOVES || !result.as_ref().is_err_and(Error::is_move) {
+                return result;
+            }
+        }
+        self.call_here(arguments, client, cancel).await
+    }
+
+    pub(super) async fn call_here(
         &self,
         arguments: Object,
         client: &ToolClient<'_>,

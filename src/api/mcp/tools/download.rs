@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{Effect, Paths, ResourceLink, Tool, ToolCall, worded};
+use super::{Effect, Paths, ResourceLink, Tool, ToolCall, ToolClient, worded};
+use crate::api::download_url;
 use crate::service::{self, Result};
 use crate::wire::{Note, Source};
 
@@ -45,19 +46,30 @@ pub struct Download {
 }
 
 impl Download {
-    pub fn keep(mut download: service::Download, call: &ToolCall, notes: &mut Vec<Note>) -> Self {
-        download.keep();
+    pub async fn keep(
+        mut download: service::Download,
+        call: &ToolCall<'_>,
+        notes: &mut Vec<Note>,
+    ) -> Result<Self> {
+        let ToolClient { service, bearer, base_url, files, .. } = *call.client;
+        let signed = base_url
+            .zip(bearer)
+            .map(|(base, bearer)| download_url::signed(base, service.host_id(), bearer, &download));
+        match if signed.is_some() { None } else { files.deliver(&download).await? } {
+            Some(path) => download.host_path = path,
+            None => download.keep(),
+        }
         notes.append(&mut download.notes);
         let local =
             || Url::from_file_path(&download.host_path).map(String::from).unwrap_or_default();
-        Self {
-            url: call.client.download_url.map_or_else(local, |url_of| url_of(&download)),
+        Ok(Self {
+            url: signed.unwrap_or_else(local),
             sandbox_path: download.sandbox_path,
             host_path: download.host_path.display().to_string(),
             size: download.size,
             sha256: download.sha256,
             expires_at: download.expires_at.as_second(),
-        }
+        })
     }
 
     pub fn link(&self) -> ResourceLink {
@@ -84,9 +96,10 @@ impl Tool for DownloadSandboxFiles {
         for path in paths {
             made.push(call.download(&lease, Source::Path(path)).await?);
         }
-        let mut notes = Vec::new();
-        let files =
-            made.into_iter().map(|download| Download::keep(download, call, &mut notes)).collect();
+        let (mut files, mut notes) = (Vec::new(), Vec::new());
+        for download in made {
+            files.push(Download::keep(download, call, &mut notes).await?);
+        }
         Ok(Downloads { files, notes: worded(notes) })
     }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::service::{Code, Error, Grant, Result, Shares};
+use crate::service::{Code, Download, Error, Grant, Result, Shares};
 use crate::wire::Listing;
 
 /// The folders that a caller has shared. cryobox's own commands answer in their own process, with
@@ -21,6 +21,11 @@ pub trait LocalFiles: Sync {
     fn grant(&self, path: PathBuf) -> BoxFuture<'_, Result<Grant>>;
 
     fn list(&self, path: PathBuf, depth: u32, limit: usize) -> BoxFuture<'_, Result<Listing>>;
+
+    /// If the caller is on another host, copies a download there, and gives its path there.
+    fn deliver<'a>(&'a self, _: &'a Download) -> BoxFuture<'a, Result<Option<PathBuf>>> {
+        Box::pin(std::future::ready(Ok(None)))
+    }
 }
 
 /// What an opened `file://` URL holds.

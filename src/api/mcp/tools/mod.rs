@@ -11,6 +11,7 @@ mod local_files;
 mod network;
 mod outcome;
 mod pictures;
+mod relay;
 mod runs;
 mod sandbox;
 mod sandboxes;
@@ -36,6 +37,7 @@ use pictures::EncodedPicture;
 pub use super::schema::Object;
 pub use call::ToolClient;
 pub use local_files::{LocalFiles, LocalSource, local_path};
+pub use relay::serve_relayed;
 pub use runs::language_named;
 
 pub fn all() -> &'static [ToolEntry] {

@@ -268,8 +268,10 @@ fn drop_references_to_the_sandbox(report: &mut Report) {
 
 /// The code has run, so a failure here is a note and must not hide its result.
 async fn export(call: &ToolCall<'_>, lease: &Lease, notes: &mut Vec<Note>) -> Option<Download> {
-    match call.download(lease, Source::Created).await {
-        Ok(download) => Some(Download::keep(download, call, notes)),
+    let download =
+        async { Download::keep(call.download(lease, Source::Created).await?, call, notes).await };
+    match download.await {
+        Ok(download) => Some(download),
         Err(error) => {
             notes.push(error.into_note().context("nothing was downloaded"));
             None

@@ -72,6 +72,12 @@ pub struct Sandbox {
     /// When it was last saved to disk, in unix seconds. A crash may lose what came after.
     #[serde(skip_serializing_if = "Option::is_none")]
     saved_at: Option<i64>,
+    /// In a cluster: the host that has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<String>,
+    /// In a cluster: if its host is lost, it goes back to this time, in unix seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    uploaded_at: Option<i64>,
     /// Present after a crash: the sandbox is as it was at this time, in unix seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     rolled_back_to: Option<i64>,
@@ -145,7 +151,10 @@ impl From<service::Mount> for Mount {
 impl From<Description> for Sandbox {
     fn from(Description { record, state, jobs, usage, expires_at }: Description) -> Self {
         let ending = record.ending.as_ref();
+        let holding = record.holding.filter(|_| ending.is_none()).unwrap_or_default();
         Self {
+            host: Some(holding.host).filter(|name| !name.is_empty()),
+            uploaded_at: holding.uploaded_at.map(|time| time.as_second()),
             expires_at: expires_at.map(|time| time.as_second()),
             end_reason: ending.map(|ending| match ending.reason {
                 EndReason::Killed => Reason::Killed,

@@ -123,7 +123,7 @@ impl Tool for ListSnapshots {
     type Output = Listed;
 
     async fn run(self, call: &ToolCall<'_>) -> Result<Listed> {
-        let page = call.list_snapshots(self.cursor.as_deref())?;
+        let page = call.list_snapshots(self.cursor.as_deref()).await?;
         let snapshots = page.items.into_iter().map(Snapshot::from).collect();
         Ok(Listed { snapshots, next_cursor: page.next_cursor })
     }

@@ -19,12 +19,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::AmazonS3;
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 
 use super::key::Key;
 use crate::chunks::Hash;
+use crate::util::s3;
 
 pub use download::Download;
 pub use upload::Upload;
@@ -36,13 +37,6 @@ const REQUESTS_AT_ONCE: usize = 16;
 /// For one request, which may carry a pack over a slow line.
 const TIMEOUT: &str = "5m";
 const RETRY_TIME: Duration = Duration::from_secs(120);
-/// With none of these, the library would spend minutes on asking for a cloud's metadata.
-const CREDENTIALS: [&str; 4] = [
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-];
 
 #[derive(Clone)]
 pub struct Bucket {
@@ -58,10 +52,9 @@ pub struct Bucket {
 
 impl Bucket {
     pub async fn open(url: &str, is_backup: bool, key: Key) -> Result<Self> {
-        let mut parts = url.split('/').skip(2).filter(|part| !part.is_empty());
-        let name = parts.next().context("it names no bucket; write s3://BUCKET/PREFIX")?;
-        let (mut parts, kind): (Vec<_>, _) =
-            (parts.collect(), if is_backup { "backups" } else { "exports" });
+        let (name, mut parts) =
+            s3::parse_url(url).context("it names no bucket; write s3://BUCKET/PREFIX")?;
+        let kind = if is_backup { "backups" } else { "exports" };
         let archive = match parts[..] {
             [.., folder, archive] if folder == kind && upload::is_archive_name(archive) => {
                 Some(archive.into())
@@ -69,20 +62,7 @@ impl Bucket {
             _ => None,
         };
         parts.truncate(parts.len() - if archive.is_some() { 2 } else { 0 });
-        ensure!(
-            CREDENTIALS.iter().any(|name| std::env::var_os(name).is_some()),
-            "there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and \
-             AWS_ENDPOINT_URL unless it is Amazon's"
-        );
-        crate::util::tls::install_provider();
-        let builder = AmazonS3Builder::from_env()
-            .with_bucket_name(name)
-            // Only an endpoint that the user has given can be plain HTTP.
-            .with_allow_http(true)
-            .with_config(
-                object_store::aws::AmazonS3ConfigKey::Client(ClientConfigKey::Timeout),
-                TIMEOUT,
-            );
+        let builder = s3::builder(name, TIMEOUT)?;
         let prefix: Path = parts.into_iter().collect();
         // With the library's few retries, so that a wrong address is told of soon.
         builder.clone().build()?.list_with_delimiter(Some(&prefix)).await?;

@@ -10,7 +10,7 @@ use super::{Build, at_line, invalid};
 use crate::dockerfile::words::{self, Scope};
 use crate::dockerfile::{Dockerfile, Stage};
 use crate::engine::{ImageTask, Result};
-use crate::image::{Image, Named, registry};
+use crate::image::{Image, registry};
 use crate::wire::Envs;
 
 /// The names that cryobox's images share with Docker's.
@@ -92,13 +92,13 @@ impl Plan {
     /// bare `python` is cryobox's own, and `python:latest` is the registry's.
     fn find(&mut self, task: &ImageTask, reference: String) -> Result<()> {
         let short = reference.trim_start_matches("docker.io/").trim_start_matches("library/");
-        let (full, owner) = (format!("docker.io/library/{short}"), task.owner.to_string());
+        let full = format!("docker.io/library/{short}");
         let mut name_to_pull = reference.clone();
         for name in [&*reference, short, &full] {
-            let Some(Named { image, .. }) = task.store().get(Some(&owner), name)? else { continue };
+            let Some(found) = task.engine.images.find(&task.owner, name)? else { continue };
             let is_ours = OWN_IMAGES.contains(&name.trim_end_matches(":latest"));
             if !is_ours || OWN_IMAGES.contains(&&*reference) {
-                self.images.insert(reference.clone(), image);
+                self.images.insert(reference.clone(), task.obtain(found)?);
                 return Ok(());
             }
             name_to_pull.clone_from(&full);

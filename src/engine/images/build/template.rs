@@ -101,10 +101,11 @@ impl ImageTask {
 
     fn template_base(&self, base: TemplateBase, log: &dyn Fn(&[u8])) -> Result<Image> {
         let (reference, login) = match base {
-            TemplateBase::Template(template) => return Ok(template.image),
+            TemplateBase::Template(template) => return self.obtain(template.image),
             TemplateBase::Image { reference, login } => (reference, login),
             TemplateBase::DefaultImage => {
-                let default = self.engine.images.choose(&self.owner, None, None)?;
+                let default =
+                    self.until_cancelled(self.engine.images.choose(&self.owner, None, None))?;
                 log(format!("FROM {}\n", default.name).as_bytes());
                 return Ok(default.image);
             }

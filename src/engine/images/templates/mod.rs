@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::{ImageName, ImageTask, Images};
+use super::{Found, ImageName, ImageTask, Images};
 use crate::engine::capacity::limits::{MIN_RESOURCES, at_most};
 use crate::engine::{Code, Engine, Error, NewSandbox, Owner, Result, blocking};
-use crate::image::{Image, Named};
+use crate::image::Image;
 use crate::wire::{Account, ImageConfig};
 
 pub use recipe::{
@@ -56,11 +56,11 @@ pub struct Template {
     pub name: String,
     pub tag: String,
     pub launch: Launch,
-    pub(super) image: Image,
+    pub(super) image: Found,
 }
 
 impl Launch {
-    pub(super) fn of(config: &ImageConfig) -> Option<Self> {
+    pub(in crate::engine) fn of(config: &ImageConfig) -> Option<Self> {
         serde_json::from_str(config.other.get("Labels")?.get(LABEL)?.as_str()?).ok()
     }
 
@@ -89,11 +89,10 @@ impl Launch {
 }
 
 impl Template {
-    fn of(Named { name, image, .. }: Named) -> Option<Self> {
+    fn of(image: Found) -> Option<Self> {
         // The store takes `NAME` and `NAME:latest` for one name.
-        let (name, tag) = name.split_once(':').unwrap_or((&name, "latest"));
-        let launch = Launch::of(&image.config())?;
-        Some(Self { name: name.into(), tag: tag.into(), launch, image })
+        let (name, tag) = image.info.name.split_once(':').unwrap_or((&image.info.name, "latest"));
+        Some(Self { name: name.into(), tag: tag.into(), launch: image.launch()?, image })
     }
 
     pub fn image_name(&self) -> String {
@@ -103,26 +102,24 @@ impl Template {
 
 impl Images {
     pub fn template(&self, owner: &Owner, name: &str, tag: &str) -> Result<Option<Template>> {
-        let found = self.storage.images.get(Some(&owner.to_string()), &image_name(name, tag))?;
-        Ok(found.and_then(Template::of))
+        Ok(self.find(owner, &image_name(name, tag))?.and_then(Template::of))
     }
 
     /// Every tag of the owner's templates, or of the one with this name.
     pub async fn templates(&self, owner: &Owner, name: Option<&str>) -> Result<Vec<Template>> {
-        let (storage, owner, name) =
-            (self.storage.clone(), owner.to_string(), name.map(String::from));
+        let (storage, owner, name) = (self.storage.clone(), owner.clone(), name.map(String::from));
         let is_wanted =
-            move |it: &Named| name.is_none() || it.name.split(':').next() == name.as_deref();
+            move |it: &Found| name.is_none() || it.info.name.split(':').next() == name.as_deref();
         blocking(move || {
-            let images = storage.images.list(Some(&owner))?.into_iter();
+            let images = super::choice::named_by(&storage, Some(&owner))?.into_iter();
             Ok(images.filter(is_wanted).filter_map(Template::of).collect())
         })
         .await
     }
 
     /// [`DEFAULT_USER`], if the default image has that account.
-    pub fn default_user(&self, owner: &Owner) -> Result<Option<String>> {
-        let view = self.choose(owner, None, None)?.image.layer.view()?;
+    pub async fn default_user(&self, owner: &Owner) -> Result<Option<String>> {
+        let view = self.choose(owner, None, None).await?.image.layer.view()?;
         Ok(Account::find(DEFAULT_USER, |path| view.read_text(path)).ok().and_then(|it| it.name))
     }
 }
@@ -186,7 +183,8 @@ impl Engine {
     ) -> Result<()> {
         let _alone = self.images.tagging.of(owner).acquire_owned().await;
         let cancel = self.images.background.until_removed(owner);
-        let tagged = self.set_tags(owner, (&template.name, tags), template.image, &cancel).await;
+        let image = self.images.obtain(owner, template.image).await?;
+        let tagged = self.set_tags(owner, (&template.name, tags), image, &cancel).await;
         self.remove_unused_starts(owner).await.and(tagged)
     }
 
@@ -209,11 +207,15 @@ impl Engine {
         if !launch.has_commands() {
             return Ok(NewSandbox { image: Some(name), ..launch.sandbox() });
         }
-        let snapshot = start::snapshot_name(image);
-        let is_missing = || self.snapshots.table.find(owner, &snapshot).is_err();
-        if is_missing() {
+        let snapshot = start::snapshot_name(&image.info.digest);
+        let is_missing = async || match self.snapshots.resolve(owner, &snapshot).await {
+            Err(error) if error.code == Code::NotFound => Ok(true),
+            found => found.map(|_| false),
+        };
+        if is_missing().await? {
             let _alone = self.images.tagging.of(owner).acquire_owned().await;
-            if is_missing()
+            let image = &self.images.obtain(owner, image.clone()).await?;
+            if is_missing().await?
                 && let Some(started) =
                     self.start_template(owner, (&name, image), launch, &|_| {}).await?
             {
@@ -231,9 +233,8 @@ impl Engine {
         cancel: &CancellationToken,
     ) -> Result<()> {
         for tag in tags {
-            let present =
-                self.storage.images.get(Some(&owner.to_string()), &image_name(name, tag))?;
-            if present.is_some_and(|it| Launch::of(&it.image.config()).is_none()) {
+            let present = self.images.find(owner, &image_name(name, tag))?;
+            if present.is_some_and(|it| it.launch().is_none()) {
                 return Err(Code::Conflict.because(format!(
                     "the image {name}:{tag} is no template; remove it, or choose another name or tag"
                 )));

@@ -38,8 +38,8 @@ struct Starter<'a> {
     never: CancellationToken,
 }
 
-pub fn snapshot_name(image: &Image) -> String {
-    format!("{SNAPSHOT_PREFIX}{}", image.layer.id())
+pub fn snapshot_name(digest: &str) -> String {
+    format!("{SNAPSHOT_PREFIX}{digest}")
 }
 
 impl Engine {
@@ -60,19 +60,19 @@ impl Engine {
         let (lease, _ephemeral) = self.enter_ephemeral(owner, new).await?;
         let never = CancellationToken::new();
         Starter { engine: self, lease: &lease, image, observer, never }.run(launch).await?;
-        let (sandbox, snapshot) = (lease.into_sandbox(), snapshot_name(image));
+        let (sandbox, snapshot) = (lease.into_sandbox(), snapshot_name(image.layer.id()));
         Ok(Some(Started { sandbox, snapshot, _ephemeral }))
     }
 
     /// Removes the snapshots whose images have lost their names.
     pub(super) async fn remove_unused_starts(&self, owner: &Owner) -> Result<()> {
-        let (templates, owner) = (self.images.templates(owner, None).await?, owner.to_string());
-        let used: HashSet<_> = templates.into_iter().map(|it| snapshot_name(&it.image)).collect();
-        let removed = self.snapshots.remove(|snapshot| {
-            let (record, name) = (&snapshot.record, snapshot.record.name.as_deref());
+        self.snapshots.catch_up().await?;
+        let templates = self.images.templates(owner, None).await?.into_iter();
+        let used: HashSet<_> = templates.map(|it| snapshot_name(&it.image.info.digest)).collect();
+        let removed = self.snapshots.remove(Some(owner), |record| {
+            let name = record.name.as_deref();
             let digest = name.and_then(|name| name.strip_prefix(SNAPSHOT_PREFIX));
-            record.owner == owner
-                && digest == Some(&record.config.image_digest)
+            digest == Some(&record.config.image_digest)
                 && name.is_some_and(|name| !used.contains(name))
         });
         removed.await.map(drop)

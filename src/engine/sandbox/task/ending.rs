@@ -129,6 +129,12 @@ impl Task {
         let (exit_error, has_tombstone) = match exit {
             Exit::Parked => return,
             Exit::Closed => return self.leave_for_next_daemon().await,
+            Exit::Moved => return self.leave_for_other_host().await,
+            // A cluster's database may have got it all the same.
+            Exit::Failed(error) if self.sandbox.record().holding.is_some() => {
+                let cause = "it could not be created".into();
+                (error, self.write_tombstone(EndReason::Crashed, cause).await)
+            }
             Exit::Failed(error) => (error, true),
             Exit::Ended(reason, cause) => {
                 let has_tombstone = self.write_tombstone(reason, cause).await;
@@ -140,12 +146,12 @@ impl Task {
         let ending = self.sandbox.record().ending.clone();
         self.sandbox.timeline.end(ending.map(|ending| ending.cause)).await;
         let name = self.detach_instance(exit_error);
-        self.engine.sandboxes.lock().remove(&self.sandbox);
+        self.unregister();
         self.destroy(name).await;
         self.sandbox.artifacts().take();
         self.engine.storage.collect_garbage().await;
         // On a full disk, there may be space for the tombstone only now.
-        if !has_tombstone && let Err(error) = self.commit(Durability::Synced, |_| {}).await {
+        if !has_tombstone && let Err(error) = self.store_record(Durability::Synced).await {
             tracing::error!(sandbox = self.sandbox.id, "{error}");
         }
     }
@@ -163,7 +169,31 @@ impl Task {
         };
         // A power cut must not bring back a record whose checkpoint is gone.
         let durability = if had_checkpoint { Durability::Synced } else { Durability::Unsynced };
-        self.commit(durability, |_| {}).await.is_ok()
+        self.store_record(durability).await.is_ok()
+    }
+
+    fn unregister(&self) {
+        self.engine.sandboxes.lock().remove(&self.sandbox);
+        self.engine.cluster().inspect(|cluster| cluster.forget(&self.sandbox));
+    }
+
+    /// It stays in the registry until nothing of it is left, since it may be about to come back.
+    async fn leave_for_other_host(&mut self) {
+        let id = self.sandbox.id.clone();
+        self.sandbox.set_exit_error(crate::engine::cluster::moving(&id));
+        self.autosave.discard().await;
+        let name = self.detach_instance(Code::Interrupted.because(format!(
+            "sandbox {id} has gone on elsewhere from its last upload, without what this call did"
+        )));
+        let removed = self.sandbox.record_writer(&self.engine.storage).await.remove().await;
+        self.destroy(name).await;
+        if let Err(error) = removed {
+            tracing::warn!(sandbox = id, "{error}");
+        }
+        self.sandbox.timeline.end(None).await;
+        self.engine.storage.collect_garbage().await;
+        self.unregister();
+        tracing::info!(sandbox = id, "has left this host");
     }
 
     /// An instance that could not be saved stays, paused, for the next daemon to adopt.

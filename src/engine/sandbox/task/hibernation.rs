@@ -197,7 +197,7 @@ impl Task {
         }
     }
 
-    async fn unload(&mut self) {
+    pub(super) async fn unload(&mut self) {
         let wake_on_start =
             self.closing && self.lifecycle.is_busy() || self.lifecycle.phase() == Phase::Stuck;
         let interrupted =

@@ -7,6 +7,7 @@
 mod autosave;
 mod changes;
 mod ending;
+mod fencing;
 mod hibernation;
 mod reboot;
 mod restart;
@@ -32,9 +33,11 @@ use super::{
 };
 use crate::engine::agent::lease::{Lease, LeaseKind};
 use crate::engine::capacity::disk_use;
+use crate::engine::cluster::Standing;
 use crate::engine::{Engine, Error, Result};
 use crate::store::{Durability, EndReason, Record};
 use crate::util::quota::FairPermit;
+use crate::wire::LiveJob;
 
 pub use start::{Origin, Prepared};
 
@@ -68,6 +71,7 @@ pub async fn run(
         pause_failed: false,
         retry_at: Instant::now(),
         pause_at: Instant::now(),
+        halted_jobs: Vec::new(),
     };
     let mut result = Box::pin(task.start(origin)).await;
     let exit = loop {
@@ -93,6 +97,8 @@ enum Exit {
     Parked,
     /// It lives on, for the next daemon.
     Closed,
+    /// It is another host's now.
+    Moved,
 }
 
 struct Task {
@@ -119,6 +125,8 @@ struct Task {
     /// After a failed save, no automatic hibernation is tried before this.
     retry_at: Instant,
     pause_at: Instant,
+    /// Those that were live when its host lost its lease.
+    halted_jobs: Vec<LiveJob>,
 }
 
 impl Task {
@@ -128,6 +136,9 @@ impl Task {
     ) -> Result<(), Exit> {
         while let Ok(command) = commands.try_recv() {
             self.accept(command).await?;
+        }
+        if self.standing() != Standing::Held {
+            return Box::pin(self.stand_by(commands)).await;
         }
         if let Some(live) = &mut self.live {
             let health = *live.health.borrow_and_update();
@@ -227,6 +238,7 @@ impl Task {
                 }
                 let _ = kept.send(Ok(()));
             }
+            TaskCommand::Depart(wakes, reply) => Box::pin(self.depart(wakes, reply)).await?,
             TaskCommand::Close => self.start_closing()?,
         }
         Ok(())
@@ -420,16 +432,22 @@ impl Task {
         }
     }
 
-    /// Changes the record only if the change can be stored.
+    /// Changes the record only if the change can be stored, in a cluster's database too.
     async fn commit(&mut self, durability: Durability, change: impl Fn(&mut Record)) -> Result<()> {
-        self.sandbox.record_writer(&self.engine.storage).await.commit(durability, change).await
+        let writer = self.sandbox.record_writer(&self.engine.storage).await;
+        writer.commit_everywhere(durability, change).await
+    }
+
+    /// Stores the record as it is. A cluster hears of it later.
+    async fn store_record(&self, durability: Durability) -> Result<()> {
+        self.sandbox.record_writer(&self.engine.storage).await.commit(durability, |_| {}).await
     }
 
     /// Records something that has already happened, so the change stays even if it cannot be
     /// stored.
     async fn record_fact(&mut self, durability: Durability, change: impl FnOnce(&mut Record)) {
         change(&mut self.sandbox.record());
-        if let Err(error) = self.commit(durability, |_| {}).await {
+        if let Err(error) = self.store_record(durability).await {
             tracing::warn!(sandbox = self.sandbox.id, "{error}");
         }
     }

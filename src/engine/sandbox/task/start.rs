@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::{Exit, Task};
 use crate::engine::capacity::admission::Footprint;
+use crate::engine::cluster::Standing;
 use crate::engine::pool::{Content, Ready};
 use crate::engine::sandbox::boot::{BootSpec, Purpose};
 use crate::engine::sandbox::create::BUILD_STEP;
@@ -26,6 +27,8 @@ pub enum Origin {
         /// Counted from the end of the boot.
         lifetime: Option<Duration>,
         prepared: Prepared,
+        /// In a cluster, it must be the only one of its name that was made for reuse.
+        holds_name: bool,
     },
     Recorded,
 }
@@ -40,8 +43,8 @@ pub struct Prepared {
 impl Task {
     pub(super) async fn start(&mut self, origin: Origin) -> Result<(), Exit> {
         match origin {
-            Origin::New { envs, lifetime, prepared } => {
-                self.create(envs, lifetime, &prepared).await.map_err(Exit::Failed)
+            Origin::New { envs, lifetime, prepared, holds_name } => {
+                self.create((envs, holds_name), lifetime, &prepared).await.map_err(Exit::Failed)
             }
             Origin::Recorded => self.recover().await,
         }
@@ -84,7 +87,7 @@ impl Task {
 
     async fn create(
         &mut self,
-        envs: Envs,
+        (envs, holds_name): (Envs, bool),
         lifetime: Option<Duration>,
         prepared: &Prepared,
     ) -> Result<()> {
@@ -97,19 +100,21 @@ impl Task {
         let (live, phase) = match self.first_instance(&boot_spec, envs.clone(), prepared).await {
             Err(error) => {
                 self.give_up_memory(error).await?;
-                self.first_instance(&self.boot_spec()?, envs, prepared).await?
+                self.first_instance(&self.boot_spec()?, envs.clone(), prepared).await?
             }
             Ok(booted) => booted,
         };
         let name = self.live.insert(live).instance.name().to_owned();
         self.mark_used();
         let now = Timestamp::now();
-        self.commit(Durability::Unsynced, |record| {
+        let writer = self.sandbox.record_writer(&self.engine.storage).await;
+        let committed = writer.commit_new((envs, holds_name), |record| {
             (record.created_at, record.last_used) = (now, now);
             record.deadline = lifetime.map(|lifetime| now + lifetime);
             record.instance = Some(name.clone());
-        })
-        .await?;
+        });
+        committed.await?;
+        drop(writer);
         self.lifecycle = Lifecycle::at_start(phase);
         self.sandbox.note_creation();
         let (sandbox, owner) = (&self.sandbox.id, &self.sandbox.owner);
@@ -236,11 +241,15 @@ impl Task {
             return self.on_crash(cause).await;
         };
         tracing::info!(sandbox = self.sandbox.id, "adopted");
+        let is_lost = matches!(self.standing(), Standing::Taken | Standing::Ended);
         let live = self.live.insert(live);
         // The last daemon may have died in the middle of changing these.
         let _ = live.instance.meter.resize(record.config.cpus, record.config.memory_mb);
         if live.instance.is_stuck() {
             self.queue_recovery();
+            return Ok(());
+        }
+        if is_lost {
             return Ok(());
         }
         let connected = async {

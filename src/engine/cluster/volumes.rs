@@ -1,0 +1,144 @@
+//! Volumes in a cluster. Each stays on the host that has made it, and the catalog says which.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+
+use super::Member;
+use super::replica::{Item, VOLUME};
+use super::requests::Request;
+use crate::cluster::catalog::{Expected, Place};
+use crate::engine::{Code, Engine, Owner, Result, VolumeInfo};
+use crate::store::VolumeRecord;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct SharedVolume {
+    pub record: VolumeRecord,
+    pub host: String,
+}
+
+impl Member {
+    pub(super) fn volume_item(&self, record: VolumeRecord) -> (Place, Item) {
+        let place = Place::new(VOLUME, &record.owner, &record.name);
+        (place, Item::Volume(SharedVolume { record, host: self.host_id.clone() }))
+    }
+
+    pub(super) fn shared_volumes(&self, owner: Option<&Owner>) -> Vec<SharedVolume> {
+        self.replica.select(VOLUME, owner.map(Owner::to_string).as_deref(), |item| match item {
+            Item::Volume(volume) => Some(volume.clone()),
+            _ => None,
+        })
+    }
+
+    pub fn volume_records(&self, owner: &Owner) -> Vec<VolumeRecord> {
+        self.shared_volumes(Some(owner)).into_iter().map(|it| it.record).collect()
+    }
+
+    pub(super) fn host_of_volume(&self, owner: &Owner, name: &str) -> Option<String> {
+        match &*self.replica.get(&Place::new(VOLUME, &owner.to_string(), name))?.0 {
+            Item::Volume(volume) => Some(volume.host.clone()),
+            _ => None,
+        }
+    }
+
+    /// For one that is about to be recorded here.
+    pub(in crate::engine) async fn share_volume(
+        &self,
+        owner: &Owner,
+        record: VolumeRecord,
+    ) -> Result<()> {
+        let is_ours = self.host_of_volume(owner, &record.name).is_some_and(|it| it == self.host_id);
+        let (place, item) = self.volume_item(record);
+        if self
+            .put(&place, &item, if is_ours { Expected::Anything } else { Expected::Absent })
+            .await?
+        {
+            return Ok(());
+        }
+        let host = self.name_of(&self.host_of_volume(owner, &place.name).unwrap_or_default());
+        Err(Code::Unavailable
+            .because(format!("the volume {} is on the host {host}; try again", place.name)))
+    }
+
+    pub(in crate::engine) async fn unshare_volume(&self, owner: &Owner, name: &str) -> Result<()> {
+        self.remove(&Place::new(VOLUME, &owner.to_string(), name)).await.map(drop)
+    }
+
+    /// One that exists is kept, and gets the size if that is given.
+    pub async fn create_volume(
+        self: &Arc<Self>,
+        owner: &Owner,
+        name: &str,
+        size_mb: Option<u64>,
+    ) -> Result<VolumeInfo> {
+        let host = self.host_of_volume(owner, name).unwrap_or(self.host_id.clone());
+        self.ask(&host, Request::CreateVolume { owner: owner.clone(), name: name.into(), size_mb })
+            .await
+    }
+
+    /// Those of a host that does not answer show no use.
+    pub async fn list_volumes(self: &Arc<Self>, owner: &Owner) -> Vec<VolumeInfo> {
+        let shared = self.shared_volumes(Some(owner));
+        let mut hosts = self.live_hosts();
+        hosts.retain(|host| shared.iter().any(|it| it.host == *host));
+        let answers = self.gather(hosts, |_| Request::Volumes { owner: owner.clone() }).await;
+        let mut measured: Vec<VolumeInfo> =
+            answers.into_iter().flat_map(|it| it.1.unwrap_or(Vec::new())).collect();
+        let describe = |SharedVolume { record, host }| {
+            let VolumeRecord { name, size_mb, created_at, in_pool: is_limited, .. } = record;
+            let found =
+                measured.iter().position(|it| it.name == name).map(|at| measured.swap_remove(at));
+            let unmeasured = VolumeInfo {
+                name,
+                size_mb,
+                used_mb: 0,
+                is_limited,
+                created_at,
+                sandboxes: Vec::new(),
+                host: None,
+            };
+            VolumeInfo { host: Some(self.name_of(&host)), ..found.unwrap_or(unmeasured) }
+        };
+        shared.into_iter().map(describe).collect()
+    }
+
+    /// One whose host is lost is only forgotten, and goes if that comes back.
+    pub async fn remove_volume(self: &Arc<Self>, owner: &Owner, name: &str) -> Result<()> {
+        let host = self.host_of_volume(owner, name).unwrap_or(self.host_id.clone());
+        match self.live_hosts().contains(&host) {
+            true => {
+                self.ask(&host, Request::RemoveVolume { owner: owner.clone(), name: name.into() })
+                    .await
+            }
+            false => self.unshare_volume(owner, name).await,
+        }
+    }
+
+    /// In a task of its own, since a call may be waiting for the catalog with the volumes locked.
+    pub(super) async fn apply_removed_volume(
+        &self,
+        engine: &Arc<Engine>,
+        place: &Place,
+    ) -> Result<()> {
+        let (engine, owner, name) = (engine.clone(), place.owner.parse()?, place.name.clone());
+        if let Some(id) = engine.volumes.get(&owner, &name).map(|it| it.record().id) {
+            tokio::spawn(remove_forgotten(engine, owner, name, id));
+        }
+        Ok(())
+    }
+}
+
+/// Boxed, since a removal reads the catalog in turn.
+fn remove_forgotten(
+    engine: Arc<Engine>,
+    owner: Owner,
+    name: String,
+    id: String,
+) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        if let Err(error) = engine.remove_forgotten_volume(&owner, &name, &id).await {
+            tracing::warn!(%owner, "the removed volume {name} stays on this host: {error}");
+        }
+    })
+}
