@@ -32,10 +32,10 @@ impl Wording {
     }
 
     /// Folds the error's remedy and notes into its message. Doing this twice changes nothing.
-    pub fn error(self, Error { code, message, remedy, notes }: Error) -> Error {
+    pub fn error(self, Error { code, message, remedy, notes, is_move }: Error) -> Error {
         let mut message = self.note(Note { text: message, remedy });
         self.notes(notes).iter().for_each(|note| message += &format!(". Note that {note}"));
-        code.because(message)
+        Error { is_move, ..code.because(message) }
     }
 }
 

@@ -21,6 +21,9 @@ pub struct Error {
     pub remedy: Option<Remedy>,
     #[serde(skip)]
     pub notes: Vec<Note>,
+    /// The sandbox has just left this host of a cluster, and the call can be routed anew.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_move: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,7 +46,13 @@ pub enum Code {
 
 impl Code {
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { code: self, message: message.into(), remedy: None, notes: Vec::new() }
+        Error {
+            code: self,
+            message: message.into(),
+            remedy: None,
+            notes: Vec::new(),
+            is_move: false,
+        }
     }
 
     pub fn name(self) -> &'static str {

@@ -1,5 +1,6 @@
 //! A daemon that is set up for E2B's SDKs, and programs that are pointed at it.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
@@ -14,8 +15,8 @@ const WITH_OUR_RESOLVER: &str = r#"mount --bind "$0" /etc/resolv.conf && exec "$
 /// Python must not write to an image, nor leave root's files in the checkout.
 const BYTECODE: &str = "/var/cache/cryobox-test/bytecode";
 
-pub struct E2b {
-    pub daemon: Daemon,
+pub struct E2b<D = Daemon> {
+    pub daemon: D,
     variables: BTreeMap<String, String>,
 }
 
@@ -41,17 +42,23 @@ impl E2b {
 
     pub fn with(setup: Setup) -> Self {
         // As no child of ours, it can be restarted by the program under test.
-        let daemon = Daemon::with(Setup { on_demand: true, ..setup });
-        fs::write(daemon.scratch().join("resolv.conf"), "nameserver 127.0.0.1\n").unwrap();
+        Self::of(Daemon::with(Setup { on_demand: true, ..setup }))
+    }
+}
+
+impl<D: Borrow<Daemon>> E2b<D> {
+    pub fn of(daemon: D) -> Self {
+        fs::write(daemon.borrow().scratch().join("resolv.conf"), "nameserver 127.0.0.1\n").unwrap();
         let names = UdpSocket::bind("127.0.0.1:53").unwrap();
         std::thread::spawn(move || resolve_to_loopback(&names));
-        Self { variables: exports(daemon.command(&[])), daemon }
+        Self { variables: exports(daemon.borrow().command(&[])), daemon }
     }
 
     /// A program with `cryobox` on its path, what `cryobox e2b env` prints, and none of the host's
     /// variables.
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
-        let (settings, home) = (self.daemon.program("unshare"), self.daemon.scratch());
+        let (settings, home) =
+            (self.daemon.borrow().program("unshare"), self.daemon.borrow().scratch());
         let path = format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", CRYOBOX.rsplit_once('/').unwrap().0);
         let mut command = Command::new("unshare");
         command.env_clear().envs(settings.get_envs().filter_map(|(name, it)| Some((name, it?))));
@@ -87,7 +94,7 @@ impl E2b {
 
     #[track_caller]
     pub fn check_no_sandbox_is_left(&self) {
-        assert_eq!(stdout_of(&mut self.daemon.command(&["ls", "-q"])), "");
+        assert_eq!(stdout_of(&mut self.daemon.borrow().command(&["ls", "-q"])), "");
     }
 }
 

@@ -45,7 +45,7 @@ impl Session<'_> {
             // A sandbox that moves to another host leaves with no event.
             let Ok(item) = tokio::time::timeout(TOP_INTERVAL, self.next_item(&stream)).await else {
                 match watched.check().await {
-                    Err(error) if error.is_move() => return Err(error),
+                    Err(error) if error.is_move => return Err(error),
                     Err(error) if error.code == Code::Ended => return Ok(()),
                     _ => continue,
                 }

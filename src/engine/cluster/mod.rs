@@ -54,8 +54,6 @@ pub use hosts::{HostInfo, HostState, OwnerUsage};
 pub use records::Standing;
 pub use routing::{Destination, Route};
 
-const IS_MOVING: &str = "is moving to another host";
-
 pub struct Member {
     cluster: Cluster,
     engine: OnceLock<Weak<Engine>>,
@@ -153,14 +151,7 @@ fn retry(cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn moving(id: &str) -> Error {
-    retry(format_args!("sandbox {id} {IS_MOVING}"))
-}
-
-impl Error {
-    /// The call came too late for this host, and can be routed anew.
-    pub fn is_move(&self) -> bool {
-        self.code == Code::Unavailable && self.message.contains(IS_MOVING)
-    }
+    Error { is_move: true, ..retry(format_args!("sandbox {id} is moving to another host")) }
 }
 
 impl From<Outage> for Error {

@@ -18,6 +18,12 @@ def run_cryobox(*arguments, input=""):
     return done.stdout
 
 
+def pytest_collection_modifyitems(items):
+    """A cluster's host cannot be started on demand, since it has a network of its own."""
+    if os.environ.get("IN_CLUSTER"):
+        items[:] = [item for item in items if "restart_daemon" not in item.fixturenames]
+
+
 @pytest.fixture(scope="session")
 def cryobox():
     """`cryobox(*arguments, input="")` runs a command that must succeed, and returns its output."""

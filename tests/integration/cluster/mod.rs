@@ -2,6 +2,7 @@
 
 mod any_host;
 mod chaos;
+mod e2b;
 mod failures;
 mod moving;
 

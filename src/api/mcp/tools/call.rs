@@ -81,7 +81,7 @@ impl ToolEntry {
                 _ => Box::pin(self.call_here(arguments.clone(), client, cancel.clone())).await,
             };
             moves += 1;
-            if moves > MAX_MOVES || !result.as_ref().is_err_and(Error::is_move) {
+            if moves > MAX_MOVES || !result.as_ref().is_err_and(|error| error.is_move) {
                 return result;
             }
         }
