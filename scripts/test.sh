@@ -226,6 +226,7 @@ case $mode in
         phase "Checking the dependencies" check_dependencies
         phase "Installing from conda-forge" install_from_conda
         phase "Testing the packages" tests/packaged.sh
+        phase "Testing the deployments" tests/deployed.sh
         phase "Integration tests" run_tests --ignored
         ;;
 esac

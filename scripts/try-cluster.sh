@@ -73,7 +73,7 @@ clean_up() {
     trap '' INT TERM HUP PIPE
     set +e
     say "Stopping the cluster"
-    stop TERM "${daemons[@]}"
+    stop TERM "${daemons[@]}" 2>/dev/null
     stop INT "${STARTED[@]:0:1}"
     stop TERM "${STARTED[@]}"
     for name in "${HOSTS[@]}"; do remove_sandboxes "$work/$name"; done
@@ -130,4 +130,4 @@ say "Importing the $image image"
 "$CRYOBOX" --state-dir "$work/a" image import "$image" "$IMAGE_CACHE/$image.tar.gz" >&2
 token=$("$CRYOBOX" --state-dir "$work/a" token create try)
 explain "$token"
-wait "${daemons[@]}" || true
+wait "${daemons[@]}" 2>/dev/null || true
