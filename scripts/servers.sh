@@ -1,19 +1,23 @@
 # shellcheck shell=bash
 # A throw-away PostgreSQL and S3 server for a cluster on one machine, and the means to remove all of
-# it again. Source lib.sh first. Everything but ensure_servers needs root.
+# it again. Source lib.sh first. All but the functions that install need root.
 
 MOTO=$TARGET/moto
 STARTED=()
 
+# The package starts a server of its own, which nobody has asked for.
+ensure_postgres() {
+    ! compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || return 0
+    ensure_packages postgresql
+    local version
+    version=$(basename /usr/lib/postgresql/*)
+    [[ ! -d /etc/postgresql/$version/main ]] || as_root pg_dropcluster --stop "$version" main
+}
+
 ensure_servers() {
-    local wanted version
+    local wanted
     ensure_packages curl iproute2 python3-venv
-    if ! compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null; then
-        ensure_packages postgresql
-        # The package starts a server of its own, which nobody has asked for.
-        version=$(basename /usr/lib/postgresql/*)
-        [[ ! -d /etc/postgresql/$version/main ]] || as_root pg_dropcluster --stop "$version" main
-    fi
+    ensure_postgres
     wanted=$(grep -iE '^(moto|flask)' "$REPO/tests/clients/requirements.txt")
     [[ ! -f $MOTO/installed || $(<"$MOTO/installed") != "$wanted" ]] || return 0
     say "Installing Moto, an S3 server"

@@ -13,6 +13,8 @@
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 source "$(dirname "$0")/lib.sh"
+# shellcheck source=scripts/servers.sh
+source "$REPO/scripts/servers.sh"
 cd "$REPO"
 
 # The tests share this state folder's images, so that each need not unpack its own.
@@ -74,15 +76,6 @@ ensure_e2b_environment() {
             --ignore-requires-python --only-binary :all: -r "$list"
     fi
     cp "$list" "$folder/installed"
-}
-
-# The tests start servers of their own, so the one that the package starts is removed.
-ensure_postgres() {
-    ! compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || return 0
-    ensure_packages postgresql
-    local version
-    version=$(basename /usr/lib/postgresql/*)
-    [[ ! -d /etc/postgresql/$version/main ]] || as_root pg_dropcluster --stop "$version" main
 }
 
 ensure_tools() {

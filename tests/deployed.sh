@@ -358,7 +358,6 @@ check_nomad() {
     expect "the sandbox has left the drained node" "node$to" "$(holder $to)"
     expect_memory "after the drain" $to
 
-    on_node $to host ls --json | jq -c 'map(.memory_mb)'
     # Hibernation saves it, so the crash loses nothing.
     call $to updateSandbox '{"sandbox_id": "demo", "hibernate": true}' >/dev/null
     run_code $to true >/dev/null
@@ -427,7 +426,7 @@ clean_up() {
     while read -r file; do remove_sandboxes "${file%/live/*}"; done < <(find "$top" -maxdepth 4 -name cgroup.json)
     remove_cgroups "${top##*/}"
     [[ ! -f $top/nomad/owns-cgroups ]] || { remove_cgroups nomad && remove_cgroups nomad.slice; }
-    [[ -n ${KEEP-} ]] || remove_folder "$top"
+    remove_folder "$top"
 }
 
 case ${1-} in
