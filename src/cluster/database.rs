@@ -11,7 +11,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::time::timeout;
-use tokio_postgres::error::SqlState;
+use tokio_postgres::error::{DbError, Severity, SqlState};
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Config, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -38,8 +38,14 @@ pub struct Address {
     authorities: Option<PathBuf>,
 }
 
-/// As libpq reads it: the server's certificate counts only with `verify-ca` or `verify-full`, or
-/// with `sslrootcert`.
+impl Address {
+    pub fn has_password(&self) -> bool {
+        self.config.get_password().is_some()
+    }
+}
+
+/// As in libpq, the server's certificate counts only with `verify-ca` or `verify-full`, or with
+/// `sslrootcert`. Then TLS is required, and the certificate must have the server's name.
 pub fn parse_url(text: &str) -> Option<Address> {
     let (base, query) = text.trim().split_once('?').unwrap_or((text.trim(), ""));
     let (mut kept, mut verifies, mut authorities) = (Vec::new(), false, None);
@@ -48,13 +54,11 @@ pub fn parse_url(text: &str) -> Option<Address> {
             ("sslrootcert", path) => {
                 (verifies, authorities) = (true, (path != "system").then(|| path.into()));
             }
-            ("sslmode", "verify-ca" | "verify-full") => {
-                verifies = true;
-                kept.push("sslmode=require".into());
-            }
+            ("sslmode", "verify-ca" | "verify-full") => verifies = true,
             _ => kept.push(format!("{key}={}", utf8_percent_encode(&value, NON_ALPHANUMERIC))),
         }
     }
+    kept.extend(verifies.then(|| "sslmode=require".into()));
     let config: Config = format!("{base}?{}", kept.join("&")).parse().ok()?;
     // What follows an @ in a password would be taken for the server, and shown in errors.
     let is_url = base.starts_with("postgres") && base.matches('@').count() <= 1;
@@ -116,7 +120,7 @@ impl Database {
         match timeout(self.timeout, self.pool.get()).await {
             Ok(Err(deadpool_postgres::PoolError::Backend(error))) => Err(outage(error)),
             Ok(client) => client.map_err(outage),
-            Err(_) => Err(silence()),
+            Err(_) => Err(Outage { may_have_run: false, ..Outage::of_silence() }),
         }
     }
 }
@@ -127,11 +131,12 @@ fn conclude<T>(
 ) -> Result<T> {
     let Ok(answer) = answer else {
         drop(Object::take(client));
-        return Err(silence());
+        return Err(Outage::of_silence());
     };
     answer.map_err(|error| {
         let is_duplicate = error.code() == Some(&SqlState::UNIQUE_VIOLATION);
-        Outage { is_duplicate, ..outage(error) }
+        let severity = error.as_db_error().and_then(DbError::parsed_severity);
+        Outage { is_duplicate, may_have_run: severity != Some(Severity::Error), ..outage(error) }
     })
 }
 
@@ -151,10 +156,6 @@ fn outage(error: impl std::error::Error + Send + Sync + 'static) -> Outage {
     Outage::of_database(format!("{:#}", anyhow::Error::from(error)))
 }
 
-fn silence() -> Outage {
-    Outage::of_database("it does not answer")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -167,6 +168,8 @@ mod tests {
         assert_eq!(verifies("postgres://db.example.com/x?sslmode=verify-full"), Some(true));
         assert_eq!(verifies("postgres://db.example.com/x?sslrootcert=system"), Some(true));
         assert_eq!(verifies("postgres:///x?host=/run/postgresql"), Some(false));
+        let checked = parse_url("postgres://db.example.com/x?sslrootcert=/ca.pem").unwrap();
+        assert_eq!(checked.config.get_ssl_mode(), tokio_postgres::config::SslMode::Require);
         for bad in ["db.example.com", "mysql://db/x", "postgres://u:p@ss@db/x", "postgres://db?a=b"]
         {
             assert_eq!(verifies(bad), None, "{bad}");

@@ -288,6 +288,12 @@ impl Directory {
         rows.first().map(|row| self.key.open(&upload_place(id), row.get(0))).transpose()
     }
 
+    /// Frees the id of a sandbox that has ended, for one that comes back from a backup.
+    pub async fn forget(&self, id: &str) -> Result<()> {
+        const FORGET: &str = "DELETE FROM sandboxes WHERE id = $1 AND ended_at IS NOT NULL";
+        self.database.execute(FORGET, &[&id]).await.map(drop)
+    }
+
     /// A few at a time, so that the statement stays short.
     pub async fn forget_ended(&self, ended_for: Duration) -> Result<()> {
         const FORGET: &str = "

@@ -46,6 +46,13 @@ impl HostLease {
         self.term.lock().ends.saturating_sub(now())
     }
 
+    /// Returns once it is no longer held.
+    pub async fn lapse(&self) {
+        while self.is_held() {
+            tokio::time::sleep(self.time_left().min(self.heartbeat())).await;
+        }
+    }
+
     /// After it has ended here, and while there is ample time before it ends in the database.
     pub fn has_only_just_ended(&self) -> bool {
         now().checked_sub(self.term.lock().ends).is_some_and(|late| late < self.length / 20)

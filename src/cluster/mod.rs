@@ -56,13 +56,21 @@ pub struct Outage {
     cause: String,
     /// A unique index has refused a row.
     is_duplicate: bool,
-    /// An upload has counted on a pack that has been removed since. The next will not.
+    /// An upload has counted on a pack or an archive that has been removed since. The next will not.
     pub is_stale: bool,
+    /// The statement was sent, and its answer has not come.
+    pub may_have_run: bool,
 }
 
 impl Outage {
     fn of_database(cause: impl Into<String>) -> Self {
-        Self { service: "database", cause: cause.into(), is_duplicate: false, is_stale: false }
+        let (service, cause) = ("database", cause.into());
+        Self { service, cause, is_duplicate: false, is_stale: false, may_have_run: false }
+    }
+
+    /// For a statement that has been given up on.
+    pub fn of_silence() -> Self {
+        Self { may_have_run: true, ..Self::of_database("it does not answer") }
     }
 
     fn of_bucket(cause: impl Into<String>) -> Self {

@@ -54,6 +54,10 @@ impl Peers {
         let listener = match TcpListener::bind(address).await {
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
                 // The address is that of a forward, as with a container's published port.
+                tracing::warn!(
+                    "cluster.address is not this machine's own ({error}), so its port is open on \
+                     every address; unless {address} is forwarded here, correct it"
+                );
                 let any =
                     [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
                 TcpListener::bind::<&[std::net::SocketAddr]>(&any).await

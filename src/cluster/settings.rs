@@ -5,6 +5,8 @@ use std::time::Duration;
 use hyper::http::uri::Authority;
 use serde::Deserialize;
 
+use super::database::parse_url;
+
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
@@ -30,12 +32,19 @@ impl Settings {
     pub fn first_invalid(&self) -> Option<(&'static str, &'static str)> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         let is_name = |name: &str| (1..=64).contains(&name.len()) && name.chars().all(is_plain);
+        let is_url = |text: &str| parse_url(text).is_some();
         let rules = [
             (
-                super::database::parse_url(&self.database).is_some(),
+                is_url(&self.database) || !is_url(self.database.split('?').next().unwrap_or("")),
                 "cluster.database",
-                "must be a URL such as postgres://USER:PASSWORD@db.example.com/cryobox, with any \
-                 @, /, ? or # in the password percent-encoded",
+                "has a parameter that cryobox does not know; the usual ones are sslrootcert, and \
+                 sslmode with disable, prefer, require or verify-full",
+            ),
+            (
+                is_url(&self.database),
+                "cluster.database",
+                "must be a URL such as postgres://USER@db.example.com/cryobox, with any @, /, ? or \
+                 # in a password percent-encoded",
             ),
             (
                 crate::util::s3::parse_url(&self.bucket).is_some(),
@@ -59,6 +68,10 @@ impl Settings {
             ),
         ];
         rules.into_iter().find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
+    }
+
+    pub fn has_password(&self) -> bool {
+        parse_url(&self.database).is_some_and(|it| it.has_password())
     }
 
     pub fn name(&self) -> String {

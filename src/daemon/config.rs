@@ -1,6 +1,7 @@
 //! The configuration file. Every setting has a default, so none is needed.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -75,9 +76,17 @@ impl Config {
                 let looks_pasted = text.contains(['“', '”', '‘', '’', '\u{a0}']);
                 let hint =
                     "if an editor has put in curly quotes or non-breaking spaces, type plain ones";
+                let error = without_passwords(&error.to_string());
                 anyhow::anyhow!("{error}{}", if looks_pasted { hint } else { "" })
             })?;
-            match config.first_invalid(as_root) {
+            let is_exposed = config.cluster.as_ref().is_some_and(|it| it.has_password())
+                && std::fs::metadata(path)?.permissions().mode() & 0o004 != 0;
+            let exposure = is_exposed.then(|| {
+                let rule = "has a password, and every user can read this file; give the password \
+                            in the variable PGPASSWORD instead, or run `chmod o-r` on the file";
+                ("cluster.database", rule.into())
+            });
+            match config.first_invalid(as_root).or(exposure) {
                 Some((key, rule)) => {
                     bail!("line {}: {key} {rule}", line_of(&text, key).unwrap_or(1))
                 }
@@ -172,6 +181,15 @@ fn line_of(text: &str, dotted_key: &str) -> Option<usize> {
     Some(text[..start].matches('\n').count() + 1)
 }
 
+/// An error quotes its line, which may have a URL.
+fn without_passwords(error: &str) -> String {
+    let hide = |line: &str| {
+        let (before, rest) = line.split_once("://")?;
+        Some(format!("{before}://...@{}", rest.rsplit_once('@')?.1))
+    };
+    error.split_inclusive('\n').map(|line| hide(line).unwrap_or(line.into())).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -211,6 +229,24 @@ mod tests {
             }
         }
         assert!(load("default_image = “base”".as_bytes()).err().unwrap().contains("curly"));
+    }
+
+    #[test]
+    fn the_databases_password_is_neither_left_in_the_open_nor_quoted() {
+        let rest = "bucket = 's3://b/c'\naddress = 'a.example.com:8751'";
+        let text = format!("[cluster]\ndatabase = 'postgres://u:hidden@db.example.com/x'\n{rest}");
+        for wrong in [text.replace("x'", "x"), text.replace("database", "databse")] {
+            let error = load(wrong.as_bytes()).err().unwrap();
+            assert!(error.contains("line 2") && !error.contains("hidden"), "{error}");
+        }
+        let error = load(text.replace("/x", "/x?sslmode=verify_full").as_bytes()).err().unwrap();
+        assert!(error.contains("has a parameter"), "{error}");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        assert!(Config::load(file.path(), true).is_ok());
+        std::fs::set_permissions(&file, PermissionsExt::from_mode(0o644)).unwrap();
+        let error = format!("{:#}", Config::load(file.path(), true).err().unwrap());
+        assert!(error.contains("line 2") && error.contains("PGPASSWORD"), "{error}");
     }
 
     #[test]

@@ -8,6 +8,8 @@ use crate::util::quota::BudgetExceeded;
 use crate::wire::{Note, Refusal, RefusalKind, Remedy};
 use crate::{image, runtime};
 
+pub(super) const SAFE_TO_RETRY: &str = "; it is safe to try again";
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -82,6 +84,13 @@ impl Error {
     /// Puts `prefix` before the message.
     pub fn context(self, prefix: impl std::fmt::Display) -> Self {
         Self { message: format!("{prefix}: {}", self.message), ..self }
+    }
+
+    /// For a call that has failed after it has changed something, which `done` says.
+    pub fn halfway(self, done: impl std::fmt::Display) -> Self {
+        let code = if self.code == Code::Unavailable { Code::Interrupted } else { self.code };
+        let message = self.message.trim_end_matches(SAFE_TO_RETRY).into();
+        Self { code, message, is_move: false, ..self }.context(done)
     }
 
     /// For a failure that must not hide the rest of a result.

@@ -48,15 +48,28 @@ impl Call {
     }
 
     /// Unless `kill` is set, what it owns stays. A user's token owns nothing, and they may remove
-    /// it themselves.
+    /// it themselves. With `kill`, a token that has gone counts for as long as it owns anything.
     pub async fn remove_token(&self, name: String, kill: bool) -> Result<TokenInfo> {
         self.set_subject(&name);
         if tokens::user_of(&name).map(Owner::Uid).as_ref() != Some(&self.owner) {
             self.require_admin("revoke tokens")?;
         }
-        let token = self.service.tokens.remove(name).await?;
+        let owner = Owner::Token(name.clone());
+        let token = match self.service.tokens.remove(name.clone()).await {
+            Err(gone) if kill && gone.code == Code::NotFound && self.owns_anything(&owner) => {
+                Token {
+                    name,
+                    hash: String::new(),
+                    key: String::new(),
+                    created_at: Timestamp::now(),
+                }
+            }
+            removed => removed?,
+        };
         if kill {
-            self.remove_all_of(Owner::Token(token.name.clone())).await?;
+            self.remove_all_of(owner).await.map_err(|error| {
+                error.halfway("the token is revoked, but still owns something, so run this again")
+            })?;
         }
         Ok(self.describe_token(&token))
     }
@@ -92,6 +105,19 @@ impl Call {
         self.engine().close().await
     }
 
+    fn owns_anything(&self, owner: &Owner) -> bool {
+        let engine = self.engine();
+        self.count_sandboxes(owner) + engine.snapshots.count_of(owner) > 0
+            || !self.volumes_of(owner).is_empty()
+            || !engine.list_secrets(owner).is_empty()
+            || engine.images.list(owner).is_ok_and(|all| all.iter().any(|it| !it.shared))
+    }
+
+    fn count_sandboxes(&self, owner: &Owner) -> usize {
+        let elsewhere = self.engine().cluster().map_or(0, |it| it.usage_elsewhere(owner).sandboxes);
+        self.engine().sandboxes.count_of(owner) + elsewhere
+    }
+
     /// Each sandbox's end is audited under its own owner.
     async fn remove_all_of(&self, owner: Owner) -> Result<()> {
         let (engine, began) = (self.engine(), Instant::now());
@@ -123,12 +149,10 @@ impl Call {
 
     fn describe_token(&self, Token { name, created_at, .. }: &Token) -> TokenInfo {
         let owner = Owner::Token(name.clone());
-        let elsewhere =
-            self.engine().cluster().map_or(0, |it| it.usage_elsewhere(&owner).sandboxes);
         TokenInfo {
             name: name.clone(),
             created_at: *created_at,
-            sandboxes: self.engine().sandboxes.count_of(&owner) + elsewhere,
+            sandboxes: self.count_sandboxes(&owner),
             snapshots: self.engine().snapshots.count_of(&owner),
             secret: None,
         }

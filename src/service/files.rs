@@ -19,17 +19,27 @@ impl Service {
         name: &str,
         incoming: &mut Incoming,
     ) -> Result<PathBuf> {
-        let mut file =
-            self.downloads.start(owner, self.engine.capacity.download_allowance(owner)?)?;
+        let allowance = self.engine.capacity.download_allowance(owner);
+        let mut file = allowance.and_then(|allowance| self.downloads.start(owner, allowance));
+        // All of it is read even after a failure, since the call's result follows on the stream.
         loop {
             let part = incoming.receive_part().await.map_err(|_| cut_off())?;
             if part.is_empty() {
-                let mut download = file.finish_as(name)?;
+                let mut download = file?.finish_as(name)?;
                 download.keep();
                 return Ok(download.host_path);
             }
-            file = blocking(move || file.append(&part)).await?;
+            file = blocking(move || file?.append(&part)).await;
         }
+    }
+
+    /// The owner's own download and its name, if this is its URL or its path.
+    pub fn open_download(&self, owner: &Owner, place: &str) -> Option<(String, File)> {
+        let path = place.split('?').next()?;
+        let (folder, name) = path.rsplit_once("/downloads/")?.1.split_once('/')?;
+        let name = percent_encoding::percent_decode_str(name).decode_utf8().ok()?;
+        let (file, _) = self.downloads.open_file(owner, folder, &name)?;
+        Some((name.into(), file))
     }
 }
 
@@ -55,16 +65,6 @@ impl Call {
         opened
             .filter(|_| Timestamp::now().as_second() < expires)
             .ok_or_else(|| Code::Ended.because("this download has expired; ask for the file again"))
-    }
-
-    /// The owner's own download, if this is its URL or its path.
-    pub fn download_as_upload(&self, place: &str) -> Option<Upload> {
-        let path = place.split('?').next()?;
-        let (folder, name) = path.rsplit_once("/downloads/")?.1.split_once('/')?;
-        let name = percent_encoding::percent_decode_str(name).decode_utf8().ok()?;
-        let (file, _) = self.service.downloads.open_file(&self.owner, folder, &name)?;
-        let kind = super::UploadKind::File { name: name.into(), executable: false };
-        Some(Upload { kind, data: Box::new(file) })
     }
 
     /// The file as a valid PNG or JPEG of a modest size. The file itself is not changed.

@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, unshare};
@@ -20,6 +21,8 @@ pub struct Cluster {
     networks: Vec<File>,
     pub database: Postgres,
     pub s3: S3,
+    /// Lines for the `[cluster]` table.
+    pub more_settings: &'static str,
     lease_seconds: u64,
 }
 
@@ -62,7 +65,7 @@ impl Cluster {
         let database = Postgres::start(
             "logging_collector = on\nlog_destination = jsonlog\nlog_filename = all",
         );
-        Self { hosts, networks, database, s3: S3::start(false), lease_seconds }
+        Self { hosts, networks, database, s3: S3::start(false), more_settings: "", lease_seconds }
     }
 
     pub fn name(host: usize) -> &'static str {
@@ -83,25 +86,34 @@ impl Cluster {
 
     /// Gives a host that is not running the cluster's settings, and starts it.
     pub fn join(&self, host: usize) {
+        self.add_settings(host);
+        self.serve(host);
+    }
+
+    pub fn add_settings(&self, host: usize) {
         let path = self.hosts[host].config();
         let table = format!(
             "[cluster]\ndatabase = '{}'\nbucket = 's3://bucket/cluster'\naddress = '{}:8751'\n\
-             name = '{}'\nlease_seconds = {}\n",
+             name = '{}'\nlease_seconds = {}\n{}\n",
             Self::database_url(),
             Self::address(host),
             Self::name(host),
             self.lease_seconds,
+            self.more_settings,
         );
         fs::write(&path, fs::read_to_string(&path).unwrap() + &table).unwrap();
-        self.serve(host);
     }
 
     pub fn serve(&self, host: usize) {
+        self.hosts[host].serve_with(self.serve_command(host));
+    }
+
+    pub fn serve_command(&self, host: usize) -> Command {
         let mut command = self.hosts[host].program("nsenter");
         command.arg(format!("--net={}", path_of(&self.networks[host]))).args([CRYOBOX, "serve"]);
         self.s3.configure(&mut command).env("NO_PROXY", SERVERS);
         command.env("AWS_ENDPOINT_URL", format!("http://{SERVERS}:9001"));
-        self.hosts[host].serve_with(command);
+        command
     }
 
     pub fn is_running(&self, host: usize) -> bool {

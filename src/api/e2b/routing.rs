@@ -26,7 +26,10 @@ pub async fn destination(
     let bearer = shared.service.authenticate(key.trim()).await;
     Ok(match (&Vec::from_iter(path.iter().map(|it| &**it))[..], bearer) {
         (["volumecontent", id, ..], _) => Some(Destination::Volume(id.to_string())),
-        // One host remembers an owner's builds. An upload has a signed URL, and no key.
+        (["templates", _, "builds", build, ..], Some(_)) => {
+            build.rsplit('-').next().map(|host| Destination::Host(host.into()))
+        }
+        // One host takes an owner's new builds. An upload has a signed URL, and no key.
         (["templates", ..], bearer) => {
             let query =
                 url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());

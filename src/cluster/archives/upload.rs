@@ -21,6 +21,7 @@ pub struct Upload<'a> {
     archives: &'a Archives,
     runtime: Handle,
     owner: Hash,
+    needs: Vec<String>,
     manifest: Vec<u8>,
     /// The pack that is being filled.
     pack: (Pack, Vec<u8>),
@@ -37,17 +38,18 @@ struct Use {
 }
 
 impl Archives {
-    pub fn upload(&self, owner: &str, runtime: Handle) -> io::Result<Upload<'_>> {
+    /// `needs` names the archives that must stay for as long as this one.
+    pub fn upload(&self, owner: &str, needs: &[String], runtime: Handle) -> io::Result<Upload<'_>> {
         let (mut manifest, owner) = (Vec::new(), blake3::hash(owner.as_bytes()).into());
         archive::write_header(&mut manifest)?;
         let (pack, (packs, sending)) = ((rand::random(), Vec::new()), Default::default());
-        Ok(Upload { archives: self, runtime, owner, manifest, pack, packs, sending })
+        let needs = needs.to_vec();
+        Ok(Upload { archives: self, runtime, owner, needs, manifest, pack, packs, sending })
     }
 }
 
 impl Upload<'_> {
-    /// `needs` names the archives that must stay for as long as this one.
-    pub fn commit(mut self, name: &str, needs: &[String]) -> Result<()> {
+    pub fn commit(mut self, name: &str) -> Result<()> {
         const COMMIT: &str = "
             WITH kept AS (
                 UPDATE packs SET used_at = now() WHERE name = ANY (ARRAY(
@@ -56,6 +58,7 @@ impl Upload<'_> {
             )
             INSERT INTO archives (name, manifest, packs, needs)
             SELECT $1, $2, $3, $4 WHERE (SELECT count(*) FROM kept) = cardinality($3)
+            AND (SELECT count(*) FROM archives WHERE name = ANY ($4)) = cardinality($4)
             ON CONFLICT (name) DO UPDATE SET unused_since = NULL";
         self.send_pack(REQUESTS_AT_ONCE)?;
         self.pack.1 = zstd::encode_all(&self.manifest[..], 1)
@@ -64,8 +67,9 @@ impl Upload<'_> {
         self.send_pack(0)?;
         let packs: Vec<_> = self.packs.keys().map(hex::encode).chain([manifest.clone()]).collect();
         let database = &self.archives.database;
-        let is_whole =
-            self.runtime.block_on(database.execute(COMMIT, &[&name, &manifest, &packs, &needs]))?;
+        let is_whole = self
+            .runtime
+            .block_on(database.execute(COMMIT, &[&name, &manifest, &packs, &self.needs]))?;
 
         let mut known = self.archives.known.lock();
         for (&pack, Use { hashes, of }) in &self.packs {
@@ -75,25 +79,29 @@ impl Upload<'_> {
         }
         is_whole
             .then_some(())
-            .ok_or(Outage { is_stale: true, ..Outage::of_bucket("a pack has gone") })
+            .ok_or(Outage { is_stale: true, ..Outage::of_bucket("a part has gone") })
     }
 
     /// Waits until no more than `still_sending` packs are on their way.
     fn send_pack(&mut self, still_sending: usize) -> Result<()> {
-        // So that the first packs of a slow upload are not taken for leftovers.
+        // So that a slow upload's first packs, and what it needs, are not taken for leftovers.
         const LIST: &str = "
             WITH kept AS (UPDATE packs SET used_at = now() WHERE name = ANY (ARRAY(
                 SELECT name FROM packs WHERE name = ANY ($2) AND used_at < now() - interval '20 s'
                 FOR UPDATE SKIP LOCKED
-            )))
+            ))), needed AS (
+                UPDATE archives SET unused_since = NULL
+                WHERE name = ANY ($3) AND unused_since IS NOT NULL
+            )
             INSERT INTO packs (name) VALUES ($1)";
         let (pack, data) = std::mem::replace(&mut self.pack, (rand::random(), Vec::new()));
         if !data.is_empty() {
             let (database, bucket) = (self.archives.database.clone(), self.archives.bucket.clone());
             let (name, others) =
                 (hex::encode(pack), Vec::from_iter(self.packs.keys().map(hex::encode)));
+            let needs = self.needs.clone();
             self.sending.push_back(AbortOnDropHandle::new(self.runtime.spawn(async move {
-                database.execute(LIST, &[&name, &others]).await?;
+                database.execute(LIST, &[&name, &others, &needs]).await?;
                 bucket.put(&object_name(&name), data).await
             })));
         }

@@ -78,14 +78,12 @@ pub(super) fn needs_of(
     config: &SandboxConfig,
     checkpoint: Option<&Checkpoint>,
 ) -> Vec<String> {
-    match checkpoint {
-        Some(checkpoint) => vec![checkpoint.archive_name(owner)],
-        None => vec![
-            layer_name(&config.image_digest),
-            program_name(ProgramKind::Runsc, &config.runsc.digest),
-            program_name(ProgramKind::Agent, &config.agent_digest),
-        ],
-    }
+    let base = [
+        layer_name(&config.image_digest),
+        program_name(ProgramKind::Runsc, &config.runsc.digest),
+        program_name(ProgramKind::Agent, &config.agent_digest),
+    ];
+    base.into_iter().chain(checkpoint.map(|it| it.archive_name(owner))).collect()
 }
 
 impl Checkpoint {
@@ -129,7 +127,12 @@ impl Transfer {
     pub fn send(&self, owner: &Owner, saved: &BootSpec) -> Result<()> {
         let Some(checkpoint) = &saved.checkpoint else { return self.send_base(&saved.artifacts) };
         let (owner, needs) = (owner.to_string(), needs_of("", &saved.config, None));
-        self.send_archive((&owner, &checkpoint.archive_name(&owner)), &needs, |archive| {
+        let name = checkpoint.archive_name(&owner);
+        // An import has the state of its original, but perhaps an image of its own.
+        if self.wait(self.member.archives.keep(&name))? {
+            return self.send_base(&saved.artifacts);
+        }
+        self.send_archive((&owner, &name), &needs, |archive| {
             self.send_base(&saved.artifacts)?;
             let memory = MemoryFiles::of(&self.engine, saved).map_err(failed)?;
             archive.json(&memory.names, MAX_JSON_BYTES).map_err(failed)?;
@@ -282,10 +285,10 @@ impl Transfer {
         }
         loop {
             let mut upload =
-                archives.upload(owner, self.engine.executor.clone()).map_err(failed)?;
+                archives.upload(owner, needs, self.engine.executor.clone()).map_err(failed)?;
             let mut archive = Writer::to(&mut upload).map_err(failed)?;
             write(&mut archive).and_then(|()| archive.finish().map_err(failed))?;
-            match upload.commit(name, needs) {
+            match upload.commit(name) {
                 Err(outage) if outage.is_stale && !self.cancel.is_cancelled() => {}
                 committed => return Ok(committed?),
             }

@@ -109,7 +109,7 @@ impl Member {
         if left == 0 {
             return Ok(made);
         }
-        let error = failure.unwrap_or_else(|| retry("no host can take it"));
+        let error = failure.unwrap_or_else(|| retry("every host is draining"));
         Err(self.undo(owner, made, error).await)
     }
 
@@ -164,10 +164,9 @@ impl Member {
         match left.join(", ") {
             ids if ids.is_empty() => error,
             ids => {
-                let cause = error.message.trim_start_matches("no sandbox was created: ");
-                error.code.because(format!(
-                    "only these were created, and are yours to kill ({ids}): {cause}"
-                ))
+                let message = error.message.trim_start_matches("no sandbox was created: ").into();
+                Error { message, ..error }
+                    .halfway(format!("only these were created, and are yours to kill ({ids})"))
             }
         }
     }

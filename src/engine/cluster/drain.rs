@@ -74,8 +74,8 @@ impl Member {
                 }
             }
         }
-        if let Err(error) = self.share_local_snapshots().await {
-            report.failures.push(("a snapshot".into(), error.message));
+        if let Err(error) = self.share_local().await {
+            report.failures.push(("an image or a snapshot".into(), error.message));
         }
         Ok(report)
     }
@@ -95,7 +95,7 @@ impl Member {
                     tracing::warn!(sandbox = id, "it stays on this host: {it}")
                 });
             }
-            member.share_local_snapshots().await
+            member.share_local().await
         };
         let logged = async {
             detached(work).await.unwrap_or_else(|it| tracing::warn!("not all is uploaded: {it}"))
@@ -161,7 +161,11 @@ impl Member {
     }
 
     /// For the sandbox's task, while that is hibernated. Returns whether it may go.
-    pub(in crate::engine) async fn release(&self, sandbox: &Sandbox, wakes: bool) -> Result<bool> {
+    pub(in crate::engine) async fn release(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        wakes: bool,
+    ) -> Result<bool> {
         let writer = sandbox.writing.lock().await;
         let mut record = sandbox.record().clone();
         let Some(epoch) =
@@ -170,13 +174,14 @@ impl Member {
             return Ok(false);
         };
         record.wake_on_start |= wakes;
-        self.propose(&record).await?;
-        drop(writer);
-        self.directory
-            .release(&sandbox.id, epoch)
-            .await?
-            .then_some(true)
-            .ok_or_else(|| moving(&sandbox.id))
+        let released = async {
+            self.propose(&record).await?;
+            drop(writer);
+            let is_released = self.directory.release(&sandbox.id, epoch).await?;
+            is_released.then_some(true).ok_or_else(|| moving(&sandbox.id))
+        };
+        // Only its answer may have been lost, which the outbox finds out.
+        released.await.inspect_err(|_| self.note_change(sandbox))
     }
 
     async fn move_or_upload(self: Arc<Self>, sandbox: Arc<Sandbox>) -> Result<()> {

@@ -33,6 +33,10 @@ impl Member {
     pub(super) async fn renew(&self) -> Result<Pulse> {
         let (renewal, (profile, load)) = (self.lease.begin_renewal(), self.view.read().own.clone());
         let renewed = self.hosts.renew(&*profile, &load).await?;
+        // The lease has a connection of its own. A revoked token must not outlive it for that.
+        if self.replica.lag(renewed.revision) > self.lease.length && self.lease.is_held() {
+            return Err(super::retry("this host cannot read the cluster's changes"));
+        }
         if !self.lease.extend(renewal) {
             self.read_hosts().await?;
             self.reconcile().await?;
@@ -62,6 +66,9 @@ impl Member {
                 tracing::warn!(
                     "the lease has run out, so every sandbox is paused until it is back"
                 );
+            }
+            // Each time, since it may have been back for a moment.
+            if !is_held {
                 self.check_all();
             }
             // A timer stands still while the machine sleeps, and the lease does not.
@@ -77,14 +84,15 @@ impl Member {
         while pulses.changed().await.is_ok() {
             let Pulse { revision, database_started_at } = *pulses.borrow_and_update();
             let followed = async {
-                self.measure_load().await?;
-                self.read_hosts().await?;
                 if database_started_at != started_at {
                     self.reload_catalog().await?;
                     self.reconcile().await?;
                     started_at = database_started_at;
                 }
-                if revision > self.replica.revision() { self.catch_up().await } else { Ok(()) }
+                if revision > self.replica.revision() {
+                    self.catch_up().await?;
+                }
+                self.measure_load().await.and(self.read_hosts().await)
             };
             failures.note("follow the cluster", &followed.await);
         }

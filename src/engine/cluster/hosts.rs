@@ -193,14 +193,14 @@ impl Member {
         self.check_lease()?;
         self.read_hosts().await?;
         self.check_bucket().await?;
-        let others = self.other_live_hosts();
-        try_join_all(others.iter().map(|host| self.connect(host, Some(&Request::Changed(None)))))
-            .await?;
-        Ok(format!(
-            "{} reaches the database, the bucket and {} other hosts",
-            self.name,
-            others.len()
-        ))
+        let others = self.reach_all().await?;
+        Ok(format!("{} reaches the database, the bucket and {others} other hosts", self.name))
+    }
+
+    /// Fails unless every other live host answers. Returns their number.
+    pub(super) async fn reach_all(&self) -> Result<usize> {
+        let (others, request) = (self.other_live_hosts(), Request::Changed(None));
+        Ok(try_join_all(others.iter().map(|host| self.connect(host, Some(&request)))).await?.len())
     }
 
     /// In order of name.

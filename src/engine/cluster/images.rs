@@ -7,9 +7,10 @@ use tokio::time::Instant;
 
 use super::Member;
 use super::replica::{IMAGE, Item};
+use super::requests::Request;
 use crate::cluster::catalog::{Expected, Place};
 use crate::engine::images::Found;
-use crate::engine::{Engine, ImageInfo, Launch, Result, blocking};
+use crate::engine::{Engine, ImageInfo, Launch, Owner, Result, blocking};
 use crate::image::{self, Image, Named};
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +43,17 @@ impl Member {
         let mut image = owner.and_then(|_| get(owner)).or_else(|| get(None))?;
         image.info.name = name.into();
         Some(image)
+    }
+
+    /// The owner's own, or without one a shared image.
+    pub(in crate::engine) fn has_image(&self, owner: Option<&str>, name: &str) -> bool {
+        self.replica.get(&place(owner, name)).is_some()
+    }
+
+    /// Has every host that answers stop the owner's builds, and forget them.
+    pub(in crate::engine) async fn forget_builds(self: &Arc<Self>, owner: &Owner) {
+        let request = |_: &str| Request::ForgetBuilds { owner: owner.clone() };
+        self.gather::<()>(self.other_live_hosts(), request).await;
     }
 
     /// The shared images, or else the owner's own.

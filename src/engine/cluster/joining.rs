@@ -1,6 +1,5 @@
 //! Brings the host into its cluster, with all that it had as a single host.
 
-use std::collections::HashSet;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -104,10 +103,29 @@ impl Member {
         own.extend(
             tokens.iter().map(|it| (replica::token_place(&it.name), Item::Token(it.clone()))),
         );
+        self.check_clashes(&own).await?;
+        for (place, item) in &own {
+            let expected =
+                if matches!(item, Item::Token(_)) { Expected::Unknown } else { Expected::Absent };
+            self.write(place, item, expected).await?;
+        }
+        // Another host may have been joining too.
+        self.check_clashes(&own).await?;
+        let member = self.clone();
+        let noted = blocking(move || {
+            member.note_joined()?;
+            tokens.iter().try_for_each(|it| store.remove_token(&it.name)).map_err(Error::from)
+        });
+        Ok(noted.await?)
+    }
+
+    async fn check_clashes(&self, own: &[(Place, Item)]) -> anyhow::Result<()> {
         let theirs = self.read_catalog().await?;
-        let clashes: HashSet<_> = own
+        let clashes: Vec<_> = own
             .iter()
-            .filter(|(place, item)| theirs.get(place).is_some_and(|it| item.clashes_with(&it.0)))
+            .filter(|(place, item)| {
+                theirs.get(place).is_some_and(|it| item.clashes_with(it.as_ref()))
+            })
             .map(|(Place { kind, owner, name }, _)| match &**owner {
                 "" => format!("the {kind} {name}"),
                 _ => format!("the {kind} {name} of {owner}"),
@@ -115,19 +133,11 @@ impl Member {
             .collect();
         ensure!(
             clashes.is_empty(),
-            "this host cannot join, because the cluster has others of the same names as {}; start \
-             it without its [cluster] table, and remove or rename those",
-            Vec::from_iter(clashes).join(", ")
+            "this host cannot join, because the cluster has or has removed others of the same names \
+             as {}; start it without its [cluster] table, and remove or rename those",
+            clashes.join(", ")
         );
-        for (place, item) in &own {
-            self.write(place, item, Expected::Absent).await?;
-        }
-        let member = self.clone();
-        let noted = blocking(move || {
-            member.note_joined()?;
-            tokens.iter().try_for_each(|it| store.remove_token(&it.name)).map_err(Error::from)
-        });
-        Ok(noted.await?)
+        Ok(())
     }
 
     /// All but tokens, which move to the cluster for good, and snapshots, which are uploaded first.

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 
 use super::requests::Request;
-use super::{Member, moving};
+use super::{Member, moving, unconfirmed};
 use crate::cluster::directory::Row;
 use crate::engine::{Code, Filter, Owner, Prune, Pruned, Result};
 use crate::store::{EndReason, Ending, Record};
@@ -48,9 +48,10 @@ impl Member {
         let killed = results.iter().filter(|it| it.is_ok()).count();
         let results =
             results.into_iter().filter(|it| !it.as_ref().is_err_and(|it| it.code == Code::Ended));
-        results
-            .collect::<Result<_>>()
-            .map_err(|error| error.context(format_args!("only {killed} were killed")))
+        results.collect::<Result<_>>().map_err(|error| match killed {
+            0 => error,
+            _ => error.halfway(format_args!("only {killed} were killed")),
+        })
     }
 
     pub(super) async fn kill_here(
@@ -87,14 +88,26 @@ impl Member {
         cause: &str,
     ) -> Result<bool> {
         let record = ended(row.record.clone(), reason, cause);
-        Ok(self
-            .directory
-            .end((&record.id, &record.owner), (row.epoch, row.version), &record)
-            .await?)
+        let ended =
+            self.directory.end((&record.id, &record.owner), (row.epoch, row.version), &record);
+        ended.await.map_err(unconfirmed)
+    }
+
+    /// It begins only if every host answers.
+    pub(in crate::engine) async fn prune_sandboxes(
+        self: &Arc<Self>,
+        owner: &Owner,
+        prune: Prune,
+    ) -> Result<Vec<Pruned>> {
+        self.check_lease()?;
+        self.reach_all().await?;
+        let pruned = self.prune_everywhere(owner, prune).await;
+        pruned
+            .map_err(|it| if prune.dry_run { it } else { it.halfway("some may have been pruned") })
     }
 
     /// Of those without a host, only one whose last use is known for certain.
-    pub(in crate::engine) async fn prune_sandboxes(
+    async fn prune_everywhere(
         self: &Arc<Self>,
         owner: &Owner,
         prune: Prune,

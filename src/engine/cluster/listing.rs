@@ -79,7 +79,7 @@ impl Member {
 
     /// Each one's owner and id, for finding out which of them a stranger's signature is for.
     pub async fn all_ids(&self) -> Result<Vec<(String, String)>> {
-        let _turn = self.strangers.acquire().await;
+        let _turn = self.scans.acquire().await;
         Ok(self.directory.ids().await?)
     }
 

@@ -73,6 +73,8 @@ pub struct Member {
     samplers: Mutex<HashMap<super::Owner, super::Sampler>>,
     /// One at a time of the queries that anybody can cause, with no token.
     strangers: tokio::sync::Semaphore,
+    /// The same for those that read every sandbox's row, which must not hold up the others.
+    scans: tokio::sync::Semaphore,
     has_unshared: Notify,
     relayed: (mpsc::UnboundedSender<Stream>, tokio::sync::Mutex<mpsc::UnboundedReceiver<Stream>>),
     is_draining: AtomicBool,
@@ -105,6 +107,7 @@ impl Member {
             image_uses: Mutex::default(),
             samplers: Mutex::default(),
             strangers: tokio::sync::Semaphore::new(1),
+            scans: tokio::sync::Semaphore::new(1),
             has_unshared: Notify::new(),
             relayed: (sender, receiver.into()),
             is_draining: false.into(),
@@ -147,7 +150,15 @@ impl Engine {
 
 /// For a call that has changed nothing.
 fn retry(cause: impl std::fmt::Display) -> Error {
-    Code::Unavailable.because(format!("{cause}; it is safe to try again"))
+    Code::Unavailable.because(format!("{cause}{}", super::error::SAFE_TO_RETRY))
+}
+
+/// For a write that nothing undoes if the database has taken it after all.
+fn unconfirmed(outage: Outage) -> Error {
+    match outage.may_have_run {
+        true => Error::from(outage).halfway("the change may have been made, so check first"),
+        false => outage.into(),
+    }
 }
 
 pub(super) fn moving(id: &str) -> Error {

@@ -66,8 +66,10 @@ impl Member {
         let mut shares = Vec::<(String, usize)>::new();
         for _ in 0..count {
             let own = shares.iter().find(|it| it.0 == self.host_id).map_or(0, |it| it.1);
-            let ranked = self.ranked(needs, own).into_iter();
-            let Some((_, id)) = ranked.into_iter().find(|(_, id)| !shunned.contains(id)) else {
+            let mut ranked = self.ranked(needs, own).into_iter();
+            let Some((_, id)) =
+                ranked.find(|(rank, id)| !rank.is_draining && !shunned.contains(id))
+            else {
                 break;
             };
             self.note_placed(&id, needs);

@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use super::archives::{Origin, needs_of};
 use super::requests::Request;
-use super::{Member, moving};
+use super::{Member, moving, unconfirmed};
+use crate::cluster::Outage;
 use crate::cluster::directory::{Entry, Held, Uploaded, Written};
 use crate::engine::sandbox::TaskCommand;
-use crate::engine::{Code, Result, Sandbox};
+use crate::engine::{Code, Error, Result, Sandbox};
 use crate::store::{Checkpoint, Holding, Record, SandboxConfig};
 use crate::wire::{Envs, Note};
 
@@ -108,17 +109,38 @@ impl Member {
         let namesakes =
             self.write_record(record, self.directory.next_version(), upload, holds_name).await?;
         // Only a name that was unique can be in a host's routes.
-        if let (1, Some(name)) = (namesakes, &record.name) {
-            let name = (record.owner.clone(), name.clone());
-            self.routes.forget(&name);
-            self.broadcast_change(Some(name)).await;
+        if namesakes == 1 {
+            self.forget_name(record).await;
         }
         Ok(())
     }
 
-    /// The caller holds the sandbox's record writer, and is about to store this record.
+    /// Has every host look the sandbox's name up anew.
+    pub(in crate::engine) async fn forget_name(&self, record: &Record) {
+        if let Some(name) = &record.name {
+            let name = (record.owner.clone(), name.clone());
+            self.routes.forget(&name);
+            self.broadcast_change(Some(name)).await;
+        }
+    }
+
+    /// Whether a sandbox of this id is alive, on any host or on none.
+    pub(in crate::engine) async fn has_sandbox(&self, id: &str) -> Result<bool> {
+        Ok(self.directory.get::<Record>(id).await?.is_some_and(|row| !row.has_ended))
+    }
+
+    pub(in crate::engine) async fn has_name(&self, owner: &str, name: &str) -> Result<bool> {
+        Ok(self.directory.named::<Record>(owner, name).await?.iter().any(|row| !row.has_ended))
+    }
+
+    /// The caller holds the sandbox's record writer, and is about to store this record. It waits
+    /// no longer than the lease lasts, since the sandbox's task must then be free to pause it.
     pub(in crate::engine) async fn propose(&self, record: &Record) -> Result<()> {
-        self.write_record(record, self.directory.next_version(), None, false).await.map(drop)
+        self.check_lease()?;
+        tokio::select! {
+            written = self.write_record(record, self.directory.next_version(), None, false) => written.map(drop),
+            () = self.lease.lapse() => Err(failure_to_write(record, Outage::of_silence())),
+        }
     }
 
     /// Writes the record as it is now.
@@ -214,7 +236,8 @@ impl Member {
             needs.extend(upload.timeline.clone());
             Uploaded { state, upload, needs }
         });
-        match self.directory.write(entry, uploaded).await? {
+        let written = self.directory.write(entry, uploaded).await;
+        match written.map_err(|outage| failure_to_write(record, outage))? {
             Written::Done { namesakes } => Ok(namesakes),
             Written::NameIsHeld => {
                 Err(Code::Conflict.because("a sandbox of that name has just been made; try again"))
@@ -222,4 +245,9 @@ impl Member {
             Written::Refused => Err(moving(&record.id)),
         }
     }
+}
+
+/// The outbox puts the record back as it was, unless the write has ended the sandbox.
+fn failure_to_write(record: &Record, outage: Outage) -> Error {
+    if record.ending.is_some() { unconfirmed(outage) } else { outage.into() }
 }

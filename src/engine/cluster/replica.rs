@@ -4,14 +4,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
-use super::Member;
 use super::images::SharedImage;
 use super::snapshots::SharedSnapshot;
 use super::volumes::SharedVolume;
+use super::{Member, unconfirmed};
 use crate::cluster::catalog::{Change, Expected, Place, Write};
 use crate::engine::{Engine, Result, Token, blocking};
 use crate::network::Secret;
@@ -45,11 +47,18 @@ pub(super) struct Replica {
     /// Held while changes are read and applied. It has the number of the last caller served.
     updating: tokio::sync::Mutex<i64>,
     callers: AtomicI64,
+    /// Since when the database is known to have changes that have not been read.
+    behind_since: Mutex<Option<Instant>>,
 }
 
 impl Item {
     /// A shared image and a user's token are not lost work: the cluster's take their place.
-    pub fn clashes_with(&self, other: &Self) -> bool {
+    /// What the cluster has revoked must not come back with a host.
+    pub fn clashes_with(&self, other: Option<&Self>) -> bool {
+        let Some(other) = other else {
+            return matches!(self, Self::Secret(_))
+                || matches!(self, Self::Token(it) if !it.name.starts_with('_'));
+        };
         match (self, other) {
             (Self::Token(a), Self::Token(b)) => a.hash != b.hash && !a.name.starts_with('_'),
             (Self::Secret(a), Self::Secret(b)) => a.value != b.value,
@@ -63,7 +72,10 @@ impl Item {
     pub fn needs(&self) -> Vec<String> {
         match self {
             Self::Image(image) => vec![super::archives::layer_name(&image.info.digest)],
-            Self::Snapshot(it) => vec![it.record.checkpoint.archive_name(&it.record.owner)],
+            Self::Snapshot(it) => {
+                let record = &it.record;
+                super::archives::needs_of(&record.owner, &record.config, Some(&record.checkpoint))
+            }
             _ => Vec::new(),
         }
     }
@@ -80,6 +92,13 @@ pub(super) fn secret_item(secret: &Secret) -> (Place, Item) {
 impl Replica {
     pub fn revision(&self) -> i64 {
         self.revision.load(Ordering::SeqCst)
+    }
+
+    /// For how long it has lacked changes, now that the database is at this revision.
+    pub fn lag(&self, revision: i64) -> Duration {
+        let mut since = self.behind_since.lock();
+        *since = (revision > self.revision()).then(|| since.unwrap_or_else(Instant::now));
+        since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     pub fn get(&self, place: &Place) -> Option<(Arc<Item>, i64)> {
@@ -125,15 +144,14 @@ impl Member {
         Ok(())
     }
 
-    /// As the database has it, with nothing applied here.
-    pub(super) async fn read_catalog(&self) -> Result<Items> {
-        let (mut items, mut last) = (Items::new(), 0);
+    /// As the database has it, with nothing applied here. None stands for what has been removed.
+    pub(super) async fn read_catalog(&self) -> Result<BTreeMap<Place, Option<Item>>> {
+        let (mut items, mut last) = (BTreeMap::new(), 0);
         loop {
             let (changes, has_more) = self.catalog.changes_after::<Item>(last).await?;
             for Change { place, revision, item } in changes {
                 last = revision;
-                items
-                    .extend(item.and_then(Result::ok).map(|item| (place, (item.into(), revision))));
+                items.extend(item.transpose().ok().map(|item| (place, item)));
             }
             if !has_more {
                 return Ok(items);
@@ -150,23 +168,32 @@ impl Member {
     ) -> Result<bool> {
         let write =
             Write { place, item, alias: None, takes_alias: false, needs: item.needs(), expected };
-        Ok(self.catalog.put(write).await?)
+        self.catalog.put(write).await.map_err(unconfirmed)
     }
 
     /// The same, and every host that answers has the change when this returns.
     pub(super) async fn put(&self, place: &Place, item: &Item, expected: Expected) -> Result<bool> {
         let is_written = self.write(place, item, expected).await?;
-        self.announce().await.map(|()| is_written)
+        self.announce(is_written).await
     }
 
     /// Returns whether it was there.
     pub(super) async fn remove(&self, place: &Place) -> Result<bool> {
-        let was_there = self.catalog.remove(place, None).await?;
-        self.announce().await.map(|()| was_there)
+        let was_there = self.catalog.remove(place, None).await.map_err(unconfirmed)?;
+        self.announce(was_there).await
     }
 
-    async fn announce(&self) -> Result<()> {
-        tokio::join!(self.catch_up(), self.broadcast_change(None)).0
+    async fn announce(&self, is_written: bool) -> Result<bool> {
+        tokio::join!(self.read_back(is_written), self.broadcast_change(None)).0
+    }
+
+    /// Catches up after a write. If that was made, it stands whatever happens here, and the next
+    /// heartbeat brings it.
+    pub(super) async fn read_back(&self, is_written: bool) -> Result<bool> {
+        match self.catch_up().await {
+            Err(error) if !is_written => Err(error),
+            _ => Ok(is_written),
+        }
     }
 
     async fn apply_changes(&self, mut see: impl FnMut(&Place)) -> Result<()> {
@@ -181,6 +208,7 @@ impl Member {
                 }
                 self.replica.revision.store(revision, Ordering::SeqCst);
             }
+            *self.replica.behind_since.lock() = None;
             if !has_more {
                 return Ok(());
             }

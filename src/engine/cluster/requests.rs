@@ -67,6 +67,9 @@ pub(super) enum Request {
         owner: Owner,
         name: String,
     },
+    ForgetBuilds {
+        owner: Owner,
+    },
     Volumes {
         owner: Owner,
     },
@@ -264,6 +267,7 @@ impl Member {
                     json(engine.sandboxes.of_any_owner(&id).map(|it| it.add_notes(vec![note])))
                 }
                 Request::IsMaking { owner, name } => json(engine.images.is_making(&owner, &name)),
+                Request::ForgetBuilds { owner } => json(engine.images.forget_builds(&owner).await?),
                 Request::Volumes { owner } => json(engine.list_volumes_here(&owner).await?),
                 Request::CreateVolume { owner, name, size_mb } => json(
                     engine

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::archives::Origin;
 use super::replica::{Item, SNAPSHOT};
-use super::{Member, retry};
+use super::{Member, retry, unconfirmed};
 use crate::cluster::catalog::{Expected, Place, Write};
 use crate::engine::sandbox::boot::BootSpec;
 use crate::engine::snapshots::table::Snapshot;
@@ -116,11 +116,13 @@ impl Member {
                     (&snapshot.record, self.moves.lock(&snapshot.record.id).await);
                 let unnamed = SnapshotRecord { name: None, ..record.clone() };
                 let is_wanted = engine.snapshots.table.lock().contains_key(&record.id);
-                if is_wanted
-                    && !self.put_snapshot(record, false, Expected::Unknown).await?
-                    && !self.put_snapshot(&unnamed, false, Expected::Unknown).await?
-                    && !self.is_shared(record)
-                {
+                if !is_wanted || self.put_snapshot(record, false, Expected::Unknown).await? {
+                    return Ok(());
+                }
+                if self.put_snapshot(&unnamed, false, Expected::Unknown).await? {
+                    let (snapshot, name) = (&record.id, &record.name);
+                    tracing::warn!(snapshot, name, "it loses its name, which another snapshot has");
+                } else if !self.is_shared(record) {
                     // It was deleted while it was being fetched.
                     engine.snapshots.drop_copy(&record.id).await?;
                 }
@@ -203,8 +205,10 @@ impl Member {
             if !is_unwanted(&shared.record) {
                 return Ok(false);
             }
-            self.catalog.remove(&place(record), Some(revision)).await?;
-            self.catch_up().await?;
+            let removed = self.catalog.remove(&place(record), Some(revision)).await;
+            if self.read_back(removed.map_err(unconfirmed)?).await? {
+                break;
+            }
             if self.snapshot_at(&place(record)).is_some_and(|it| it.1 == revision) {
                 return Err(retry("the cluster's database has lost its latest changes"));
             }
@@ -277,7 +281,6 @@ impl Member {
             needs: item.needs(),
             expected,
         };
-        let is_written = self.catalog.put(write).await?;
-        self.catch_up().await.map(|()| is_written)
+        self.read_back(self.catalog.put(write).await.map_err(unconfirmed)?).await
     }
 }

@@ -101,11 +101,19 @@ impl Member {
         })?;
         let sandbox = self.fetch_sandbox(engine, &row, upload).await?;
         let record = sandbox.record().clone();
+        engine.sandboxes.lock().check_open()?;
         if !self.directory.claim(names, stamp, &record).await? {
             return Err(moving(&id));
         }
         sandbox.record_writer(&engine.storage).await.commit(Durability::Synced, |_| {}).await?;
-        engine.sandboxes.lock().restore(sandbox.clone());
+        let is_open = {
+            let mut registry = engine.sandboxes.lock();
+            registry.restore(sandbox.clone());
+            registry.check_open().is_ok()
+        };
+        if !is_open {
+            sandbox.mailbox.close();
+        }
         sandbox.timeline.note("move", &format!("to the host {}", self.name));
         tracing::info!(sandbox = id, is_whole = row.is_uploaded, "taken over");
         sandbox.command(TaskCommand::Check);
@@ -130,8 +138,12 @@ impl Member {
                 artifacts.initial_envs.insert(engine.storage.initial_envs.acquire(&row.record.id));
             initial_envs::write(file.clone(), envs).await?;
         }
-        let last = row.record.clone();
+        let mut last = row.record.clone();
         let to = checkpoint.as_ref().filter(|_| envs.is_none()).map_or(last.created_at, |it| it.at);
+        // A notice of a smaller loss must not stand for this one.
+        for unreported in [&mut last.rollback, &mut last.rollback_for_terminal] {
+            unreported.take_if(|it| !row.is_uploaded && it.files_to().is_none_or(|time| time > to));
+        }
         let has_jobs = checkpoint.as_ref().is_some_and(|it| !it.jobs.is_empty());
         let record = Record {
             config: with_settings_of(config, last.config.clone()),

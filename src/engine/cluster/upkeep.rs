@@ -64,7 +64,7 @@ impl Member {
         }
     }
 
-    async fn share_local(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn share_local(self: &Arc<Self>) -> Result<()> {
         let engine = self.engine()?;
         for (place, item) in self.local_items(&engine)? {
             if self.replica.get(&place).is_none() {

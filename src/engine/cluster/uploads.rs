@@ -148,9 +148,14 @@ impl Member {
         let mut failures = Failures::default();
         loop {
             let (sandbox, began) = (self.outbox.saves.next().await, Instant::now());
-            if self.standing(&sandbox) != Standing::Held {
-                // It comes again with the lease.
-                continue;
+            match self.standing(&sandbox) {
+                Standing::Held => {}
+                Standing::Taken | Standing::Ended => continue,
+                Standing::Unsure => {
+                    self.outbox.saves.push(&sandbox);
+                    sleep(self.lease.heartbeat()).await;
+                    continue;
+                }
             }
             let sent = self.upload(&sandbox).await;
             failures.note("upload a save", &sent);

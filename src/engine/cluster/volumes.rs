@@ -1,16 +1,22 @@
 //! Volumes in a cluster. Each stays on the host that has made it, and the catalog says which.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
 use super::Member;
+use super::placement::Needs;
 use super::replica::{Item, VOLUME};
 use super::requests::Request;
 use crate::cluster::catalog::{Expected, Place};
-use crate::engine::{Code, Engine, Owner, Result, VolumeInfo};
-use crate::store::VolumeRecord;
+use crate::engine::mounts::volumes::check_unused;
+use crate::engine::{Code, Engine, Filter, Owner, Result, VolumeInfo};
+use crate::store::{MountSource, SandboxConfig, VolumeRecord};
+
+const REMOVAL_ATTEMPTS: u32 = 60;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct SharedVolume {
@@ -72,7 +78,9 @@ impl Member {
         name: &str,
         size_mb: Option<u64>,
     ) -> Result<VolumeInfo> {
-        let host = self.host_of_volume(owner, name).unwrap_or(self.host_id.clone());
+        let best = || self.candidates(&Needs::default()).into_iter().next();
+        let host = self.host_of_volume(owner, name).or_else(|| self.is_draining().then(best)?);
+        let host = host.unwrap_or(self.host_id.clone());
         self.ask(&host, Request::CreateVolume { owner: owner.clone(), name: name.into(), size_mb })
             .await
     }
@@ -103,7 +111,7 @@ impl Member {
         shared.into_iter().map(describe).collect()
     }
 
-    /// One whose host is lost is only forgotten, and goes if that comes back.
+    /// One whose host is away is only forgotten, and goes if that comes back.
     pub async fn remove_volume(self: &Arc<Self>, owner: &Owner, name: &str) -> Result<()> {
         let host = self.host_of_volume(owner, name).unwrap_or(self.host_id.clone());
         match self.live_hosts().contains(&host) {
@@ -111,8 +119,22 @@ impl Member {
                 self.ask(&host, Request::RemoveVolume { owner: owner.clone(), name: name.into() })
                     .await
             }
-            false => self.unshare_volume(owner, name).await,
+            false => {
+                check_unused(name, &self.users_of_volume(owner, name).await?)?;
+                self.unshare_volume(owner, name).await
+            }
         }
+    }
+
+    /// The ids of the sandboxes and snapshots that have it.
+    async fn users_of_volume(&self, owner: &Owner, name: &str) -> Result<Vec<String>> {
+        self.catch_up().await?;
+        let source = MountSource::Volume(name.into());
+        let has_it = |config: &SandboxConfig| config.mounts.iter().any(|it| it.source == source);
+        let sandboxes = self.records(owner, &Filter::default()).await?.into_iter();
+        let snapshots = self.shared_snapshots(Some(&owner.to_string()), |it| has_it(&it.config));
+        let sandboxes = sandboxes.filter(|it| has_it(&it.config)).map(|it| it.id);
+        Ok(sandboxes.chain(snapshots.into_iter().map(|it| it.id)).collect())
     }
 
     /// In a task of its own, since a call may be waiting for the catalog with the volumes locked.
@@ -137,8 +159,15 @@ fn remove_forgotten(
     id: String,
 ) -> BoxFuture<'static, ()> {
     Box::pin(async move {
-        if let Err(error) = engine.remove_forgotten_volume(&owner, &name, &id).await {
-            tracing::warn!(%owner, "the removed volume {name} stays on this host: {error}");
+        // Its sandboxes were killed meanwhile too, and may have yet to end here.
+        for attempt in 1..=REMOVAL_ATTEMPTS {
+            match engine.remove_forgotten_volume(&owner, &name, &id).await {
+                Ok(()) => return,
+                Err(_) if attempt < REMOVAL_ATTEMPTS => sleep(Duration::from_secs(1)).await,
+                Err(error) => {
+                    tracing::warn!(%owner, "the removed volume {name} stays on this host: {error}")
+                }
+            }
         }
     })
 }

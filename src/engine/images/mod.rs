@@ -161,12 +161,21 @@ impl Images {
     }
 
     pub async fn remove_all_of(&self, owner: &Owner) -> Result<()> {
-        self.background.cancel_all_of(owner);
-        self.logs.remove_all_of(owner);
+        self.forget_builds(owner).await?;
+        if let Some(cluster) = &self.storage.cluster {
+            cluster.forget_builds(owner).await;
+        }
         let own: Vec<_> = self.named_by(Some(owner))?.into_iter().map(|it| it.info).collect();
         for info in own {
             self.remove_name(owner, info).await?;
         }
+        self.prune(owner).await
+    }
+
+    /// Stops those of this host, and removes their logs and their cache.
+    pub(super) async fn forget_builds(&self, owner: &Owner) -> Result<()> {
+        self.background.cancel_all_of(owner);
+        self.logs.remove_all_of(owner);
         self.prune(owner).await
     }
 

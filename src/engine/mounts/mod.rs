@@ -6,7 +6,7 @@
 mod request;
 mod shares;
 mod volume_files;
-mod volumes;
+pub(super) mod volumes;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

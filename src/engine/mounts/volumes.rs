@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::capacity::limits::{MIN_RESOURCES, at_most};
-use crate::engine::{Code, Engine, Error, Event, EventType, Owner, Result, blocking};
+use crate::engine::{Code, Engine, Error, Event, EventType, Member, Owner, Result, blocking};
 use crate::runtime::{Runtime, VolumeDisk};
 use crate::store::{MountSource, VolumeRecord};
 
@@ -190,21 +190,19 @@ impl Engine {
         // A sandbox that comes after this waits for us, and then makes a new one.
         let volume = self.volumes.table.lock().remove(&key).ok_or_else(|| unknown(name))?;
         let (store, id) = (self.storage.store.clone(), volume.disk.id().to_owned());
-        let removed = match &[self.users_of(owner, name), self.snapshots_with(owner, name)].concat()[..] {
-            [] => {
-                let removal = async {
-                    if let Some(cluster) = self.cluster().filter(|it| it.volume_records(owner).iter().any(|it| it.id == id)) {
-                        cluster.unshare_volume(owner, name).await?;
-                    }
-                    blocking(move || Ok(store.remove_volume(&id)?)).await
-                };
-                removal.await
+        let removal = async {
+            check_unused(
+                name,
+                &[self.users_of(owner, name), self.snapshots_with(owner, name)].concat(),
+            )?;
+            let is_shared =
+                |it: &&Arc<Member>| it.volume_records(owner).iter().any(|it| it.id == id);
+            if let Some(cluster) = self.cluster().filter(is_shared) {
+                cluster.unshare_volume(owner, name).await?;
             }
-            users => Err(Code::Conflict.because(format!(
-                "the volume {name} is in use by {:.200}; kill those sandboxes and delete those snapshots first",
-                users.join(", ")
-            ))),
+            blocking(move || Ok(store.remove_volume(&id)?)).await
         };
+        let removed = removal.await;
         match removed {
             Ok(()) => drop(volume),
             Err(_) => drop(self.volumes.table.lock().insert(key, volume)),
@@ -248,6 +246,16 @@ impl Engine {
         });
         users.map(|sandbox| sandbox.id.clone()).collect()
     }
+}
+
+/// `users` are the ids of the sandboxes and snapshots that have the volume.
+pub(in crate::engine) fn check_unused(name: &str, users: &[String]) -> Result<()> {
+    users.is_empty().then_some(()).ok_or_else(|| {
+        Code::Conflict.because(format!(
+            "the volume {name} is in use by {:.200}; kill those sandboxes and delete those snapshots first",
+            users.join(", ")
+        ))
+    })
 }
 
 fn check_name(name: &str) -> Result<()> {

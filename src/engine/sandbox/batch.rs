@@ -81,7 +81,7 @@ impl Engine {
         let saved = sandboxes.iter().filter(|sandbox| sandbox.artifacts().is_some());
         Err(match saved.map(|sandbox| &*sandbox.id).collect::<Vec<_>>().join(", ") {
             ids if ids.is_empty() => error.context("no sandbox was created"),
-            ids => error.context(format!("only these were created, and are yours to kill ({ids})")),
+            ids => error.halfway(format!("only these were created, and are yours to kill ({ids})")),
         })
     }
 

@@ -249,7 +249,10 @@ impl Engine {
         artifacts: Artifacts,
     ) -> Result<Arc<Sandbox>> {
         let owner = record.owner.parse()?;
-        let sandbox = Sandbox::new(self, owner, record, artifacts, false);
+        if let Some(cluster) = self.cluster() {
+            cluster.directory.forget(&record.id).await?;
+        }
+        let sandbox = Sandbox::new(self, owner, record.clone(), artifacts, false);
         self.sandboxes.lock().insert(sandbox.clone(), self.limits.max_sandboxes)?;
         let writer = sandbox.record_writer(&self.storage).await;
         let host = self.cluster().map(|cluster| cluster.name().to_owned());
@@ -263,6 +266,9 @@ impl Engine {
             Ok(()) => TaskCommand::Check,
             Err(error) => TaskCommand::End(EndReason::Killed, error.message.clone()),
         });
+        if let Some(cluster) = self.cluster() {
+            cluster.forget_name(&record).await;
+        }
         stored.map(|()| sandbox)
     }
 

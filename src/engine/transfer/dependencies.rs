@@ -70,9 +70,16 @@ impl Import<'_> {
             let owner = owner.map(|it| it.parse::<Owner>().map(|it| it.to_string())).transpose()?;
             let owner =
                 owner.as_deref().map(|it| image::check_name(it).map(|()| it)).transpose()?;
-            if store.get(owner, name)?.is_none_or(|present| present.owner.as_deref() != owner) {
+            let cluster = self.transfer.engine.cluster();
+            let is_missing = match cluster {
+                Some(cluster) => !cluster.has_image(owner, name),
+                None => store.get(owner, name)?.is_none_or(|it| it.owner.as_deref() != owner),
+            };
+            if is_missing {
                 store.set_name(owner, name, &image)?;
-                self.transfer.engine.cluster().inspect(|cluster| cluster.note_unshared());
+                if let Some((cluster, named)) = cluster.zip(store.get(owner, name)?) {
+                    self.transfer.wait(cluster.share_image(named))?;
+                }
             }
         }
         self.images.insert(entry.digest.clone(), image);

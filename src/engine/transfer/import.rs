@@ -147,9 +147,8 @@ impl<'a> Import<'a> {
     fn restore_states(&mut self, count: usize) {
         let mut restore_all = || {
             for _ in 0..count {
-                let (mut state, engine): (State, _) = (self.json()?, &self.transfer.engine);
-                state.sandboxes.retain(|it| !engine.sandboxes.lock().has_id(&it.id));
-                state.snapshots.retain(|it| !engine.snapshots.table.lock().contains_key(&it.id));
+                let mut state: State = self.json()?;
+                self.skip_present(&mut state)?;
                 let ids = format!("{:.200}", state.ids().join(", ").escape_debug().to_string());
                 self.part(state.blobs(), &ids, |it| match ids.is_empty() {
                     true => Ok(()),

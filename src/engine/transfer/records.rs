@@ -24,11 +24,14 @@ impl Import<'_> {
                 .ok_or_else(|| Code::InvalidArgument.because("its id or owner is not valid"))?;
             let Some(name) = name else { continue };
             limits::check_name(kind, name)?;
-            let is_taken = match kind {
-                IdKind::Sandbox => {
+            let is_taken = match (kind, engine.cluster()) {
+                (IdKind::Sandbox, Some(cluster)) => {
+                    self.transfer.wait(cluster.has_name(&owner.to_string(), name))?
+                }
+                (IdKind::Sandbox, None) => {
                     engine.sandboxes.lock().find(&owner, name).map_or(true, |it| it.is_some())
                 }
-                IdKind::Snapshot => {
+                (IdKind::Snapshot, _) => {
                     self.transfer.wait(engine.snapshots.resolve(&owner, name)).is_ok()
                 }
             };
@@ -38,6 +41,24 @@ impl Import<'_> {
             }
         }
         state.sandboxes.iter().try_for_each(|record| limits::check_metadata(&record.metadata))
+    }
+
+    /// Leaves out what the host or its cluster has already.
+    pub(super) fn skip_present(&self, state: &mut State) -> Result<()> {
+        let (transfer, engine) = (self.transfer, &self.transfer.engine);
+        state.sandboxes.retain(|it| !engine.sandboxes.lock().has_id(&it.id));
+        state.snapshots.retain(|it| !engine.snapshots.table.lock().contains_key(&it.id));
+        let Some(cluster) = engine.cluster() else { return Ok(()) };
+        transfer.wait(cluster.catch_up())?;
+        state.snapshots.retain(|it| !cluster.is_shared(it));
+        for record in std::mem::take(&mut state.sandboxes) {
+            if !IdKind::Sandbox.has_id(&record.id)
+                || !transfer.wait(cluster.has_sandbox(&record.id))?
+            {
+                state.sandboxes.push(record);
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn add_records(&mut self, state: State, stored: &Stored) -> Result<()> {

@@ -99,6 +99,15 @@ fn commands_cross_hosts(cluster: &Cluster, id: &str) {
     assert!(text(&download["host_path"]).starts_with(b.state.to_str().unwrap()), "{download}");
     assert!(fs::read(text(&download["host_path"])).unwrap() == content);
 
+    let again = json!({"file": download["host_path"], "save_path": "/tmp/again"});
+    cluster.call(1, "writeSandboxFiles", json!({"sandbox_id": id, "file_list": [again]}));
+    cluster.output(1, id, "cmp /tmp/again /tmp/file");
+
+    let events = Following::start(b, &["events", "-f", "type=job"]);
+    eventually("an event comes from the other host", || {
+        cluster.add(0, id, 0);
+        events.1.try_recv().is_ok_and(|line| line.contains(id))
+    });
     run(&["image", "commit", "old", "committed"]);
     has(stdout_of(&mut cluster.hosts[2].command(&["image", "ls"])), "committed");
 }

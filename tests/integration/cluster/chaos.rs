@@ -168,6 +168,8 @@ fn cause_fault(cluster: &mut Cluster, random: &mut StdRng, kind: u64) {
     let leases: f64 = [0.2, 1.5, 2.5][random.random_range(0..3)];
     let wait = |leases: f64| sleep(Duration::from_secs(LEASE_SECONDS).mul_f64(leases));
     let name = ["kill", "partition", "stop", "database", "restart"][kind as usize % 5];
+    // A shorter stop would be no fault.
+    let leases = if name == "stop" { leases.max(1.5) } else { leases };
     println!("{} {name}, host {host}, for {leases} leases", jiff::Timestamp::now());
     match name {
         "kill" => cluster.hosts[host].signal(Signal::SIGKILL),
@@ -177,7 +179,7 @@ fn cause_fault(cluster: &mut Cluster, random: &mut StdRng, kind: u64) {
         _ => {
             let daemon = Pid::from_raw(cluster.hosts[host].pid());
             kill(daemon, Signal::SIGSTOP).unwrap();
-            wait(leases.max(1.5));
+            wait(leases);
             return kill(daemon, Signal::SIGCONT).unwrap();
         }
     }

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::{adding, sum_in};
 use crate::support::*;
 
-const LEASE_SECONDS: u64 = 8;
+/// A busy machine must not make a host miss it.
+const LEASE_SECONDS: u64 = 12;
 
 /// The id of the snapshot that keeps what a host had not uploaded, once that host is back.
 fn kept_work(cluster: &Cluster, through: usize, known: &[&Value]) -> Value {
@@ -128,4 +129,74 @@ fn nothing_is_destroyed_while_the_database_or_the_bucket_is_away() {
     assert_eq!(cluster.add(1, id, 1), 6);
     assert_eq!(cluster.call(1, "listSnapshots", json!({}))["snapshots"], json!([]));
     assert_eq!(stdout_of(&mut cluster.hosts[1].command(&["ls", "-q"])).trim(), id);
+}
+
+#[test]
+#[ignore = "slow"]
+fn what_needs_a_host_that_is_away_is_refused_and_can_be_repeated() {
+    let mut cluster = Cluster::start(60, "");
+    let fails = |arguments: &[&str]| stderr_of(&mut cluster.hosts[1].command(arguments));
+    let token = Web::new(&cluster.hosts[0], "alice").token;
+    let (key, url) = (format!("X-API-Key: {token}"), format!("{}/sandboxes", Cluster::url(0)));
+    assert_eq!(curl(&[&url, "-H", &key, "--json", r#"{"templateID": "busybox"}"#]).0, 201);
+    stdout_of(&mut cluster.hosts[0].command(&["volume", "create", "data"]));
+    let id = &cluster.counter(0, json!({"volumes": {"/data": "data"}}));
+
+    cluster.set_link(0, false);
+    has(fails(&["prune", "--older-than", "0s"]), "safe to try again");
+    has(fails(&["token", "rm", "--kill", "alice"]), "the token is revoked");
+    cluster.set_link(0, true);
+    let repeat = || cluster.hosts[1].cli(&["token", "rm", "--kill", "alice"]).status.success();
+    eventually("the rest of what it owned has gone", repeat);
+
+    cluster.hosts[0].signal(Signal::SIGTERM);
+    has(fails(&["volume", "rm", "data"]), id);
+    cluster.heal();
+    assert_eq!(cluster.add(1, id, 1), 1);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_call_that_waits_for_the_database_does_not_keep_its_sandbox_running() {
+    let cluster = Cluster::start(4, "autosave = false");
+    let id = &cluster.counter(0, json!({}));
+    let busy = json!({"sandbox_id": id, "cmd": "while :; do sleep 0.1; done", "wait": 0});
+    cluster.call(0, "runCommand", busy);
+    let holder = cluster.holder(0, id);
+    let instance = [cluster.hosts[holder].instance(id)];
+
+    cluster.set_link(holder, false);
+    let change = json!({"sandbox_id": id, "metadata": {"a": "b"}});
+    let client = cluster.hosts[holder].socket().initialized();
+    let call = client.start("updateSandbox", change);
+    eventually("the host is lost", || cluster.states((holder + 1) % 3)[holder] == "lost");
+    assert!(cluster.hosts[holder].is_still(&instance));
+    has(client.outcome(call).unwrap_err(), "unavailable: ");
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_host_that_cannot_read_the_clusters_changes_stops_serving() {
+    let cluster = start();
+    let token = Web::new(&cluster.hosts[1], "alice").token;
+    let is_admitted = || {
+        let url = format!("{}/metrics", Cluster::url(0));
+        curl(&[&url, "-H", &format!("Authorization: Bearer {token}")]).0 == 200
+    };
+    assert!(is_admitted());
+    // Only the lease's connection is left to it.
+    let rules = cluster.database.query("SHOW hba_file");
+    let reload = |text: &str| {
+        std::fs::write(&rules, format!("{text}host all all all trust\n")).unwrap();
+        cluster.database.query("SELECT pg_reload_conf(), pg_sleep(0.5)");
+    };
+    reload(&format!("host all all {}/32 reject\n", Cluster::address(0)));
+    cluster.database.query(&format!(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE client_addr = '{}' AND query NOT LIKE '%INSERT INTO hosts%'",
+        Cluster::address(0)
+    ));
+    stdout_of(&mut cluster.hosts[1].command(&["token", "rm", "alice"]));
+    eventually("the token no longer works there", || !is_admitted());
+    reload("");
 }

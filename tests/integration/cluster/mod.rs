@@ -4,7 +4,9 @@ mod any_host;
 mod chaos;
 mod e2b;
 mod failures;
+mod joining;
 mod moving;
+mod storage;
 
 use serde_json::{Value, json};
 

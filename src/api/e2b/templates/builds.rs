@@ -63,7 +63,7 @@ pub async fn request(
     Json(new): Json<NewBuild>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let add = async move |call: Call| {
-        let build = new.into_build()?;
+        let build = new.into_build(new_uuid(shared.service.host_id()))?;
         let (name, id, tags) = (&build.template, &build.launch.build, &build.tags);
         let reply = json!({
             "templateID": name, "buildID": id, "names": [name], "aliases": [name], "tags": tags,
@@ -75,7 +75,7 @@ pub async fn request(
 }
 
 impl NewBuild {
-    fn into_build(self) -> service::Result<Build> {
+    fn into_build(self, id: String) -> service::Result<Build> {
         let (template, tag) = split(&self.name.or(self.alias).unwrap_or_default());
         check_template_word("name", &template)?;
         if RESERVED_NAMES.contains(&&*template) {
@@ -91,7 +91,7 @@ impl NewBuild {
             return Err(Code::InvalidArgument.because(text));
         }
         let launch = Launch {
-            build: new_uuid(),
+            build: id,
             created_at: Timestamp::now(),
             cpus: cpus.map(f64::from),
             memory_mb,
@@ -236,7 +236,9 @@ fn unknown() -> Error {
 }
 
 /// The SDKs take no other form for a build's id.
-fn new_uuid() -> String {
+/// In a cluster, its last part is the id of the host that has the build.
+fn new_uuid(host: Option<&str>) -> String {
     let hex = hex::encode(rand::random::<[u8; 15]>());
-    format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..])
+    let node = host.unwrap_or(&hex[18..]);
+    format!("{}-{}-4{}-8{}-{node}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18])
 }

@@ -26,6 +26,11 @@ pub trait LocalFiles: Sync {
     fn deliver<'a>(&'a self, _: &'a Download) -> BoxFuture<'a, Result<Option<PathBuf>>> {
         Box::pin(std::future::ready(Ok(None)))
     }
+
+    /// If the caller is on another host, a download of theirs that is there, and its name.
+    fn open_download(&self, _place: String) -> BoxFuture<'_, Result<Option<(String, File)>>> {
+        Box::pin(std::future::ready(Ok(None)))
+    }
 }
 
 /// What an opened `file://` URL holds.

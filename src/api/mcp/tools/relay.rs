@@ -39,6 +39,8 @@ enum Event {
         url: String,
         include_ignored: bool,
     },
+    /// By its URL or its path.
+    OpenDownload(String),
     Grant(PathBuf),
     List {
         path: PathBuf,
@@ -57,8 +59,8 @@ enum Event {
 #[serde(rename_all = "snake_case")]
 enum Reply {
     Cancel,
-    /// The content follows.
-    Opened(LocalSource),
+    /// An answer that a file's content follows.
+    Opened(Value),
     Answer(Result<Value>),
 }
 
@@ -114,35 +116,39 @@ async fn follow(
     client: &ToolClient<'_>,
 ) -> Result<Answer> {
     loop {
-        let answer = match incoming.receive().await.map_err(|_| cut_off())? {
+        let without_file = |answer: Result<Value>| (Reply::Answer(answer), None);
+        let (reply, file) = match incoming.receive().await.map_err(|_| cut_off())? {
             Event::Done(result) => return result,
-            Event::Grant(path) => client.files.grant(path).await.and_then(json),
+            Event::Grant(path) => without_file(client.files.grant(path).await.and_then(json)),
             Event::List { path, depth, limit } => {
-                client.files.list(path, depth, limit).await.and_then(json)
+                without_file(client.files.list(path, depth, limit).await.and_then(json))
             }
-            // The rest of the content is unread after a failure, so the stream is of no more use.
             Event::Download { name } => {
-                json(client.service.receive_download(client.owner, &name, incoming).await?)
+                let path = client.service.receive_download(client.owner, &name, incoming).await;
+                without_file(path.and_then(json))
             }
             Event::Open { url, include_ignored } => {
                 match client.files.open(url, include_ignored).await {
-                    Ok((source, file)) => {
-                        // If that host has stopped reading, its result says why.
-                        let mut outgoing = outgoing.lock().await;
-                        let _ = outgoing.send(&Reply::Opened(source)).await;
-                        match outgoing.send_content(tokio::fs::File::from(file)).await {
-                            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                                return Err(Code::Interrupted
-                                    .because(format!("cannot read the file: {error}")));
-                            }
-                            _ => continue,
-                        }
-                    }
-                    Err(error) => Err(error),
+                    Ok((source, file)) => (Reply::Opened(json(source)?), Some(file)),
+                    Err(error) => without_file(Err(error)),
+                }
+            }
+            Event::OpenDownload(place) => {
+                match client.service.open_download(client.owner, &place) {
+                    Some((name, file)) => (Reply::Opened(name.into()), Some(file)),
+                    None => without_file(Ok(Value::Null)),
                 }
             }
         };
-        let _ = outgoing.lock().await.send(&Reply::Answer(answer)).await;
+        // If that host has stopped reading, its result says why.
+        let mut outgoing = outgoing.lock().await;
+        let _ = outgoing.send(&reply).await;
+        if let Some(file) = file
+            && let Err(error) = outgoing.send_content(tokio::fs::File::from(file)).await
+            && error.kind() != std::io::ErrorKind::BrokenPipe
+        {
+            return Err(Code::Interrupted.because(format!("cannot read the file: {error}")));
+        }
     }
 }
 
@@ -196,7 +202,7 @@ async fn listen(
             Reply::Cancel => cancel.cancel(),
             Reply::Answer(answer) => drop(answers.send(answer.map(|it| (it, None))).await),
             Reply::Opened(source) => match service.receive_file(incoming).await {
-                Ok(file) => drop(answers.send(json(source).map(|it| (it, Some(file)))).await),
+                Ok(file) => drop(answers.send(Ok((source, Some(file)))).await),
                 Err(error) => return drop(answers.send(Err(error)).await),
             },
         }
@@ -234,6 +240,13 @@ impl LocalFiles for Entry {
         Box::pin(async move {
             let (source, file) = self.ask(Event::Open { url, include_ignored }, None).await?;
             Ok((source, file.ok_or_else(|| Error::internal("no file came"))?))
+        })
+    }
+
+    fn open_download(&self, place: String) -> BoxFuture<'_, Result<Option<(String, File)>>> {
+        Box::pin(async move {
+            let (name, file) = self.ask::<Option<String>>(Event::OpenDownload(place), None).await?;
+            Ok(name.zip(file))
         })
     }
 

@@ -1,5 +1,6 @@
 //! The tool that copies files in.
 
+use std::fs::File;
 use std::io::Cursor;
 
 use base64::Engine as _;
@@ -11,8 +12,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Effect, LocalSource, Tool, ToolCall, check_count};
+use super::{Effect, LocalSource, Tool, ToolCall, ToolClient, check_count};
 use crate::service::{Code, Lease, Result, Upload, UploadKind};
+
+const MAX_PATH_BYTES: usize = 4096;
 
 const MAX_FILES: usize = 1000;
 
@@ -121,8 +124,9 @@ async fn open(
         (content, Some(file)) if content.as_ref().is_none_or(String::is_empty) => file,
         _ => return Err(Code::InvalidArgument.because("give either content or file, and not both")),
     };
-    if let Some(upload) = call.download_as_upload(file.trim()) {
-        return Ok(upload);
+    if let Some((name, file)) = open_download(file.trim(), call.client).await? {
+        let kind = UploadKind::File { name, executable: false };
+        return Ok(Upload { kind, data: Box::new(file) });
     }
     let (scheme, rest) = file.trim().split_once(':').unwrap_or_default();
     match scheme.to_lowercase().as_str() {
@@ -137,13 +141,22 @@ async fn open(
     }
 }
 
+async fn open_download(place: &str, client: &ToolClient<'_>) -> Result<Option<(String, File)>> {
+    match client.service.open_download(client.owner, place) {
+        None if place.len() < MAX_PATH_BYTES && place.contains("/downloads/") => {
+            client.files.open_download(place.into()).await
+        }
+        found => Ok(found),
+    }
+}
+
 /// `/home/me/data` is also valid base64, and must not be saved as ten bytes of noise.
 fn is_like_a_path(file: &str) -> bool {
     let folders = [
         "/home/", "/tmp/", "/root/", "/var/", "/etc/", "/usr/", "/mnt/", "/opt/", "/Users/", "~/",
         "./", "../",
     ];
-    folders.iter().any(|folder| file.starts_with(folder)) && file.len() < 4096
+    folders.iter().any(|folder| file.starts_with(folder)) && file.len() < MAX_PATH_BYTES
 }
 
 fn inline(bytes: Vec<u8>) -> Upload {
