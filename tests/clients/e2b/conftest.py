@@ -19,9 +19,14 @@ def run_cryobox(*arguments, input=""):
 
 
 def pytest_collection_modifyitems(items):
-    """A cluster's host cannot be started on demand, since it has a network of its own."""
+    """In a cluster, the tests know neither which host has a sandbox nor how to start one."""
     if os.environ.get("IN_CLUSTER"):
-        items[:] = [item for item in items if "restart_daemon" not in item.fixturenames]
+        items[:] = [item for item in items if "state_folder" not in item.fixturenames]
+
+
+@pytest.fixture(scope="session")
+def state_folder():
+    return Path(os.environ["CRYOBOX_STATE_DIR"])
 
 
 @pytest.fixture(scope="session")
@@ -38,12 +43,12 @@ def sandbox():
 
 
 @pytest.fixture(scope="session")
-def restart_daemon():
+def restart_daemon(state_folder):
     """`restart_daemon()` stops the daemon and starts it again. With `kill=True`, by SIGKILL."""
 
     def restart(kill=False):
         if kill:
-            pid = int(Path(os.environ["CRYOBOX_STATE_DIR"], "daemon.pid").read_text())
+            pid = int((state_folder / "daemon.pid").read_text())
             daemon = os.pidfd_open(pid)
             signal.pidfd_send_signal(daemon, signal.SIGKILL)
             select.select([daemon], [], [])

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 from e2b import SandboxException, SandboxNotFoundException, SandboxQuery, SandboxState
@@ -134,9 +133,9 @@ def test_a_pause_that_a_call_has_held_up_happens_afterwards(cryobox):
         assert "hibernated" in cryobox("ls")
 
 
-def test_the_next_command_after_a_crash_says_what_was_lost(sandbox):
+def test_the_next_command_after_a_crash_says_what_was_lost(sandbox, state_folder):
     sandbox.run_code("x = 5")
-    instances = Path(os.environ["CRYOBOX_STATE_DIR"], "private/sandboxes")
+    instances = state_folder / "private/sandboxes"
     (pid_file,) = instances.glob(f"{sandbox.sandbox_id}*/pid")
     os.kill(int(pid_file.read_text()), signal.SIGKILL)
     for _ in range(600):

@@ -8,7 +8,7 @@ use crate::support::*;
 #[ignore = "slow"]
 fn hosts_drop_what_the_bucket_has_and_the_bucket_what_nothing_needs() {
     let setup = Setup { config: "default_image = 'busybox'", ..Setup::default() };
-    let mut cluster = Cluster::prepare(6, [setup; 3]);
+    let mut cluster = Cluster::prepare(5, [setup; 3]);
     cluster.more_settings = "cache_mb = 0";
     (0..3).for_each(|host| cluster.join(host));
     cluster.hosts[0].build_busybox();
@@ -44,7 +44,12 @@ fn hosts_drop_what_the_bucket_has_and_the_bucket_what_nothing_needs() {
         cluster.call(0, "killSandbox", json!({"sandbox_id": id}));
     }
     cluster.call(0, "deleteSnapshot", json!({"snapshot_id": "one"}));
-    eventually("only the hosts' programs are left", || has_only("agent runsc"));
+    // An archive is unused only once those that need it have gone.
+    let count = || cluster.database.query("SELECT count(*) FROM archives");
+    while !has_only("agent runsc") {
+        let before = count();
+        eventually("only the hosts' programs are left", || has_only("agent runsc") || count() != before);
+    }
     let objects = cluster.s3.keys("cluster/packs/").len().to_string();
     assert_eq!(objects, cluster.database.query("SELECT count(*) FROM packs"));
 }

@@ -187,7 +187,8 @@ impl Task {
         )));
         let removed = self.sandbox.record_writer(&self.engine.storage).await.remove().await;
         self.destroy(name).await;
-        if let Err(error) = removed {
+        // Its files can go only once nothing here refers to them.
+        if let Err(error) = removed.map(drop) {
             tracing::warn!(sandbox = id, "{error}");
         }
         self.sandbox.timeline.end(None).await;
