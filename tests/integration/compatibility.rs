@@ -66,8 +66,9 @@ fn surface() -> BTreeSet<String> {
     let mut table = "";
     for line in include_str!("../../scripts/config.toml").lines().filter(|it| !it.starts_with("# "))
     {
+        let line = line.trim_start_matches('#');
         table = if line.starts_with('[') { line } else { table };
-        let key = line.trim_start_matches('#').split_once(" = ");
+        let key = line.split_once(" = ");
         lines.extend(key.map(|(key, _)| format!("setting {table}{key}")));
     }
     lines

@@ -1,7 +1,8 @@
 //! Any host answers any request, and a single host brings along what it had.
 
 use std::fs;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::Stdio;
 
 use nix::sys::signal::Signal;
@@ -112,6 +113,18 @@ fn commands_cross_hosts(cluster: &Cluster, id: &str) {
     has(stdout_of(&mut cluster.hosts[2].command(&["image", "ls"])), "committed");
 }
 
+fn websocket_echoes(host: usize, headers: &str) {
+    let mut socket = TcpStream::connect((Cluster::address(host), 8750)).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let upgrade = "Connection: Upgrade\r\nUpgrade: websocket";
+    write!(socket, "GET / HTTP/1.1\r\n{headers}\r\n{upgrade}\r\n\r\n").unwrap();
+    let mut lines = BufReader::new(socket.try_clone().unwrap()).lines().map(Result::unwrap);
+    has(lines.next().unwrap(), " 101 ");
+    lines.find(String::is_empty).unwrap();
+    socket.write_all(b"ping\n").unwrap();
+    assert_eq!(lines.next().unwrap(), "ping");
+}
+
 fn http_crosses_hosts(cluster: &Cluster, token: &str) {
     let request = |host: usize, route: &str, more: &[&str]| {
         let (status, response) =
@@ -184,6 +197,14 @@ fn http_crosses_hosts(cluster: &Cluster, token: &str) {
     let name = format!("Host: 8000-{id}.localhost");
     assert_eq!(request(near, "/", &["-H", &name, "-H", bearer]), (200, "hello".into()));
     assert_eq!(request(near, "/", &["-H", &name]).0, 403);
+
+    let echo = r#"printf 'HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n'"#;
+    let echo = format!("while read -r line && [ ${{#line}} -gt 1 ]; do :; done; {echo}; cat");
+    let files = json!([{"content": echo, "save_path": "/srv/echo"}]);
+    tool(far, "writeSandboxFiles", json!({"sandbox_id": id, "file_list": files}));
+    let listen = "nc -ll -p 8001 -e sh /srv/echo >/dev/null 2>&1 & until nc 127.0.0.1 8001 </dev/null; do sleep 0.1; done";
+    tool(far, "runCommand", json!({"sandbox_id": id, "cmd": listen}));
+    websocket_echoes(near, &format!("Host: 8001-{id}.localhost\r\n{bearer}"));
 
     let session = json(request(
         near,

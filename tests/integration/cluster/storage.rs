@@ -48,7 +48,9 @@ fn hosts_drop_what_the_bucket_has_and_the_bucket_what_nothing_needs() {
     let count = || cluster.database.query("SELECT count(*) FROM archives");
     while !has_only("agent runsc") {
         let before = count();
-        eventually("only the hosts' programs are left", || has_only("agent runsc") || count() != before);
+        eventually("only the hosts' programs are left", || {
+            has_only("agent runsc") || count() != before
+        });
     }
     let objects = cluster.s3.keys("cluster/packs/").len().to_string();
     assert_eq!(objects, cluster.database.query("SELECT count(*) FROM packs"));
