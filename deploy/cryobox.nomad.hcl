@@ -31,7 +31,7 @@ variable "runsc" {
 
 variable "memory_mb" {
   type        = number
-  description = "The memory to reserve on each client, for the daemon and all of its sandboxes"
+  description = "The memory to reserve on each client. It does not bound the sandboxes"
   default     = 8192
 }
 
@@ -44,6 +44,18 @@ variable "cpu_mhz" {
 variable "settings" {
   type        = string
   description = "More TOML for the top of the daemon's configuration"
+  default     = ""
+}
+
+variable "http_settings" {
+  type        = string
+  description = "More TOML for its table [http], such as a domain"
+  default     = ""
+}
+
+variable "cluster_settings" {
+  type        = string
+  description = "More TOML for its table [cluster]"
   default     = ""
 }
 
@@ -141,12 +153,14 @@ job "cryobox" {
           listen = "{{ env "NOMAD_ADDR_http" }}"
           allow_remote = true
           public_url = ${jsonencode(var.public_url)}
+          ${var.http_settings}
 
           [cluster]
           database = ${jsonencode(var.database)}
           bucket = ${jsonencode(var.bucket)}
           address = "{{ env "NOMAD_ADDR_cluster" }}"
           name = "{{ env "node.unique.name" }}"
+          ${var.cluster_settings}
         TOML
       }
 

@@ -18,6 +18,7 @@ data:
     [http]
     listen = "0.0.0.0:8750"
     allow_remote = true
+    # Callers must use this very name, or an IP address.
     public_url = "http://cryobox.cryobox.svc:8750"
 
     [cluster]
@@ -53,6 +54,8 @@ spec:
       tolerations:
         - key: cryobox
           operator: Exists
+      # A pod that is evicted for a node's pressure gets no time to stop.
+      priorityClassName: system-node-critical
       # On SIGTERM, the daemon moves its sandboxes away.
       terminationGracePeriodSeconds: 1800
       automountServiceAccountToken: false

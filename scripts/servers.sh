@@ -5,13 +5,17 @@
 MOTO=$TARGET/moto
 STARTED=()
 
-# The package starts a server of its own, which nobody has asked for.
+# The package starts a server of its own, which nobody has asked for. One whose settings were there
+# before is somebody's, with its data.
 ensure_postgres() {
     ! compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || return 0
+    local before folder
+    before=$(compgen -G '/etc/postgresql/*/main'; compgen -G '/var/lib/postgresql/*/main') || true
     ensure_packages postgresql
-    local version
-    version=$(basename /usr/lib/postgresql/*)
-    [[ ! -d /etc/postgresql/$version/main ]] || as_root pg_dropcluster --stop "$version" main
+    [[ -z $before ]] || return 0
+    for folder in $(compgen -G '/etc/postgresql/*/main'); do
+        as_root pg_dropcluster --stop "$(basename "${folder%/main}")" main
+    done
 }
 
 ensure_servers() {

@@ -101,7 +101,7 @@ another terminal:
     on a host drain HOST    # the one that has the sandbox
     on c call runCode '{"sandbox_id": "demo", "language": "bash", "code": "expr \$x + 1"}'
 
-To see a host fail, kill its process.
+To see a host fail, run: ${sudo}kill -KILL PROCESS
 TEXT
 }
 

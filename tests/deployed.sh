@@ -304,6 +304,7 @@ ask_nomad() { request "$NOMAD_ADDR/v1/$1" | jq -r "$2"; }
 run_job() {
     timeout 600 nomad job run -var database="$DATABASE" -var bucket="$BUCKET" -var runsc="$CRYOBOX_RUNSC" \
         -var public_url="https://$PUBLIC_HOST" -var memory_mb=4096 -var program="$1" -var settings='pool_size = 0' \
+        -var http_settings='allowed_origins = []' -var cluster_settings='lease_seconds = 40' \
         "$REPO/deploy/cryobox.nomad.hcl" >>"$work/job.log" || die "the job failed: $(tail -n 30 "$work/job.log")"
     expect "the deployment succeeds" successful "$(ask_nomad job/cryobox/deployment .Status)"
 }
@@ -317,7 +318,7 @@ on_node() {
 check_nomad() {
     local from to node secrets
     # Nomad's clients all use the same cgroups, so ours could disturb another.
-    [[ -z $(find /sys/fs/cgroup -maxdepth 2 -name nomad -o -name nomad.slice) ]] ||
+    [[ -z $(find /sys/fs/cgroup -name nomad -o -name nomad.slice) ]] ||
         die "this machine has Nomad's cgroups; run this on one without a Nomad client"
     touch "$work/owns-cgroups"
     nomad fmt -check "$REPO/deploy/cryobox.nomad.hcl"

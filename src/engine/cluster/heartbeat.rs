@@ -33,11 +33,10 @@ impl Member {
     pub(super) async fn renew(&self) -> Result<Pulse> {
         let (renewal, (profile, load)) = (self.lease.begin_renewal(), self.view.read().own.clone());
         let renewed = self.hosts.renew(&*profile, &load).await?;
-        // The lease has a connection of its own. A revoked token must not outlive it for that.
-        if self.replica.lag(renewed.revision) > self.lease.length && self.lease.is_held() {
-            return Err(super::retry("this host cannot read the cluster's changes"));
-        }
-        if !self.lease.extend(renewal) {
+        // The lease has a connection of its own. A revoked token must not go on working for that.
+        let is_outdated = self.replica.failing_for().is_some_and(|time| time > self.lease.length);
+        let is_held = if is_outdated { self.lease.is_held() } else { self.lease.extend(renewal) };
+        if !is_held {
             self.read_hosts().await?;
             self.reconcile().await?;
             self.catch_up().await?;
@@ -89,7 +88,7 @@ impl Member {
                     self.reconcile().await?;
                     started_at = database_started_at;
                 }
-                if revision > self.replica.revision() {
+                if revision > self.replica.revision() || self.replica.failing_for().is_some() {
                     self.catch_up().await?;
                 }
                 self.measure_load().await.and(self.read_hosts().await)

@@ -124,9 +124,10 @@ impl Member {
         }
     }
 
-    /// Whether a sandbox of this id is alive, on any host or on none.
-    pub(in crate::engine) async fn has_sandbox(&self, id: &str) -> Result<bool> {
-        Ok(self.directory.get::<Record>(id).await?.is_some_and(|row| !row.has_ended))
+    /// None unless a sandbox of this id is alive. Then, whether it waits for a host that is away.
+    pub(in crate::engine) async fn is_stranded(&self, id: &str) -> Result<Option<bool>> {
+        let row = self.directory.get::<Record>(id).await?.filter(|row| !row.has_ended);
+        Ok(row.map(|row| !row.has_live_host && row.uploaded_state.is_none()))
     }
 
     pub(in crate::engine) async fn has_name(&self, owner: &str, name: &str) -> Result<bool> {

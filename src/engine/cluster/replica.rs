@@ -47,8 +47,8 @@ pub(super) struct Replica {
     /// Held while changes are read and applied. It has the number of the last caller served.
     updating: tokio::sync::Mutex<i64>,
     callers: AtomicI64,
-    /// Since when the database is known to have changes that have not been read.
-    behind_since: Mutex<Option<Instant>>,
+    /// Since when every attempt to read the changes has failed.
+    failing_since: Mutex<Option<Instant>>,
 }
 
 impl Item {
@@ -94,11 +94,8 @@ impl Replica {
         self.revision.load(Ordering::SeqCst)
     }
 
-    /// For how long it has lacked changes, now that the database is at this revision.
-    pub fn lag(&self, revision: i64) -> Duration {
-        let mut since = self.behind_since.lock();
-        *since = (revision > self.revision()).then(|| since.unwrap_or_else(Instant::now));
-        since.map_or(Duration::ZERO, |since| since.elapsed())
+    pub fn failing_for(&self) -> Option<Duration> {
+        self.failing_since.lock().map(|since| since.elapsed())
     }
 
     pub fn get(&self, place: &Place) -> Option<(Arc<Item>, i64)> {
@@ -199,7 +196,11 @@ impl Member {
     async fn apply_changes(&self, mut see: impl FnMut(&Place)) -> Result<()> {
         let engine = self.engine()?;
         loop {
-            let (changes, has_more) = self.catalog.changes_after(self.replica.revision()).await?;
+            let read = self.catalog.changes_after(self.replica.revision()).await;
+            let since = &self.replica.failing_since;
+            let note_failure = |_: &_| _ = since.lock().get_or_insert_with(Instant::now);
+            let (changes, has_more) = read.inspect_err(note_failure)?;
+            *since.lock() = None;
             for Change { place, revision, item } in changes {
                 see(&place);
                 match item.transpose() {
@@ -208,7 +209,6 @@ impl Member {
                 }
                 self.replica.revision.store(revision, Ordering::SeqCst);
             }
-            *self.replica.behind_since.lock() = None;
             if !has_more {
                 return Ok(());
             }

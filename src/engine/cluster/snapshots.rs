@@ -72,6 +72,11 @@ impl Member {
         }
     }
 
+    /// Whether it waits for a host that is away.
+    pub(in crate::engine) fn is_snapshot_stranded(&self, record: &SnapshotRecord) -> bool {
+        self.host_needed_by(record).is_some_and(|host| !self.live_hosts().contains(&host))
+    }
+
     pub(in crate::engine) fn check_snapshot_is_usable(
         &self,
         record: &SnapshotRecord,

@@ -62,9 +62,13 @@ impl Member {
         {
             return Ok(());
         }
-        let host = self.name_of(&self.host_of_volume(owner, &place.name).unwrap_or_default());
-        Err(Code::Unavailable
-            .because(format!("the volume {} is on the host {host}; try again", place.name)))
+        let host = self.host_of_volume(owner, &place.name).unwrap_or_default();
+        let remedy = match self.live_hosts().contains(&host) {
+            true => "try again",
+            false => "wait until that is back, or if its disk is lost, remove the volume first",
+        };
+        let (name, host) = (place.name, self.name_of(&host));
+        Err(Code::Unavailable.because(format!("the volume {name} is on the host {host}; {remedy}")))
     }
 
     pub(in crate::engine) async fn unshare_volume(&self, owner: &Owner, name: &str) -> Result<()> {

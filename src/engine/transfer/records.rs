@@ -44,20 +44,29 @@ impl Import<'_> {
     }
 
     /// Leaves out what the host or its cluster has already.
-    pub(super) fn skip_present(&self, state: &mut State) -> Result<()> {
+    pub(super) fn skip_present(&mut self, state: &mut State) -> Result<()> {
         let (transfer, engine) = (self.transfer, &self.transfer.engine);
         state.sandboxes.retain(|it| !engine.sandboxes.lock().has_id(&it.id));
         state.snapshots.retain(|it| !engine.snapshots.table.lock().contains_key(&it.id));
         let Some(cluster) = engine.cluster() else { return Ok(()) };
         transfer.wait(cluster.catch_up())?;
-        state.snapshots.retain(|it| !cluster.is_shared(it));
+        let mut stranded = Vec::new();
+        for record in state.snapshots.extract_if(.., |it| cluster.is_shared(it)) {
+            stranded.extend(cluster.is_snapshot_stranded(&record).then_some(record.id));
+        }
         for record in std::mem::take(&mut state.sandboxes) {
-            if !IdKind::Sandbox.has_id(&record.id)
-                || !transfer.wait(cluster.has_sandbox(&record.id))?
-            {
-                state.sandboxes.push(record);
+            let id = Some(&record.id).filter(|id| IdKind::Sandbox.has_id(id));
+            match id.map(|id| transfer.wait(cluster.is_stranded(id))).transpose()?.flatten() {
+                Some(is_stranded) => stranded.extend(is_stranded.then_some(record.id)),
+                None => state.sandboxes.push(record),
             }
         }
+        self.report.failures.extend(stranded.into_iter().map(|id| {
+            Code::Conflict.because(format!(
+                "{id} is not restored, since it waits for a host that is away; if that host's disk \
+                 is lost, remove it and its volumes, and restore again"
+            )).into_note()
+        }));
         Ok(())
     }
 

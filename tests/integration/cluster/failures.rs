@@ -149,8 +149,11 @@ fn what_needs_a_host_that_is_away_is_refused_and_can_be_repeated() {
     let repeat = || cluster.hosts[1].cli(&["token", "rm", "--kill", "alice"]).status.success();
     eventually("the rest of what it owned has gone", repeat);
 
+    let backup = cluster.hosts[0].scratch().join("all.backup").display().to_string();
+    stdout_of(&mut cluster.hosts[0].command(&["backup", &backup]));
     cluster.hosts[0].signal(Signal::SIGTERM);
     has(fails(&["volume", "rm", "data"]), id);
+    has(fails(&["restore", &backup]), &format!("{id} is not restored"));
     cluster.heal();
     assert_eq!(cluster.add(1, id, 1), 1);
 }
