@@ -1,8 +1,12 @@
 //! Reaching an S3 bucket, with the credentials that the environment has.
 
 use anyhow::{Result, ensure};
-use object_store::ClientConfigKey;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+    ReqwestConnector,
+};
+use object_store::{ClientConfigKey, ClientOptions};
 
 /// With none of these, the library would spend minutes on asking for a cloud's metadata.
 const CREDENTIALS: [&str; 5] = [
@@ -29,7 +33,32 @@ pub fn builder(bucket: &str, timeout: &str) -> Result<AmazonS3Builder> {
     super::tls::install_provider();
     Ok(AmazonS3Builder::from_env()
         .with_bucket_name(bucket)
+        .with_http_connector(Connector)
         // Only an endpoint that the user has given can be plain HTTP.
         .with_allow_http(true)
         .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout))
+}
+
+#[derive(Debug)]
+struct Connector;
+
+impl HttpConnector for Connector {
+    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(Transport(ReqwestConnector::default().connect(options)?)))
+    }
+}
+
+/// The library gives up at a network error that it does not know, such as a connection that closes
+/// as soon as it is made. This reports those as interruptions, which it retries where that is safe.
+#[derive(Debug)]
+struct Transport(HttpClient);
+
+#[async_trait::async_trait]
+impl HttpService for Transport {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        self.0.execute(request).await.map_err(|error| match error.kind() {
+            HttpErrorKind::Unknown => HttpError::new(HttpErrorKind::Interrupted, error),
+            _ => error,
+        })
+    }
 }

@@ -105,8 +105,8 @@ impl S3 {
 }
 
 impl Proxy {
-    /// With faults, of each five connections one is refused with 503, one is reset at once, and one
-    /// is cut after its first megabyte either way.
+    /// With faults, of each five connections one gets 503 or an answer that is not HTTP, one is reset
+    /// at once, and one is cut after its first megabyte either way.
     fn serve(&self, number: usize, mut client: TcpStream) -> io::Result<()> {
         let fault = Some(number % 5).filter(|&it| it < 3 && self.has_faults.load(SeqCst));
         self.faults.fetch_add(fault.is_some().into(), SeqCst);
@@ -114,8 +114,11 @@ impl Proxy {
             Some(0) => {
                 client.set_read_timeout(Some(Duration::from_millis(50)))?;
                 let _until_it_waits = io::copy(&mut client, &mut io::sink());
-                return client.write_all(
-                    b"HTTP/1.1 503 Slow Down\r\ncontent-length: 0\r\nconnection: close\r\n\r\n",
+                let status =
+                    if number.is_multiple_of(2) { "HTTP/1.1 503 Slow Down" } else { "garbled" };
+                return write!(
+                    client,
+                    "{status}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
                 );
             }
             Some(1) => return socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO)),
