@@ -144,7 +144,7 @@ function hosts(all) {
     "Address|mono roomy muted",
     "Sandboxes|number",
     "Awake|number roomy",
-    "Free memory|number",
+    "Free RAM|number",
     "Free disk|number roomy",
     "Version|roomy muted",
   ];
