@@ -99,8 +99,10 @@ ensure_tools() {
     fi
     ensure_e2b_environment newest
     ensure_e2b_environment older
-    ensure_e2b_environment judges $IMAGE_PYTHON
-    [[ $mode != slow ]] || ensure_e2b_environment harbor $IMAGE_PYTHON
+    if [[ $mode == slow ]]; then
+        ensure_e2b_environment judges $IMAGE_PYTHON
+        ensure_e2b_environment harbor $IMAGE_PYTHON
+    fi
     if ! cmp -s $CLIENTS/package-lock.json $CLIENTS/node_modules/installed; then
         say "Installing the TypeScript SDKs, Vite and linters"
         npm ci --silent --prefix $CLIENTS

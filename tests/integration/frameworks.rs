@@ -47,6 +47,7 @@ fn inspects_checks_pass_but_for_the_known_failures() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn langchains_tests_pass() {
     // One of them only checks that the other 85 are not overridden.
     judge("langchain_checks.py", "86 passed");

@@ -129,6 +129,7 @@ fn a_restart_keeps_each_extended_attribute_or_names_it() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_restart_is_a_way_out_of_a_hung_guest_agent() {
     for storage in STORAGES {
         let daemon = Daemon::on_storage(storage, "");
