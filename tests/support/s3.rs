@@ -105,8 +105,8 @@ impl S3 {
 }
 
 impl Proxy {
-    /// With faults, of each five connections one gets 503 or an answer that is not HTTP, one is reset
-    /// at once, and one is cut after its first megabyte either way.
+    /// With faults, of each five connections one gets 503 or an answer that is not HTTP, one is
+    /// reset at once, and one is cut after its first megabyte either way.
     fn serve(&self, number: usize, mut client: TcpStream) -> io::Result<()> {
         let fault = Some(number % 5).filter(|&it| it < 3 && self.has_faults.load(SeqCst));
         self.faults.fetch_add(fault.is_some().into(), SeqCst);
